@@ -1,0 +1,152 @@
+"""Lazy arrays: the leaves of every document."""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from nirflow.storage.limits import MIB
+from nirflow.storage.regions import Region, Shape, cells, extent, grown, shifted, whole
+
+Values = NDArray[Any]
+
+SLAB = 2 * MIB
+"""How much a reader takes at a time when it has to rearrange what it reads."""
+
+
+class Array(ABC):
+    """An n-dimensional array that is read on demand. It pickles, so it holds no open file.
+
+    `block` is the shape of the pieces that are cheapest to read. `atom` is the size in bytes of the
+    largest piece that a read has to hold whole, such as one compressed chunk.
+    """
+
+    def __init__(self, shape: Shape, dtype: DTypeLike, block: Shape | None = None, atom: int = 0) -> None:
+        self.shape = tuple(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.block = (1,) * len(shape) if block is None else tuple(block)
+        self.atom = atom
+
+    @abstractmethod
+    def read_into(self, region: Region, out: Values) -> None:
+        """Fill `out`, which has the region's shape and this dtype, and is not empty."""
+
+    def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
+        """`read_into` for several regions, which an array on a remote store fetches at once."""
+        for region, out in requests:
+            self.read_into(region, out)
+
+    def slabs(self, region: Region) -> Iterator[tuple[Region, Region]]:
+        """`region` in pieces that are cheap to read and to hold: each in the array, and within `region`."""
+        cell = grown(self.block, self.shape, SLAB // max(1, self.dtype.itemsize))
+        return ((shifted(within, region), within) for _, _, within in cells(region, cell))
+
+    def read(self, region: Region | None = None) -> Values:
+        """The values in `region`, or all of them, as a new array."""
+        region = whole(self.shape) if region is None else region
+        out = np.empty(extent(region), self.dtype)
+        if out.size:
+            self.read_into(region, out)
+        return out
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the elements are `str` or `bytes` of any length, as a graph's edges are."""
+        return self.dtype.kind == "O"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+        return np.asarray(self.read(), dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Index with integers, slices and `...`, reading only the box that they span."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        at = next((i for i, item in enumerate(keys) if item is ...), len(keys))
+        keys[at : at + 1] = [slice(None)] * (self.ndim - len(keys) + (at < len(keys)))
+        if len(keys) != self.ndim:
+            raise IndexError(f"too many indices for an array of {self.ndim} axes")
+        region, within = [], list[slice | int]()
+        for item, size in zip(keys, self.shape):
+            if isinstance(item, slice):
+                picked = range(size)[item]
+                low, high = (min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else (0, 0)
+                within.append(slice(None, None, picked.step))
+            else:
+                low = range(size)[operator.index(item)]
+                high = low + 1
+                within.append(0)
+            region.append(slice(low, high))
+        return self.read(tuple(region))[tuple(within)]
+
+    def __repr__(self) -> str:
+        return f"<Array {self.dtype} {self.shape}>"
+
+
+class InMemory(Array):
+    def __init__(self, values: Values) -> None:
+        super().__init__(values.shape, values.dtype)
+        self.values = values
+
+    def read_into(self, region: Region, out: Values) -> None:
+        out[...] = part(self.values, region)
+
+
+class Sliceable(Array):
+    """Another library's lazy array: an h5py dataset, or a Zarr or Dask array."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner.shape, inner.dtype, getattr(inner, "chunksize", getattr(inner, "chunks", None)))
+        self.inner = inner
+
+    def read_into(self, region: Region, out: Values) -> None:
+        out[...] = self.inner[region]
+
+
+class Flattened(Array):
+    """A (sample, time, neuron...) array with its neuron axes joined into one."""
+
+    def __init__(self, inner: Array) -> None:
+        self.inner = inner
+        self.row = math.prod(inner.shape[3:])
+        shape = (*inner.shape[:2], inner.shape[2] * self.row)
+        block = (*inner.block[:2], max(1, inner.block[2] * self.row))
+        super().__init__(shape, inner.dtype, block, inner.atom + 2 * self.row * inner.dtype.itemsize)
+
+    def read_into(self, region: Region, out: Values) -> None:
+        neurons = region[2]
+        rows = slice(neurons.start // self.row, -(-neurons.stop // self.row))
+        box = (*region[:2], rows, *whole(self.inner.shape[3:]))
+        skipped = neurons.start - rows.start * self.row
+        if out.flags.c_contiguous and out.size == math.prod(extent(box)):
+            self.inner.read_into(box, out.reshape(extent(box)))
+        else:
+            out[...] = self.inner.read(box).reshape(*out.shape[:2], -1)[..., skipped : skipped + out.shape[2]]
+
+
+def part(values: Values, region: Region) -> Values:
+    """A view, even where there are no axes and indexing would give a scalar."""
+    return values[region] if region else values
+
+
+def same_bits(a: Values, b: Values) -> NDArray[np.bool_]:
+    """Elementwise equality of two arrays of one dtype, in which NaN equals itself and -0.0 is not 0.0."""
+    if a.dtype.kind == "O":
+        return np.asarray(a == b)
+    size = a.dtype.itemsize
+    bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+    return np.asarray(a.view(bits) == b.view(bits))

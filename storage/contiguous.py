@@ -1,0 +1,35 @@
+"""An array whose values lie in a file in one piece, in row-major order."""
+
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage import regions
+from nirflow.storage.array import SLAB, Array, Values
+from nirflow.storage.errors import DataError, naming
+from nirflow.storage.files.source import Source
+from nirflow.storage.limits import KIB
+from nirflow.storage.regions import Region, Shape
+
+
+class Contiguous(Array):
+    def __init__(self, source: Source, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+        single = (1,) * len(shape)
+        super().__init__(shape, dtype, regions.grown(single, shape, 64 * KIB // dtype.itemsize))
+        if offset + self.nbytes > source.stat.size:
+            raise DataError(f"the file is truncated: it ends before byte {offset + self.nbytes:,}")
+        self.source, self.offset = source, offset
+        self.slab = regions.grown(single, shape, SLAB // dtype.itemsize)
+
+    def read_into(self, region: Region, out: Values) -> None:
+        steps = [stride * self.dtype.itemsize for stride in regions.strides(self.shape)]
+        places = [within for _, _, within in regions.cells(region, self.slab)]
+        spans = []
+        for within in places:
+            box = regions.shifted(within, region)
+            first = sum(part.start * step for part, step in zip(box, steps))
+            last = sum((part.stop - 1) * step for part, step in zip(box, steps))
+            spans.append((self.offset + first, self.offset + last + self.dtype.itemsize))
+        with naming(self.source.location), self.source.steady():
+            for within, data in zip(places, self.source.ranges(spans)):
+                out[within] = np.ndarray(regions.extent(within), self.dtype, data, strides=steps)

@@ -1,0 +1,153 @@
+"""The one model that every format reads into and writes from: a tree with arrays as its leaves."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from nirflow.storage import limits
+from nirflow.storage.array import Array, InMemory, Sliceable
+from nirflow.storage.errors import DataError
+from nirflow.storage.findings import Finding
+from nirflow.storage.observables import Observable
+
+Kind = Literal["graph", "recording", "model", "tensors"]
+Path = tuple[Any, ...]
+"""The keys and list positions that lead to a value."""
+
+SCALARS = (bool, int, float, complex, str, bytes)
+EXTRAS = "_extras"
+"""Stands first in the path of what is in `Document.extras`."""
+
+
+class Subrecording(dict[Any, Any]):
+    """A recording within a recording. Only an empty one needs this type, to tell it from an empty node."""
+
+
+@dataclass(eq=False, repr=False)
+class Document(Mapping[Any, Any]):
+    """An ordered tree of mappings, lists, tuples, scalars, None, `Array`s and observables.
+
+    A graph's tree is its root node, as in `doc["nodes"]["lif"]["tau"]`. A recording's maps nodes to
+    their observables, as in `doc["lif"]["spikes"]`.
+    """
+
+    kind: Kind
+    tree: dict[Any, Any]
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What the original file held besides the tree, kept so that it can be written again."""
+    origin: str | None = None
+    """The name of the original file's format."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """If it was read from a store, what that says of how it was made."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What validation found when the store was written."""
+        return [Finding(**finding) for finding in self.provenance.get("findings", ())]
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self.tree:
+            raise KeyError(f"{key!r} is not in this {self.kind}; it has {list(self.tree)[:20]}")
+        return self.tree[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tree)
+
+    def __len__(self) -> int:
+        return len(self.tree)
+
+    def __repr__(self) -> str:
+        return f"<Document {self.kind} {list(self.tree)[:20]}>"
+
+    def leaves(self) -> Iterator[tuple[Path, Array | Observable]]:
+        """Every array and observable, those in `extras` too."""
+        yield from leaves(self.tree)
+        yield from leaves(self.extras, (EXTRAS,))
+
+    def arrays(self) -> Iterator[Array]:
+        for _, leaf in self.leaves():
+            yield from [leaf] if isinstance(leaf, Array) else leaf.columns.values()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
+    def mapped(self, change: Callable[[Path, Any], Any]) -> "Document":
+        """A copy in which each array and observable of the tree is what `change` makes of it."""
+        return replace(self, tree=mapped(self.tree, change))
+
+    def to_nir(self, type_check: bool = False) -> Any:
+        """Load it all as a `nir` node or `nir.NIRGraphData`, with NIR's defaults for what is absent.
+
+        `type_check` runs NIR's own inference, which adds missing inputs and outputs and rejects many old files.
+        """
+        from nirflow.storage.nir_objects import to_nir
+
+        return to_nir(self, type_check)
+
+
+def show(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def is_subrecording(node: Mapping[Any, Any]) -> bool:
+    return isinstance(node, Subrecording) or any(isinstance(value, Mapping) for value in node.values())
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Array | Observable]]:
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, key))
+    elif isinstance(value, Array | Observable):
+        yield path, value
+
+
+def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    if isinstance(value, dict):
+        return type(value)({key: mapped(item, change, (*path, key)) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return type(value)(mapped(item, change, (*path, i)) for i, item in enumerate(value))
+    return change(path, value) if isinstance(value, Array | Observable) else value
+
+
+def adopt(value: Any, path: Path = ()) -> Any:
+    """A caller's value in the model's own types. Arrays are not copied."""
+    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    if value is None or type(value) in SCALARS or isinstance(value, Array):
+        return value
+    if isinstance(value, np.generic) and not value.dtype.hasobject:
+        return value
+    if isinstance(value, Observable):
+        columns: dict[str, Any] = {name: adopt(column, (*path, name)) for name, column in value.columns.items()}
+        return replace(value, **columns)
+    if isinstance(value, Mapping):
+        kind = Subrecording if isinstance(value, Subrecording) else dict
+        return kind({_key(key, path): adopt(item, (*path, key)) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        items = [adopt(item, (*path, i)) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.ma.MaskedArray):
+        raise DataError(f"{show(path)} is a masked array; store its data and its mask as two arrays")
+    if hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind in "biufc":
+        return Sliceable(value)
+    if hasattr(value, "__array__"):
+        return InMemory(_plain(np.asarray(value), path))
+    raise DataError(f"{show(path)} is a {type(value).__name__}; expected an array, a scalar, a list or a mapping")
+
+
+def _key(key: Any, path: Path) -> Any:
+    if isinstance(key, tuple):
+        return tuple(_key(part, path) for part in key)
+    if key is None or type(key) in SCALARS or isinstance(key, np.generic):
+        return key
+    raise DataError(f"{show(path)} has a key of type {type(key).__name__}; expected text or a number")
+
+
+def _plain(values: Any, path: Path) -> Any:
+    if values.dtype.kind == "T":
+        return values.astype(object)
+    if values.dtype.hasobject and {type(item) for item in values.flat} not in ({str}, {bytes}, set()):
+        raise DataError(f"{show(path)} is an array of Python objects; expected numbers or text")
+    return values

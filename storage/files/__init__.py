@@ -1,0 +1,1 @@
+"""Bytes at a path or URL: reading, listing, and writing that is whole or absent."""

@@ -1,0 +1,194 @@
+"""The local disk. fsspec's own truncates in place and never flushes, so this goes to the system directly."""
+
+import ctypes
+import errno
+import glob
+import itertools
+import operator
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
+from nirflow.storage.limits import GIB, MIB
+
+_FLUSH_SINGLY = 256  # past this many files and folders, flushing their whole file system is quicker
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # how exFAT and some network mounts refuse a link
+
+
+@dataclass(frozen=True)
+class LocalVolume:
+    remote = False
+    is_http = False
+
+    def show(self, path: str) -> str:
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            return stat_of(os.stat(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def children(self, path: str) -> dict[str, Stat]:
+        found = {}
+        for entry in _entries(path):
+            # A link that leads nowhere is listed as a file, so that reading it fails aloud.
+            found[entry.name] = self.stat(entry.path) or Stat(is_folder=False)
+        return found
+
+    def files(self, path: str) -> dict[str, Stat]:
+        found: dict[str, Stat] = {}
+        for entry in _entries(path):
+            if entry.is_dir(follow_symlinks=False):
+                found |= {f"{entry.name}/{name}": info for name, info in self.files(entry.path).items()}
+            else:
+                with suppress(FileNotFoundError):
+                    found[entry.name] = stat_of(entry.stat(follow_symlinks=False))
+        return found
+
+    def glob(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, recursive=True)
+
+    def read(self, path: str) -> bytes:
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+            return file.read(os.fstat(file.fileno()).st_size) or b""
+
+    def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
+        for path, group in itertools.groupby(wanted, operator.itemgetter(0)):
+            descriptor = _without_waiting(path, os.O_RDONLY)
+            try:
+                for _, start, stop in group:
+                    if stop - start <= GIB:
+                        yield os.pread(descriptor, stop - start, start)
+                    else:  # one call reads under 2 GiB
+                        steps = range(start, stop, GIB)
+                        yield b"".join(os.pread(descriptor, min(GIB, stop - at), at) for at in steps)
+            finally:
+                os.close(descriptor)
+
+    def create(self, path: str, parts: Sequence[Bytes], scratch: str | None = None) -> bool:
+        if scratch is not None:
+            return self.publish(_draft(scratch, parts), path, overwrite=False)
+        try:
+            _write_new(path, parts)
+        except FileExistsError:
+            return False
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(path))
+            return self.create(path, parts)
+        return True
+
+    def replace(self, path: str, parts: Sequence[Bytes], scratch: str, seen: Stat | None = None) -> None:
+        os.replace(_draft(scratch, parts), path)
+
+    def publish(self, local: str, path: str, overwrite: bool) -> bool:
+        if overwrite:
+            os.replace(local, path)
+            return True
+        try:
+            os.link(local, path)
+        except OSError as error:
+            if error.errno != errno.EEXIST and error.errno not in _NO_LINKS:
+                raise
+            return not os.path.lexists(path) and self.publish(local, path, overwrite=True)
+        finally:
+            self.delete(local)
+        return True
+
+    def make_folder(self, path: str) -> None:
+        try:
+            os.mkdir(path)
+        except (FileExistsError, FileNotFoundError):
+            os.makedirs(path, exist_ok=True)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def prune(self, path: str) -> None:
+        for entry in _entries(path):
+            if entry.is_dir(follow_symlinks=False):
+                self.prune(entry.path)
+        with suppress(OSError):
+            os.rmdir(path)
+
+    def flush(self, paths: Sequence[str]) -> None:
+        folders = set(map(os.path.dirname, paths))
+        if sys.platform == "linux" and len(paths) + len(folders) > _FLUSH_SINGLY:
+            tops = (folder for folder in folders if os.path.dirname(folder) not in folders)
+            for folder in {os.stat(top).st_dev: top for top in tops}.values():
+                _with_descriptor(folder, _syncfs)
+            return
+        for path in paths:
+            _with_descriptor(path, os.fsync)
+        for folder in folders | set(map(os.path.dirname, folders)):
+            with suppress(PermissionError):  # one may write below a folder that one may not list
+                _with_descriptor(folder, os.fsync)
+
+    def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return list(map(request, items))
+
+
+def stat_of(info: os.stat_result) -> Stat:
+    # The change time and inode catch a replacement that kept its size and modification time.
+    version = f"{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}"
+    return Stat(stat.S_ISDIR(info.st_mode), info.st_size, version, info.st_mtime)
+
+
+def start_writeback(descriptor: int) -> None:
+    """Have the disk work while we compute, so that the final flush finds little to do."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _entries(path: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            return list(entries)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would otherwise block for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _write_new(path: str, parts: Sequence[Bytes]) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        size = sum(map(len, parts))
+        for part in parts if size > MIB else [b"".join(parts)]:
+            rest = memoryview(part)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        if size > MIB // 4:
+            start_writeback(descriptor)
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _draft(scratch: str, parts: Sequence[Bytes]) -> str:
+    path = f"{scratch}/draft-{os.urandom(8).hex()}"
+    _write_new(path, parts)
+    return path
+
+
+def _with_descriptor(path: str, call: Callable[[int], None]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        call(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _syncfs(descriptor: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

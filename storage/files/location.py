@@ -1,0 +1,74 @@
+"""A path or URL, with the file system that it is on."""
+
+import os
+import posixpath
+from dataclasses import dataclass
+
+from nirflow.storage import secrets
+from nirflow.storage.errors import UsageError
+from nirflow.storage.files.local import LocalVolume
+from nirflow.storage.files.volume import Stat, Volume
+
+
+@dataclass(frozen=True)
+class Location:
+    """Safe to print: neither `str` nor `repr` shows a credential."""
+
+    volume: Volume
+    path: str
+
+    def __str__(self) -> str:
+        return self.volume.show(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.volume, f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.volume, posixpath.dirname(self.path))
+
+    def stat(self) -> Stat | None:
+        return self.volume.stat(self.path)
+
+    def read_if_there(self) -> bytes | None:
+        try:
+            return self.volume.read(self.path)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def resolved(self) -> "Location":
+        """Where a local link leads."""
+        return self if self.volume.remote else Location(self.volume, os.path.realpath(self.path))
+
+    @property
+    def address(self) -> str:
+        """The same for two spellings of one place."""
+        return str(self).partition("://")[2] if self.volume.remote else self.resolved().path
+
+    @property
+    def identity(self) -> str:
+        """`address`, and for a web server the query too, which may be what picks the file. Never to be shown."""
+        return self.address + (self.volume.credentials.query if self.volume.is_http else "")  # type: ignore[attr-defined]
+
+
+Place = str | os.PathLike[str] | Location
+
+
+def locate(place: Place, base: str = "") -> Location:
+    """Parse a path or an fsspec URL. A relative path starts at the folder `base`."""
+    if isinstance(place, Location):
+        return place
+    text = os.fspath(place)
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a path or URL")
+    text = text.removeprefix("file://").removeprefix("local://")
+    if "://" not in text:
+        return Location(LocalVolume(), os.path.abspath(os.path.join(base, os.path.expanduser(text))))
+    from nirflow.storage.files.remote import RemoteVolume
+
+    volume = RemoteVolume(*secrets.split(text))
+    return Location(volume, volume.root)

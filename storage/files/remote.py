@@ -1,0 +1,308 @@
+"""Any fsspec file system: concurrent, coalesced requests that are retried when that can help."""
+
+import base64
+import collections
+import functools
+import os
+import posixpath
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import fsspec
+
+from nirflow.storage.errors import StorageError, UsageError
+from nirflow.storage.files.retry import http_status, retried
+from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
+from nirflow.storage.limits import KIB, MIB
+from nirflow.storage.secrets import Credentials
+
+_S3, _HTTP = {"s3", "s3a"}, {"http", "https"}
+_GCS, _AZURE = {"gs", "gcs"}, {"abfs", "abfss", "az"}
+_EXTRAS = {"s3": _S3, "gcs": _GCS, "azure": _AZURE, "http": _HTTP}
+_ATOMIC = _S3 | _GCS | _AZURE | {"memory"}  # here an upload appears whole or not at all
+_VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "modify", "created")
+
+_GAP = 64 * KIB  # fetching this much in vain is cheaper than another request
+_SPAN = 4 * MIB
+AHEAD = 12 * MIB
+"""The most that one reader has requested and not yet used."""
+
+
+@dataclass(frozen=True)
+class RemoteVolume:
+    """The file system behind `url`, which is without its credentials."""
+
+    url: str
+    credentials: Credentials
+    remote = True
+
+    @property
+    def protocol(self) -> str:
+        return self.url.rpartition("::")[2].partition("://")[0].lower()
+
+    @property
+    def is_http(self) -> bool:
+        return self.protocol in _HTTP and "::" not in self.url
+
+    @property
+    def fs(self) -> Any:
+        return _connect(self, os.getpid())[0]
+
+    @property
+    def root(self) -> str:
+        """The path that `url` itself names."""
+        return _connect(self, os.getpid())[1]
+
+    def show(self, path: str) -> str:
+        before, found, after = self.url.partition(self.root.lstrip("/") or "\0")
+        return before + path.lstrip("/") + after.rstrip("/") if found else self.fs.unstrip_protocol(path)
+
+    def stat(self, path: str) -> Stat | None:
+        if self.is_http and path.lower().endswith(".zarr"):  # a web server would not say so
+            return Stat(is_folder=True)
+        try:
+            return _stat_of(self._call("info", path))
+        except FileNotFoundError:
+            return None
+
+    def children(self, path: str) -> dict[str, Stat]:
+        try:
+            return _relative(path, self._call("ls", path, detail=True))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+    def files(self, path: str) -> dict[str, Stat]:
+        found = _relative(path, self._call("find", path, detail=True).values())
+        return {name: info for name, info in found.items() if not info.is_folder}
+
+    def glob(self, pattern: str) -> list[str]:
+        return list(self._call("glob", pattern))
+
+    def read(self, path: str) -> bytes:
+        # With no range and its default concurrency, s3fs asks for the size first.
+        return bytes(self._call("cat_file", path, **self._on_s3(max_concurrency=1)))
+
+    def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
+        waiting = collections.deque(_coalesce(wanted))
+        running = collections.deque[tuple[Range, list[Range], Future[bytes]]]()
+        held = 0
+        while waiting or running:
+            while waiting and (not running or held + _length(waiting[0][0]) <= AHEAD):
+                span, members = waiting.popleft()
+                running.append((span, members, _pool(os.getpid()).submit(self._fetch, span)))
+                held += _length(span)
+            span, members, request = running.popleft()
+            data = memoryview(request.result())
+            for _, start, stop in members:
+                yield data[start - span[1] : stop - span[1]]
+            held -= _length(span)
+
+    def create(self, path: str, parts: Sequence[Bytes], scratch: str | None = None) -> bool:
+        data = b"".join(parts)
+        return self._put(path, lambda to, **more: self._call("pipe_file", to, data, **more), overwrite=False)
+
+    def replace(self, path: str, parts: Sequence[Bytes], scratch: str, seen: Stat | None = None) -> None:
+        data = b"".join(parts)
+        # s3fs uploads in parts from 100 MiB on, and takes no condition for those.
+        guard = self._on_s3(IfMatch=seen.version) if seen and len(data) < 100 * MIB else {}
+        self._put(path, lambda to: self._call("pipe_file", to, data, **guard), overwrite=True)
+
+    def publish(self, local: str, path: str, overwrite: bool) -> bool:
+        # s3fs would hold 500 MiB of parts at a time, and takes at most 10,000 of them.
+        part = max(8 * MIB, os.path.getsize(local) // 9000)
+        parts = self._on_s3(chunksize=part, max_concurrency=max(1, 32 * MIB // part))
+
+        def upload(to: str, **more: Any) -> None:
+            self._request(to, lambda: self.fs.put_file(local, to, **parts, **more))
+
+        return self._put(path, upload, overwrite)
+
+    def copy(self, source: str, path: str) -> None:
+        """Copy within the store, without the bytes passing through here where the service can."""
+        if self.protocol in _ATOMIC:
+            self._request(source, lambda: self.fs.cp_file(source, path))
+        else:
+            self.replace(path, [self.read(source)], scratch="")
+
+    def download(self, path: str, local: str) -> None:
+        self._call("get_file", path, local)
+
+    def serves_ranges(self, path: str) -> bool:
+        """Some web servers answer a request for a few bytes with the whole file."""
+        if not self.is_http:
+            return True
+        headers = self.fs.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
+
+        def probe() -> bool:
+            with self.fs.open(self._signed(path), block_size=0, headers=headers) as stream:
+                return len(stream.read(2)) == 1
+
+        return self._request(path, probe)
+
+    def make_folder(self, path: str) -> None:
+        if self.protocol not in _ATOMIC:
+            self._call("makedirs", path, exist_ok=True)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("rm_file", path)
+
+    def prune(self, path: str) -> None:
+        if self.protocol not in _ATOMIC:
+            for name, info in self.children(path).items():
+                if info.is_folder:
+                    self.prune(f"{path}/{name}")
+            with suppress(OSError, StorageError):
+                self._call("rmdir", path)
+
+    def flush(self, paths: Sequence[str]) -> None:
+        """A finished upload is already durable."""
+
+    def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        with ThreadPoolExecutor(16) as pool:
+            try:
+                return list(pool.map(request, items))
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _fetch(self, span: Range) -> bytes:
+        path, start, stop = span
+        if start == stop:
+            return b""
+        try:
+            data: bytes = self._call("cat_file", path, start=start, end=stop)
+        except _PastTheEnd:
+            return b""
+        return data[start:stop] if len(data) > stop - start else data  # see `serves_ranges`
+
+    def _put(self, path: str, upload: Callable[..., object], overwrite: bool) -> bool:
+        if self.is_http:
+            raise UsageError("HTTP can be a source, but not a target", self.show(path))
+        try:
+            if self.protocol in _ATOMIC:
+                upload(path) if overwrite else upload(path, mode="create")
+                return True
+            draft = f"{posixpath.dirname(path)}/.draft-{uuid.uuid4().hex}"
+            self.make_folder(posixpath.dirname(path))
+            upload(draft)
+            if not overwrite and self.stat(path):
+                self.delete(draft)
+                return False
+            self._call("mv", draft, path)
+        except FileExistsError:
+            if overwrite:
+                raise
+            return False
+        return True
+
+    def _on_s3(self, **options: Any) -> dict[str, Any]:
+        return options if self.protocol in _S3 and "::" not in self.url else {}
+
+    def _signed(self, path: str) -> str:
+        return f"{path}?{self.credentials.query}" if self.is_http and self.credentials.query else path
+
+    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+        return self._request(path, lambda: getattr(self.fs, method)(self._signed(path), *arguments, **options))
+
+    def _request(self, path: str, request: Callable[[], R]) -> R:
+        """Drivers' own errors may quote a signed URL, so they are not chained to ours."""
+        try:
+            return retried(request)
+        except Exception as error:
+            status = http_status(error)
+            if isinstance(error, FileExistsError) or status == 412:
+                raise FileExistsError(0, "changed by another writer", self.show(path)) from None
+            if status == 416:
+                raise _PastTheEnd("the file is shorter than expected", self.show(path)) from None
+            # fsspec's HTTP driver calls every failure "not found".
+            cause = error.__cause__ if self.is_http and error.__cause__ else error
+            if status == 404 or isinstance(cause, FileNotFoundError | KeyError):
+                raise FileNotFoundError(0, "not found", self.show(path)) from None
+            reason = f"HTTP status {status}" if self.is_http and status else str(cause) or type(cause).__name__
+            raise StorageError(reason, self.show(path)) from None
+
+
+class _PastTheEnd(StorageError):
+    pass
+
+
+@functools.lru_cache(maxsize=256)
+def _connect(volume: RemoteVolume, pid: int) -> tuple[Any, str]:
+    """A connection per process, because none survives a fork."""
+    volume.credentials.remember()
+    options = _options(volume.protocol, volume.credentials)
+    options = {volume.protocol: options} if "::" in volume.url else options
+    try:
+        fs, path = fsspec.core.url_to_fs(volume.url, **options)
+    except ImportError as error:
+        extra = next((name for name, protocols in _EXTRAS.items() if volume.protocol in protocols), None)
+        remedy = f"in nirflow's folder, run: pip install '.[{extra}]'" if extra else str(error)
+        raise UsageError(f"the driver for {volume.protocol}:// is missing; {remedy}", volume.url) from None
+    except ValueError as error:
+        raise UsageError(str(error), volume.url) from None
+    except Exception as error:
+        raise StorageError(str(error) or type(error).__name__, volume.url) from None
+    return fs, path.rstrip("/")
+
+
+def _options(protocol: str, given: Credentials) -> dict[str, Any]:
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if protocol in _HTTP:
+        options["encoded"] = bool(given.query)  # a signature covers the URL as it was spelled
+        if given.user or given.password:
+            token = base64.b64encode(f"{given.user}:{given.password}".encode()).decode()
+            options["headers"] = {"Authorization": f"Basic {token}"}
+    elif protocol in _AZURE and given.query:
+        options["sas_token"] = given.query
+    elif given.query:
+        raise UsageError(f"{protocol}:// URLs take no query; use fsspec's configuration for such options")
+    elif given.user or given.password:
+        names = ("key", "secret") if protocol in _S3 else ("username", "password")
+        options |= {name: value for name, value in zip(names, (given.user, given.password)) if value}
+    return options
+
+
+@functools.cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(32, thread_name_prefix="nirflow-fetch")
+
+
+def _length(span: Range) -> int:
+    return span[2] - span[1]
+
+
+def _coalesce(wanted: Sequence[Range]) -> list[tuple[Range, list[Range]]]:
+    """Join ranges that follow one another closely. Gives each joined range with its members."""
+    spans: list[tuple[Range, list[Range]]] = []
+    for item in wanted:
+        path, start, stop = item
+        if spans:
+            (last_path, first, last), members = spans[-1]
+            if path == last_path and 0 <= start - last <= _GAP and stop - first <= _SPAN:
+                members.append(item)
+                spans[-1] = ((path, first, stop), members)
+                continue
+        spans.append((item, [item]))
+    return spans
+
+
+def _relative(folder: str, listed: Iterable[dict[str, Any]]) -> dict[str, Stat]:
+    prefix = folder.strip("/") + "/" if folder.strip("/") else ""
+    named = ((info["name"].strip("/"), info) for info in listed)
+    return {name.removeprefix(prefix): _stat_of(info) for name, info in named if name.startswith(prefix)}
+
+
+def _stat_of(info: dict[str, Any]) -> Stat:
+    if info["type"] == "directory" or info["name"].endswith("/"):
+        return Stat(is_folder=True)
+    if info.get("size") is None:
+        raise StorageError("the server does not say how large the file is")
+    version = next((str(info[key]) for key in _VERSIONS if info.get(key)), "")
+    modified = next((info[key] for key in ("LastModified", "last_modified", "mtime") if key in info), None)
+    seconds = modified.timestamp() if isinstance(modified, datetime) else modified
+    return Stat(False, info["size"], version, seconds if isinstance(seconds, float | int) else None)

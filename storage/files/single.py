@@ -1,0 +1,70 @@
+"""Single-file targets: drafted out of sight, then put in place in one step."""
+
+import glob
+import os
+import tempfile
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+
+from nirflow.storage.files import owner
+from nirflow.storage.files.local import LocalVolume
+from nirflow.storage.files.location import Location
+
+_DISK = LocalVolume()
+_PREFIX = "nirflow-draft-"
+_FORGOTTEN = 3600.0  # seconds without a write after which another machine's draft is cleared away
+
+
+def write_single(
+    target: Location, write: Callable[[str], None], overwrite: bool
+) -> Generator[Sequence[str], None, bool]:
+    """Have `write` make a file at a local path, and publish it. False if `target` appeared meanwhile.
+
+    Yields the paths that must be flushed before it goes on.
+    """
+    clear_drafts(target)
+    draft = new_draft(target)
+    try:
+        write(draft)
+        if not target.volume.remote:
+            if overwrite and os.path.exists(target.path):
+                os.chmod(draft, os.stat(target.path).st_mode)
+            yield [draft]
+        published = target.volume.publish(draft, target.path, overwrite)
+    finally:
+        with suppress(OSError):
+            _DISK.delete(draft)
+            clear_drafts(target)
+    yield [target.path]
+    return published
+
+
+def new_draft(target: Location) -> str:
+    """An empty local file: beside a local target, and in the temporary folder for a remote one."""
+    folder = _drafts(target)
+    path = f"{folder}/{_PREFIX}{owner.me()}.{os.urandom(8).hex()}"
+    while True:
+        _DISK.make_folder(folder)
+        with suppress(FileNotFoundError):  # a run that is finishing has just removed the folder
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600 if target.volume.remote else 0o666))
+            return path
+
+
+def clear_drafts(target: Location) -> None:
+    """Remove what killed runs left."""
+    folder = _drafts(target)
+    for path in glob.glob(f"{glob.escape(folder)}/{_PREFIX}*"):
+        alive = owner.is_alive(os.path.basename(path).removeprefix(_PREFIX).partition(".")[0])
+        with suppress(OSError):
+            if alive is False or (alive is None and time.time() - os.path.getmtime(path) > _FORGOTTEN):
+                os.unlink(path)
+    if not target.volume.remote:
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def _drafts(target: Location) -> str:
+    if target.volume.remote:
+        return tempfile.gettempdir()
+    return f"{target.parent.path}/.{target.name[:50]}.nirflow-draft"

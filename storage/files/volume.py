@@ -1,0 +1,76 @@
+"""What the rest of nirflow needs from a file system."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Bytes = bytes | bytearray | memoryview
+Range = tuple[str, int, int]
+"""A path, and the start and stop of some bytes in it."""
+
+
+@dataclass(frozen=True)
+class Stat:
+    is_folder: bool
+    size: int = 0
+    version: str = ""
+    """Changes whenever the content does. Empty if the file system cannot tell."""
+    modified: float | None = None
+
+
+class Volume(Protocol):
+    """A local disk or an fsspec file system. A missing file is `FileNotFoundError` unless said otherwise."""
+
+    @property
+    def remote(self) -> bool: ...
+
+    @property
+    def is_http(self) -> bool:
+        """A web server can be read, but neither listed nor written."""
+
+    def show(self, path: str) -> str:
+        """The path as users know it, without credentials."""
+
+    def stat(self, path: str) -> Stat | None: ...
+
+    def children(self, path: str) -> dict[str, Stat]:
+        """What is directly in a folder, by name; nothing if there is no such folder."""
+
+    def files(self, path: str) -> dict[str, Stat]:
+        """Every file below a folder, by relative path. Links are not followed."""
+
+    def glob(self, pattern: str) -> list[str]: ...
+
+    def read(self, path: str) -> bytes: ...
+
+    def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
+        """The bytes of each range in turn, holding little at a time. They end early where the file does."""
+
+    def create(self, path: str, parts: Sequence[Bytes], scratch: str | None = None) -> bool:
+        """Write a file unless it exists, and say whether it was written.
+
+        Given a `scratch` folder, no reader sees the file unfinished.
+        """
+
+    def replace(self, path: str, parts: Sequence[Bytes], scratch: str, seen: Stat | None = None) -> None:
+        """Write a file in one step. Fails if `scratch` is gone, or if an object is no longer as `seen`."""
+
+    def publish(self, local: str, path: str, overwrite: bool) -> bool:
+        """Make a finished local file appear at `path` in one step; False if that exists and must stay."""
+
+    def make_folder(self, path: str) -> None: ...
+
+    def delete(self, path: str) -> None:
+        """Remove a file if it is there."""
+
+    def prune(self, path: str) -> None:
+        """Remove the empty folders at and below `path`."""
+
+    def flush(self, paths: Sequence[str]) -> None:
+        """Make these files, and their names, survive a power cut."""
+
+    def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Make many small requests, at once where that helps."""

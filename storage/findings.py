@@ -1,0 +1,33 @@
+"""What validation has to say about a document."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    code: str
+    """Stable; docs/validation.md lists them."""
+    path: str
+    """Where in the document."""
+    message: str
+    """What was found against what was expected, for the first of `count` occurrences."""
+    remedy: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        more = f" ({self.count:,} in all)" if self.count > 1 else ""
+        return f"{self.severity} {self.code} at {self.path or '/'}: {self.message}{more}. {self.remedy}"
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding per code and path, from those of an array's blocks in order."""
+    first: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        earlier = first.get(key := (finding.code, finding.path))
+        first[key] = replace(earlier, count=earlier.count + finding.count) if earlier else finding
+    return list(first.values())

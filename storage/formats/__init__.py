@@ -1,0 +1,1 @@
+"""One module per file format. All register under the entry point group `nirflow.formats`."""

@@ -1,0 +1,45 @@
+"""NIR graphs (`.nir`): HDF5 with the root node in /node, a group per node and a dataset per field."""
+
+from typing import Any
+
+from nirflow.storage.document import Document, leaves, show
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.base import Format
+from nirflow.storage.hdf5 import extras
+from nirflow.storage.hdf5.layout import Tree
+from nirflow.storage.hdf5.read import read_tree
+from nirflow.storage.nir_nodes import with_array_parameters
+from nirflow.storage.runner import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+
+class NirGraph(Format):
+    name = "nir"
+    suffixes = (".nir",)
+    kinds = ("graph",)
+
+    def recognises(self, source: Source) -> bool:
+        tree = read_tree(source)
+        return tree is not None and isinstance(tree.root.get("node"), dict)
+
+    def read(self, source: Source) -> Document:
+        tree = read_tree(source)
+        assert tree is not None
+        rest = extras.beyond(tree, Tree({"node": tree.root["node"]}))
+        if "type" not in tree.root["node"]:
+            raise DataError("the graph is half-written: its root node has no type, which NIR writes last")
+        return Document("graph", _node(tree.root["node"]), rest, self.name)
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.hdf5.write import Hdf5Draft
+
+        roles = {f"/node/{show(path)}": (path, None, "") for path, _ in leaves(document.tree)}
+        return Hdf5Draft(extras.restored(Tree({"node": document.tree}), document.extras), roles, options)
+
+
+def _node(group: dict[str, Any]) -> dict[str, Any]:
+    node = with_array_parameters(group)
+    if isinstance(children := node.get("nodes"), dict):
+        node["nodes"] = {name: _node(item) if isinstance(item, dict) else item for name, item in children.items()}
+    return node

@@ -1,0 +1,126 @@
+"""Large HDF5 datasets as lazy arrays. Chunks are fetched and inflated here, outside h5py's global lock."""
+
+import collections
+import math
+import os
+import threading
+
+import deflate
+import numpy as np
+
+from nirflow.storage import regions
+from nirflow.storage.array import Array, Values
+from nirflow.storage.errors import DataError, naming
+from nirflow.storage.files.source import Source
+from nirflow.storage.files.volume import Bytes
+from nirflow.storage.hdf5 import sandbox
+from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, ChunkTable, Dataset
+from nirflow.storage.regions import Region
+
+_CHUNKS_AT_ONCE = 4096
+
+
+class Hdf5Array(Array):
+    """`refusal` is raised on reading, for a file that may be inspected and planned but not read."""
+
+    def __init__(self, source: Source, dataset: Dataset, refusal: str | None) -> None:
+        chunk_bytes = math.prod(dataset.chunk or ()) * dataset.dtype.itemsize
+        # The library holds a chunk in its own process too, and sends a copy.
+        super().__init__(dataset.shape, dataset.dtype, dataset.chunk, chunk_bytes * (1 if dataset.direct else 2))
+        self.source, self.dataset, self.refusal, self.chunk_bytes = source, dataset, refusal, chunk_bytes
+
+    def read_into(self, region: Region, out: Values) -> None:
+        with naming(self.source.location), self.source.steady():
+            if self.refusal:
+                raise DataError(self.refusal)
+            if not self.dataset.direct:
+                for box, within in self.slabs(region):
+                    out[within] = self._by_library(box)
+                return
+            size = _CHUNKS_AT_ONCE * math.prod(self.block)
+            for _, _, within in regions.cells(region, regions.grown(self.block, self.shape, size)):
+                self._read_chunks(regions.shifted(within, region), out[within])
+
+    def _read_chunks(self, region: Region, out: Values) -> None:
+        cells = list(regions.cells(region, self.block))
+        written, spans, skipped = self._locate([index for index, _, _ in cells])
+        if len(written) < len(cells):
+            out[...] = np.frombuffer(self.dataset.fill, self.dtype)
+        for number, raw, mask in zip(written, self.source.ranges(spans), skipped):
+            _, in_chunk, within = cells[number]
+            try:
+                out[within] = np.ndarray(self.block, self.dtype, self._decoded(raw, mask))[in_chunk]
+            except (deflate.DeflateError, RuntimeError, ValueError):
+                # The library either knows a rare layout that we do not, or says what is wrong.
+                out[within] = self._by_library(regions.shifted(within, region))
+
+    def _locate(self, indices: list[regions.Shape]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
+        """Which of these chunks were written, in file order, with their bytes and their skipped filters."""
+        table = _table(self.source, self.dataset)
+        if not table.position.size:
+            return [], [], []
+        wanted = np.array(indices) @ np.array(regions.strides(regions.count(self.shape, self.block)))
+        rows = np.minimum(np.searchsorted(table.position, wanted), table.position.size - 1)
+        (written,) = np.nonzero(table.position[rows] == wanted)
+        written = written[np.argsort(table.offset[rows[written]])]
+        rows = rows[written]
+        spans = zip(table.offset[rows].tolist(), (table.offset[rows] + table.size[rows]).tolist())
+        return written.tolist(), list(spans), table.skipped[rows].tolist()
+
+    def _decoded(self, data: Bytes, skipped: int) -> Bytes:
+        for position, code in reversed(list(enumerate(self.dataset.filters))):
+            if skipped >> position & 1:
+                continue
+            if code == DEFLATE:
+                data = deflate.zlib_decompress(data, self.chunk_bytes + 4 * (FLETCHER32 in self.dataset.filters))
+                continue
+            import numcodecs
+
+            if code == FLETCHER32 and len(data) <= 4:
+                raise ValueError("no room for a checksum")
+            codec = numcodecs.Fletcher32() if code == FLETCHER32 else numcodecs.Shuffle(self.dtype.itemsize)
+            data = memoryview(codec.decode(data))
+        if len(data) != self.chunk_bytes:
+            raise ValueError("not the size of a chunk")
+        return data
+
+    def _by_library(self, region: Region) -> Values:
+        known = {}
+        if self.dataset.chunk and self.source.bytes_at.volume.remote:
+            _, spans, _ = self._locate([index for index, _, _ in regions.cells(region, self.block)])
+            known = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
+        nbytes = math.prod(regions.extent(region)) * self.dtype.itemsize + self.chunk_bytes
+        try:
+            values: Values = sandbox.call(self.source, "values", self.dataset, region, nbytes=nbytes, known=known)
+        except DataError as error:
+            where = self.dataset.path.decode(errors="replace") + regions.describe(region)
+            raise DataError(f"{where} cannot be read; {error.cause}") from None
+        return values
+
+
+class _Tables:
+    """Chunk indexes by file and dataset. Arrays do not carry theirs, so that they stay small to send."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.kept = collections.OrderedDict[tuple[str, bytes], ChunkTable]()
+        self.chunks = 0
+
+    def __call__(self, source: Source, dataset: Dataset) -> ChunkTable:
+        key = (source.token, dataset.path)
+        if (table := self.kept.get(key)) is not None:
+            return table
+        with self.lock:
+            if key not in self.kept:
+                while len(self.kept) > 1024 or (len(self.kept) > 3 and self.chunks > 250_000):
+                    self.chunks -= self.kept.popitem(last=False)[1].position.size
+                self.kept[key] = sandbox.call(source, "chunks", dataset, nbytes=source.stat.size // 1000)
+                self.chunks += self.kept[key].position.size
+            return self.kept[key]
+
+
+_table = _Tables()

@@ -1,0 +1,62 @@
+"""An HDF5 file as a tree of dicts, scalars and lazy arrays."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage import limits
+from nirflow.storage.array import InMemory
+from nirflow.storage.contiguous import Contiguous
+from nirflow.storage.files.source import Source
+from nirflow.storage.hdf5 import sandbox
+from nirflow.storage.hdf5.chunked import Hdf5Array
+from nirflow.storage.hdf5.layout import Dataset, Tree
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def read_tree(source: Source) -> Tree | None:
+    """None if this is no HDF5 file. All formats that ask get the same tree."""
+    if "hdf5" not in source.parsed:
+        source.parsed["hdf5"] = _parse(source) if _is_hdf5(source) else None
+    tree: Tree | None = source.parsed["hdf5"]
+    return tree
+
+
+def _is_hdf5(source: Source) -> bool:
+    if source.stat.is_folder:
+        return False
+    if source.read(0, 8) == _SIGNATURE:
+        return True
+    after_user_block = [(1 << bits, (1 << bits) + 8) for bits in range(9, source.stat.size.bit_length())]
+    return _SIGNATURE in map(bytes, source.ranges(after_user_block))
+
+
+def _parse(source: Source) -> Tree:
+    allowance = min(2 * source.stat.size, 4 * limits.MIB)
+    with source.steady():
+        tree: Tree = sandbox.call(source, "structure", allowance)
+    members = list(_members(tree.root)) + list(_members(tree.attributes))
+    declared = sum(math.prod(item.shape) * item.dtype.itemsize for _, _, item in members)
+    limits.check(declared, limits.DECLARED_BYTES, "the declared size of the file's datasets")
+    refusal = None
+    if declared > limits.most_bytes_in(source.stat.size):
+        refusal = f"the file declares {declared:,} bytes in {source.stat.size:,}, so nearly all were never written"
+    for group, name, item in members:
+        if isinstance(item, np.ndarray):
+            group[name] = InMemory(item)
+        elif item.direct and item.offset is not None:
+            group[name] = Contiguous(source, item.offset, item.shape, item.dtype)
+        else:
+            group[name] = Hdf5Array(source, item, refusal)
+    return tree
+
+
+def _members(group: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    for name, item in group.items():
+        if isinstance(item, dict):
+            yield from _members(item)
+        elif isinstance(item, Dataset | np.ndarray):
+            yield group, name, item

@@ -1,0 +1,67 @@
+"""The model's values as HDF5 can hold them. What it cannot is refused by name, not changed."""
+
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.array import Array, InMemory
+from nirflow.storage.errors import DataError
+from nirflow.storage.hdf5.layout import Tree, child
+
+
+def storable(tree: Tree) -> Tree:
+    """The tree with nothing but dicts and `Array`s in it."""
+    attributes = {
+        path: {name: _array(item, f"attribute {name} of {path}") for name, item in named.items()}
+        for path, named in tree.attributes.items()
+    }
+    return Tree(_group(tree.root, "/"), attributes)
+
+
+def _group(group: dict[Any, Any], path: str) -> dict[str, Any]:
+    members = {}
+    for name, item in group.items():
+        if not isinstance(name, str) or name in ("", ".") or "/" in name or "\0" in name:
+            raise _refused(f"the name {name!r} in {path}")
+        where = child(path, name)
+        members[name] = _group(item, where) if isinstance(item, dict) else _array(item, where)
+    return members
+
+
+def _array(value: Any, path: str) -> Array:
+    array = value if isinstance(value, Array) else InMemory(_values(value, path))
+    dtype = array.dtype
+    if array.is_text:
+        if any(("\0" if isinstance(item, str) else b"\0") in item for item in array.read().flat):
+            raise _refused(f"{path}, text with a NUL in it")
+    elif not (dtype.kind in "biufcS" or dtype.type is np.void) or not dtype.itemsize or dtype.isbuiltin == 2:
+        raise _refused(f"{path}, of dtype {dtype}")
+    return array
+
+
+def _values(value: Any, path: str) -> Any:
+    if isinstance(value, np.generic) and not isinstance(value, np.str_):
+        return np.asarray(value)
+    kinds = set(_kinds(value))
+    try:
+        if kinds in ({str}, {bytes}):
+            items = np.array(value, object)
+            if all(isinstance(item, str | bytes) for item in items.flat):
+                return items
+        elif len(kinds) <= 1 and kinds <= {bool, int, float, complex}:
+            numbers = np.asarray(value)
+            if numbers.dtype.kind != "O" and (kinds != {int} or numbers.dtype.kind in "iu"):
+                return numbers
+    except ValueError:  # rows of different lengths
+        pass
+    raise _refused(f"{path}, which is {repr(value)[:60]}")
+
+
+def _kinds(value: Any) -> list[type]:
+    if isinstance(value, list | tuple):
+        return [kind for item in value for kind in _kinds(item)]
+    return [type(value.item() if isinstance(value, np.generic) else value)]
+
+
+def _refused(what: str) -> DataError:
+    return DataError(f"HDF5 cannot hold {what}; a Zarr target can")

@@ -1,0 +1,168 @@
+"""Writes a tree as an HDF5 file. Workers compress the chunks, and h5py only places them."""
+
+import functools
+import io
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+
+from nirflow.storage import regions
+from nirflow.storage.array import Array, Values
+from nirflow.storage.chunks import chunks_of, fastest_adequate
+from nirflow.storage.document import Path
+from nirflow.storage.files.local import start_writeback
+from nirflow.storage.findings import Finding
+from nirflow.storage.hdf5.compression import Compression
+from nirflow.storage.hdf5.layout import Tree, child
+from nirflow.storage.hdf5.values import storable
+from nirflow.storage.limits import MIB
+from nirflow.storage.observables import Observable
+from nirflow.storage.writing import Block, FileDraft, Piece, WriteOptions, Writing, bundled
+
+Role = tuple[Path, Observable | None, str]
+"""An array's path in the document, its observable and its column."""
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    position: int
+    nbytes: int
+    parts: list[tuple[regions.Region, Any]]
+    """Each chunk's place and compressed bytes, or one region's values for HDF5 to compress."""
+    findings: list[Finding]
+
+
+class Hdf5Draft(FileDraft):
+    """`roles` has an entry, by HDF5 path, for each dataset that is an array of the document's tree."""
+
+    def __init__(self, tree: Tree, roles: Mapping[str, Role], options: WriteOptions) -> None:
+        self.tree = storable(tree)
+        self.compression = Compression.parse(options.compression)
+        self.pieces, self.paths = [], []
+        for path, array in _datasets(self.tree.root, "/"):
+            if array.size and not array.is_text:
+                where, observable, column = roles.get(path, ((path,), None, ""))
+                self.pieces.append(Piece.of(where, array, options.largest_block, observable, column))
+                self.paths.append(path)
+
+    def write(self, path: str, writing: Writing) -> None:
+        findings: list[Finding] = []
+        with _Disk(path, "r+") as disk, h5py.File(disk, "w", track_order=True, rdcc_nbytes=0) as file:
+            self._lay_out(file, self.tree.root, "/", dict(zip(self.paths, self.pieces)))
+            dataset = functools.lru_cache(1)(lambda position: file[_raw(self.paths[position])])
+
+            def place(blocks: list[_Encoded]) -> None:
+                for block in blocks:
+                    for region, part in block.parts:
+                        if isinstance(part, np.ndarray):
+                            dataset(block.position)[region] = part
+                        else:
+                            dataset(block.position).id.write_direct_chunk([axis.start for axis in region], part)
+                        disk.check()
+                    findings.extend(block.findings)
+                    writing.advance(block.nbytes, False)
+
+            work = functools.partial(_encode, self.compression)
+            writing.runner.each(work, bundled(writing.blocks(self.pieces)), place, self.cost)
+        disk.check()
+        writing.approve(findings)
+
+    def _lay_out(self, group: Any, members: dict[str, Any], path: str, pieces: dict[str, Piece]) -> None:
+        self._annotate(group, path)
+        for name, item in members.items():
+            where, raw = child(path, name), name if name.isprintable() else _raw(name)
+            if isinstance(item, dict):
+                self._lay_out(group.create_group(raw, track_order=True), item, where, pieces)
+            elif piece := pieces.get(where):
+                filters = _filters(self.compression, piece)
+                self._annotate(group.create_dataset(raw, item.shape, item.dtype, **filters), where)
+            else:
+                self._annotate(group.create_dataset(raw, data=_loaded(item)), where)
+
+    def _annotate(self, item: Any, path: str) -> None:
+        for name, value in self.tree.attributes.get(path, {}).items():
+            item.attrs.create(name if name.isprintable() else _raw(name), _loaded(value))
+
+
+def _datasets(group: dict[str, Any], path: str) -> Iterator[tuple[str, Array]]:
+    for name, item in group.items():
+        yield from (_datasets(item, child(path, name)) if isinstance(item, dict) else [(child(path, name), item)])
+
+
+def _raw(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _loaded(array: Array) -> Values:
+    values = array.read()
+    if not array.is_text:
+        return values
+    noted: dict[str, Any] = dict(array.dtype.metadata or {})
+    is_str = isinstance(values.flat[0], str) if values.size else noted.get("vlen") is not bytes
+    items = [_raw(item) if is_str else item for item in values.flat]
+    return np.array(items, h5py.string_dtype("utf-8" if is_str else "ascii")).reshape(values.shape)
+
+
+def _filters(compression: Compression, piece: Piece) -> dict[str, Any]:
+    chunk, dtype = piece.tiling.chunk, piece.array.dtype
+    # szip works on blocks of 8 numbers of up to 64 bits.
+    unfit = compression.name == "szip" and (math.prod(chunk) < 8 or dtype.kind not in "biuf" or dtype.itemsize > 8)
+    if compression.name == "none" or not chunk or unfit:
+        return {}
+    return {"chunks": chunk, "compression": compression.name, "compression_opts": compression.level}
+
+
+def _encode(compression: Compression, blocks: list[Block]) -> list[_Encoded]:
+    encoded = []
+    for block in blocks:
+        values, findings = block.load()
+        tiling = block.piece.tiling
+        region = tiling.region(block.number)
+        parts: list[tuple[regions.Region, Any]] = [(region, values)]
+        if compression.name == "gzip" and region:
+            level = compression.level
+            if level is None:  # on noisy signals, trying harder gains nothing
+                level = fastest_adequate((1, 4), deflate.zlib_compress, values, slack=0.01)
+            parts = [
+                (regions.shifted(within, region), deflate.zlib_compress(chunk, level))
+                for _, within, chunk in chunks_of(values, tiling.chunk)
+            ]
+        encoded.append(_Encoded(block.position, values.nbytes, parts, findings))
+    return encoded
+
+
+class _Disk(io.FileIO):
+    """Hides failed writes from HDF5, which can crash after one, until `check` reports them."""
+
+    failure: OSError | None = None
+    unflushed = 0
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        size = rest.nbytes
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        self.unflushed += size
+        if self.unflushed > 8 * MIB:
+            self.unflushed = 0
+            start_writeback(self.fileno())
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return size or 0
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure

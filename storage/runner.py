@@ -1,0 +1,23 @@
+"""How storage code has work done without knowing the engine."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Runner(Protocol):
+    def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
+        """Do `work` on every item, holding about `cost` bytes each, and hand the results to `take` in order.
+
+        `work` and the items must pickle. `take` runs in this process, one call at a time.
+        """
+
+
+class Inline:
+    """Does the work in the calling thread."""
+
+    def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
+        for item in items:
+            take(work(item))

@@ -1,0 +1,51 @@
+"""Credentials typed into URLs: take them out, and keep them out of every message."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, quote, unquote
+
+# A password may hold "/" and "@".
+_USERINFO = re.compile(r"(?<=://)(?:([^/:@\[]*):([^@]*(?:@[^/@]*(?=@))*)|([^/:@]+))@")
+_PORT = re.compile(r"(?!s3a?:)\w+://[^/:@]*:\d*/")  # "host:80/a@b" is a plain path; buckets have no port
+_LAST_LINK = re.compile(r".*::(?=\w+://)")  # in "zip://a::s3://b" only the last URL reaches a service
+_SHORTEST = 6  # hiding anything shorter would garble ordinary words
+
+_seen: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Credentials:
+    user: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+
+    def remember(self) -> None:
+        """Have `scrub` hide these from now on, in this process."""
+        values = [self.user, self.password, self.query, *(value for _, value in parse_qsl(self.query))]
+        for value in values:
+            if len(value) >= _SHORTEST:
+                _seen.update((value, quote(value), quote(value, safe="")))
+
+
+def split(url: str) -> tuple[str, Credentials]:
+    """The URL without its user, password and query, and those three."""
+    user = password = query = ""
+    chain = link[0] if (link := _LAST_LINK.match(url)) else ""
+    url = url.removeprefix(chain)
+    match = None if _PORT.match(url) else _USERINFO.search(url)
+    # In abfs://container@account.dfs.core.windows.net the part before "@" is no secret.
+    if match and not (match[3] and url.startswith(("abfs", "az:"))):
+        user, password = unquote(match[1] or match[3] or ""), unquote(match[2] or "")
+        url = url[: match.start()] + url[match.end() :]
+    if url.lower().startswith("http") or re.search(r"\?[^/]*=", url):  # elsewhere "?" is a wildcard
+        url, _, query = url.partition("?")
+    credentials = Credentials(user, password, query)
+    credentials.remember()
+    return chain + url, credentials
+
+
+def scrub(text: str) -> str:
+    """`text` with every credential seen so far hidden."""
+    for secret in sorted(_seen, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text

@@ -1,0 +1,1 @@
+"""The Zarr store. docs/store-format.md is its specification."""

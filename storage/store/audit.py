@@ -1,0 +1,128 @@
+"""Checks a store against its own record."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nirflow.storage import limits, regions
+from nirflow.storage.array import Array
+from nirflow.storage.document import Document, show
+from nirflow.storage.errors import DataError
+from nirflow.storage.observables import Events, Observable
+from nirflow.storage.runner import Runner
+from nirflow.storage.store.places import METADATA, is_passing
+from nirflow.storage.store.reader import Store, StoredArray
+
+
+@dataclass(frozen=True)
+class Damage:
+    key: str
+    """The object."""
+    problem: str
+    array: str = ""
+    span: tuple[int, int] | None = None
+    """The samples of an observable that are affected, or the rows of any other array."""
+    unit: str = "rows"
+
+    def __str__(self) -> str:
+        span = f", {self.unit} {self.span[0]}:{self.span[1]}" if self.span else ""
+        return f"{self.array}{span}: {self.key} {self.problem}" if self.array else f"{self.key} {self.problem}"
+
+
+@dataclass(frozen=True)
+class _Column:
+    array: StoredArray
+    name: str
+    observable: Observable | None
+
+    def damage(self, number: int, problem: str, rows: tuple[int, int] | None = None) -> Damage:
+        if rows is None and self.array.shape:
+            part = self.array.entry.tiling.region(number)[0]
+            rows = part.start, part.stop
+        unit = "rows" if self.observable is None else "samples"
+        if rows and isinstance(events := self.observable, Events):
+            try:
+                if self.array is events.offsets:
+                    rows = max(0, rows[0] - 1), min(rows[1], events.n_samples)
+                else:
+                    first, last = np.searchsorted(events.starts, [rows[0], rows[1] - 1], "right") - 1
+                    rows = int(first), int(last) + 1
+            except DataError:
+                unit = "events"
+        return Damage(self.array.entry.key(number), problem, self.name, rows, unit)
+
+
+def check_listing(store: Store) -> list[Damage]:
+    """Whatever shows without reading chunks: objects missing, added or of the wrong size, and all metadata."""
+    found = [Damage("the zip file", flaw)] if (flaw := store.objects.flaw()) else []
+    if store.record.root != store.root:
+        found.append(Damage(METADATA, "is not as nirflow wrote it"))
+    arrays, groups = store.record.metadata
+    expected = arrays | groups
+    listed = store.objects.sizes([*expected, *store.record.objects()])
+    sizes = {key: size for key, size in listed.items() if not is_passing(key)}
+
+    def problem(key: str) -> str | None:
+        same = sizes.get(key) == len(expected[key]) and store.objects.read(key) == expected[key]
+        return None if same else "is not as nirflow wrote it" if key in sizes else "is missing"
+
+    for key, wrong in zip(expected, store.objects.location.volume.each(problem, expected)):
+        found += [Damage(key, wrong, key.rpartition("/")[0])] if wrong else []
+        sizes.pop(key, None)
+    for column in _columns(store.document()):
+        for number, (size, _) in enumerate(column.array.entry.objects):
+            actual = sizes.pop(column.array.entry.key(number), None)
+            if actual != size:
+                found.append(column.damage(number, "is missing" if actual is None else f"has {actual} bytes of {size}"))
+    return found + [Damage(key, "is not part of the store") for key in sorted(sizes) if key != METADATA]
+
+
+def check(store: Store, runner: Runner) -> list[Damage]:
+    """`check_listing`, and every byte of every chunk and shard."""
+    found = {damage.key: damage for damage in check_listing(store)}
+    columns = _columns(store.document())
+    shards = [(i, column.array, n) for i, column in enumerate(columns) for n in range(len(column.array.entry.objects))]
+    for position, number, rows in damaged_shards(shards, runner):
+        damage = columns[position].damage(number, "fails its checksum", rows)
+        found.setdefault(damage.key, damage)
+    return list(found.values())
+
+
+class DamagedShard(NamedTuple):
+    position: int
+    number: int
+    rows: tuple[int, int] | None
+    """The part of the first axis that its damaged chunks span, unless all of it is lost."""
+
+
+def damaged_shards(shards: list[tuple[int, StoredArray, int]], runner: Runner) -> list[DamagedShard]:
+    """Read shards, each given as a position of the caller's choosing, an array and a number."""
+    found: list[DamagedShard] = []
+    cost = 4 * max((array.atom for _, array, _ in shards), default=0) + limits.MIB
+    runner.each(_check_shard, shards, found.extend, cost)
+    return found
+
+
+def _check_shard(item: tuple[int, StoredArray, int]) -> list[DamagedShard]:
+    position, array, number = item
+    indices = [index for index, _, _ in regions.cells(array.entry.tiling.region(number), array.block)]
+    try:
+        bad = [index for index, data in zip(indices, array.chunks(indices)) if data is None]
+    except DataError:
+        return [DamagedShard(position, number, None)]
+    if not bad or not array.shape:
+        return [DamagedShard(position, number, None)] if bad else []
+    step = array.block[0]
+    return [DamagedShard(position, number, (bad[0][0] * step, min((bad[-1][0] + 1) * step, array.shape[0])))]
+
+
+def _columns(document: Document) -> list[_Column]:
+    columns = []
+    for path, leaf in document.leaves():
+        named = {"": leaf} if isinstance(leaf, Array) else leaf.columns
+        for name, array in named.items():
+            if isinstance(array, StoredArray):
+                shown = show((*path, name) if isinstance(leaf, Events) else path)
+                columns.append(_Column(array, shown, None if isinstance(leaf, Array) else leaf))
+    return columns

@@ -1,0 +1,138 @@
+"""A document's tree as strict JSON that keeps every type, and the place of each array in the store."""
+
+import base64
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage import limits
+from nirflow.storage.array import Array, InMemory
+from nirflow.storage.document import Path, Subrecording
+from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.storage.store import dtypes
+from nirflow.storage.store.places import folder_names, join
+
+_OBSERVABLES: dict[str, type[Grid | Events]] = {"grid": Grid, "events": Events}
+
+
+@dataclass(frozen=True)
+class Placed:
+    key: str
+    path: Path
+    array: Array
+    observable: Observable | None = None
+    column: str = ""
+
+
+class Describer:
+    """Collects in `placed` the arrays that its descriptions refer to by number."""
+
+    def __init__(self) -> None:
+        self.placed: list[Placed] = []
+        self.node_types: dict[str, str] = {}
+
+    def describe(self, value: Any, path: Path, key: str, names: Sequence[str] | None = None) -> Any:
+        """`key` is the folder for arrays in `value`. `names` are those of its members, if already chosen."""
+        if isinstance(value, dict):
+            if type(value.get("type")) is str and value["type"].isascii():
+                self.node_types[key] = value["type"]
+            pairs = [
+                [self.describe(name, path, key), self.describe(item, (*path, name), join(key, folder))]
+                for (name, item), folder in zip(value.items(), names or folder_names(value))
+            ]
+            return {"subrecording" if isinstance(value, Subrecording) else "dict": pairs}
+        if isinstance(value, list | tuple):
+            items = [self.describe(item, (*path, i), join(key, str(i))) for i, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, Array):
+            if value.is_text or not value.dtype.itemsize:
+                items = [_scalar(item) for item in value.read().flat] if value.is_text else []
+                return {"text": {"dtype": dtypes.to_json(value.dtype), "shape": list(value.shape), "items": items}}
+            return self._place(Placed(key, path, value))
+        if isinstance(value, Grid | Events):
+            return self._observable(value, path, key)
+        return _scalar(value)
+
+    def _observable(self, observable: Grid | Events, path: Path, key: str) -> Any:
+        described = {}
+        for field in fields(observable):
+            value = getattr(observable, field.name)
+            if isinstance(value, Array):
+                own = key if isinstance(observable, Grid) else join(key, field.name)
+                described[field.name] = self._place(Placed(own, path, value, observable, field.name))
+            elif field.default is MISSING or value != field.default:
+                described[field.name] = self.describe(value, path, key)
+        return {"grid" if isinstance(observable, Grid) else "events": described}
+
+    def _place(self, placed: Placed) -> Any:
+        self.placed.append(placed)
+        return {"array": len(self.placed) - 1}
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        held = np.asarray(value)
+        return {"numpy": [dtypes.to_json(held.dtype), _base64(held.tobytes())]}
+    if isinstance(value, bytes):
+        return {"bytes": _base64(value)}
+    if isinstance(value, complex):
+        return {"complex": [_scalar(value.real), _scalar(value.imag)]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": struct.pack(">d", value).hex()}
+    if isinstance(value, int) and abs(value) > 2**53:
+        return {"int": hex(value)}
+    if isinstance(value, str) and not value.isascii() and any("\ud800" <= char <= "\udfff" for char in value):
+        return {"str": _base64(value.encode("utf-8", "surrogatepass"))}
+    return value
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def restore(described: Any, arrays: Sequence[Array], depth: int = 0) -> Any:
+    """The reverse of `Describer.describe`. Raises what Python does on a description that is not one."""
+    limits.check(depth, limits.DEPTH + 4, "nesting in the store's description")
+
+    def inner(item: Any) -> Any:
+        return restore(item, arrays, depth + 1)
+
+    if isinstance(described, list):
+        return [inner(item) for item in described]
+    if not isinstance(described, dict):
+        return described
+    ((tag, body),) = described.items()
+    match tag:
+        case "dict" | "subrecording":
+            return (dict if tag == "dict" else Subrecording)((inner(key), inner(item)) for key, item in body)
+        case "tuple":
+            return tuple(inner(item) for item in body)
+        case "array":
+            return arrays[body]
+        case "grid" | "events":
+            return _OBSERVABLES[tag](**{name: inner(item) for name, item in body.items()})
+        case "text":
+            dtype = dtypes.from_json(body["dtype"])
+            items = [inner(item) for item in body["items"]]
+            if not dtype.itemsize:
+                return InMemory(np.ndarray(body["shape"], dtype))
+            if dtype.kind != "O" or not all(isinstance(item, str | bytes) for item in items):
+                raise ValueError("not an array of text")
+            return InMemory(np.array(items, dtype).reshape(body["shape"]))
+        case "numpy":
+            return np.frombuffer(base64.b64decode(body[1]), dtypes.from_json(body[0])).copy()[0]
+        case "bytes":
+            return base64.b64decode(body)
+        case "str":
+            return base64.b64decode(body).decode("utf-8", "surrogatepass")
+        case "complex":
+            return complex(*map(inner, body))
+        case "float":
+            return struct.unpack(">d", bytes.fromhex(body))[0]
+        case "int":
+            return int(body, 16)
+    raise ValueError(f"unknown tag {tag!r}")

@@ -1,0 +1,68 @@
+"""The names that a store uses, inside its folder and beside it."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+from nirflow.storage.files.location import Location
+
+METADATA = "zarr.json"
+WORK = ".nirflow"
+"""Holds claims and receipts while the store is being written."""
+NEW, OLD = ".nirflow-new", ".nirflow-old"
+"""Added to a store's name for its replacement, and for itself while that moves in."""
+
+_CHUNK = re.compile(r"c(\.\d+)*")
+_LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.draft-\w+")
+_RESERVED = re.compile(r"zarr\.json|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+
+def beside(store: Location, suffix: str) -> Location:
+    return Location(store.volume, store.path + suffix)
+
+
+def where_else(store: Location) -> str | None:
+    """Why a store without its root is so, if an interrupted overwrite is the reason."""
+    staged = beside(store, NEW)
+    if not store.volume.is_http and (staged / METADATA).stat():
+        return f"it is being replaced, or that was interrupted; the complete copy is {staged}, and a rerun finishes"
+    return None
+
+
+def is_metadata(key: str) -> bool:
+    return key.rpartition("/")[2] == METADATA
+
+
+def is_object(key: str) -> bool:
+    """Whether a file is named as a store's own are."""
+    return is_metadata(key) or bool(_CHUNK.fullmatch(key.rpartition("/")[2]))
+
+
+def is_passing(key: str) -> bool:
+    """Work in progress, or what file managers leave in any folder. Neither counts as content."""
+    return key.partition("/")[0] == WORK or bool(_LITTER.fullmatch(key.rpartition("/")[2]))
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def folder_names(keys: Iterable[Any]) -> list[str]:
+    """A folder name for each key of one mapping: as like it as is safe on any file system, and distinct."""
+    wanted = [(_safe(text := str(key)), text) for key in keys]
+    names = [""] * len(wanted)
+    uses: dict[str, int] = {}
+    for position in sorted(range(len(wanted)), key=lambda i: wanted[i][0] != wanted[i][1]):
+        name = wanted[position][0]
+        folded = unicodedata.normalize("NFKC", name).casefold()
+        uses[folded] = uses.get(folded, 0) + 1
+        names[position] = name if uses[folded] == 1 else f"{name}~{uses[folded]}"
+    return names
+
+
+def _safe(text: str) -> str:
+    name = re.sub(r"[^\w.\-]", "_", unicodedata.normalize("NFC", text[:60]))
+    name = re.sub(r"^\.|\.$", "_", name)
+    name = re.sub(r"^__+", "_", name)  # Zarr reserves two leading underscores
+    return f"_{name}" if not name or _RESERVED.fullmatch(name) else name

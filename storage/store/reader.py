@@ -1,0 +1,144 @@
+"""Reads a store. Every chunk is checked against the record, so damage is an error and never a value."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, get_args
+
+import numpy as np
+
+from nirflow.storage import limits, regions
+from nirflow.storage.array import Array, Values, part
+from nirflow.storage.document import Document, Kind
+from nirflow.storage.errors import DamageError, naming
+from nirflow.storage.files.location import Location
+from nirflow.storage.files.volume import Bytes, Range
+from nirflow.storage.findings import Severity
+from nirflow.storage.regions import Region
+from nirflow.storage.store import dtypes, shard
+from nirflow.storage.store.description import restore
+from nirflow.storage.store.record import Entry, Record, damaged_record
+
+_CHUNKS_AT_ONCE = 4096
+_TRAILER_BYTES = 8 * limits.MIB
+
+
+class Objects(Protocol):
+    """A store's objects, in a folder or in a zip file."""
+
+    @property
+    def location(self) -> Location: ...
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
+        """As `Volume.ranges`, by key."""
+
+    def sizes(self, expected: Sequence[str] = ()) -> dict[str, int]:
+        """Of every object, or of the `expected` ones where there is no way to list them."""
+
+    def flaw(self) -> str | None:
+        """What is wrong with the container itself."""
+
+
+@dataclass(frozen=True)
+class Store:
+    objects: Objects
+    root: bytes
+    record: Record
+
+    def document(self) -> Document:
+        arrays = [StoredArray(self.objects, entry) for entry in self.record.entries]
+        body = self.record.document
+        with damaged_record():
+            tree, extras = restore(body["tree"], arrays), restore(body["extras"], arrays)
+            if body["kind"] not in get_args(Kind) or not isinstance(tree, dict) or not isinstance(extras, dict):
+                raise ValueError("it describes no document")
+            document = Document(body["kind"], tree, extras, body["origin"], self.record.provenance)
+            if any(finding.severity not in get_args(Severity) for finding in document.findings):
+                raise ValueError("it has a finding of no known severity")
+            return document
+
+
+class StoredArray(Array):
+    def __init__(self, objects: Objects, entry: Entry) -> None:
+        super().__init__(entry.tiling.shape, entry.dtype, entry.tiling.chunk, entry.chunk_bytes)
+        self.objects, self.entry = objects, entry
+        self._trailers: dict[int, shard.Trailer] = {}
+        self._as_stored = entry.held[0] == entry.dtype
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trailers": {}}
+
+    def read_into(self, region: Region, out: Values) -> None:
+        self.read_each([(region, out)])
+
+    def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
+        wanted = (
+            (index, in_chunk, part(out, within))
+            for region, out in requests
+            for index, in_chunk, within in regions.cells(region, self.block)
+        )
+        with naming(self.objects.location):
+            while batch := list(itertools.islice(wanted, _CHUNKS_AT_ONCE)):
+                self._read_chunks(batch)
+
+    def chunks(self, indices: Sequence[regions.Shape]) -> Iterator[Bytes | None]:
+        """The checked bytes of each chunk in turn, or None for a damaged one."""
+        places = [self._place(index) for index in indices]
+        number = -1
+        try:
+            trailers = self._load_trailers(list(dict.fromkeys(number for number, _ in places)))
+            keys = {number: self.entry.key(number) for number in trailers}
+            spans = []
+            for number, position in places:
+                start = trailers[number].offsets[position]
+                size = min(trailers[number].sizes[position], 2 * self.atom + limits.KIB)
+                spans.append((keys[number], start, start + size))
+            for (number, position), data in zip(places, self.objects.ranges(spans)):
+                yield data if shard.is_intact(data, trailers[number].checksums[position]) else None
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            number = next((n for n, _ in places if str(error.filename).endswith(self.entry.key(n))), places[0][0])
+            raise self._damage(number, "is missing") from None
+
+    def _read_chunks(self, batch: list[tuple[regions.Shape, Region, Values]]) -> None:
+        batch.sort(key=lambda item: item[0])
+        held = np.empty(self.atom, np.uint8)
+        compressed = self.entry.codec is not None
+        for (index, in_chunk, out), data in zip(batch, self.chunks([index for index, _, _ in batch])):
+            try:
+                if data is None:
+                    raise ValueError
+                if self._as_stored and out.shape == self.block and out.flags.c_contiguous:
+                    shard.decode(data, compressed, out.reshape(-1).view(np.uint8))
+                else:
+                    shard.decode(data, compressed, held)
+                    out[...] = dtypes.from_held(held, self.dtype).reshape(self.block)[in_chunk]
+            except (RuntimeError, ValueError):
+                raise self._damage(self._place(index)[0], "fails its checksum") from None
+
+    def _place(self, index: regions.Shape) -> tuple[int, int]:
+        """The number of a chunk's shard, and its position in that."""
+        tiling = self.entry.tiling
+        number = position = 0
+        for i, shards, block, chunk in zip(index, tiling.grid, tiling.block, tiling.chunk):
+            outer, inner = divmod(i, block // chunk)
+            number, position = number * shards + outer, position * (block // chunk) + inner
+        return number, position
+
+    def _load_trailers(self, numbers: list[int]) -> dict[int, shard.Trailer]:
+        size = shard.trailer_size(self.entry.tiling.block, self.block)
+        if len(self._trailers) * (size + 500) > _TRAILER_BYTES:
+            self._trailers = {}
+        kept = self._trailers
+        missing = [(number, *self.entry.objects[number]) for number in numbers if number not in kept]
+        spans = [(self.entry.key(number), max(0, end - size), end) for number, end, _ in missing]
+        for (number, end, digest), data in zip(missing, self.objects.ranges(spans)):
+            if len(data) != size or shard.digest(data) != digest:
+                raise self._damage(number, "is truncated" if len(data) != size else "fails its checksum")
+            kept[number] = shard.parse_trailer(data, end)
+        return {number: kept[number] for number in numbers}
+
+    def _damage(self, number: int, what: str) -> DamageError:
+        where = self.entry.path + regions.describe(self.entry.tiling.region(number))
+        return DamageError(f"{where} is damaged, or was replaced since it was opened: {self.entry.key(number)} {what}")

@@ -1,0 +1,89 @@
+"""How an array is cut for writing: into blocks, the unit of work, and those into chunks, the unit of reading."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from nirflow.storage import regions
+from nirflow.storage.array import Array
+from nirflow.storage.limits import KIB, MIB
+from nirflow.storage.regions import Region, Shape
+
+_WHOLE = MIB  # a sample, or an array, up to this size is one chunk
+_PIECE = 256 * KIB  # a larger one is cut into chunks of about this size
+_LEADING = {"sample": 64 * KIB, "event": 128 * KIB}  # small, because these axes are read at random
+_BLOCKS = 32  # enough to share the work, and to lose little of it in a crash
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: Shape
+    block: Shape
+    chunk: Shape
+    """Divides `block` on every axis."""
+
+    @cached_property
+    def grid(self) -> Shape:
+        return regions.count(self.shape, self.block)
+
+    def __len__(self) -> int:
+        return math.prod(self.grid)
+
+    def index(self, number: int) -> Shape:
+        return tuple(number // stride % size for stride, size in zip(regions.strides(self.grid), self.grid))
+
+    def region(self, number: int) -> Region:
+        spans = zip(self.index(number), self.block, self.shape)
+        return tuple(slice(i * step, min((i + 1) * step, size)) for i, step, size in spans)
+
+
+def tile(array: Array, largest: int, leading: str = "") -> Tiling:
+    """Blocks of at most `largest` bytes, if the source allows, that decode each source chunk once.
+
+    `leading` names the first axis, if it is "sample" or "event".
+    """
+    shape = tuple(max(1, size) for size in array.shape)
+    if array.nbytes <= _LEADING.get(leading, _WHOLE) or not shape:
+        return Tiling(array.shape, shape, shape)
+    block = _block(array, max(largest, array.atom))
+    chunk = list(block)
+    for axis in range(len(block)):
+        rest = math.prod(block[axis + 1 :]) * array.dtype.itemsize
+        if axis and rest * block[axis] <= _WHOLE:
+            break
+        wanted = max(1, (_PIECE if axis else _LEADING.get(leading, _PIECE)) // rest)
+        if wanted < block[axis]:
+            chunk[axis], block[axis] = _divide(block[axis], wanted, free=block[axis] == shape[axis])
+        if rest <= _PIECE:
+            break
+    return Tiling(array.shape, tuple(block), tuple(chunk))
+
+
+def _block(array: Array, largest: int) -> list[int]:
+    block = [min(step, size) for step, size in zip(array.block, array.shape)]
+
+    def nbytes() -> int:
+        return math.prod(block) * array.dtype.itemsize
+
+    for axis in range(len(block)):
+        while nbytes() > largest and block[axis] > 1:
+            block[axis] = -(-block[axis] // 2)
+    usual = min(max(array.nbytes // _BLOCKS, 2 * MIB), 16 * MIB)
+    for axis in reversed(range(len(block))):
+        # Growing the last axes first, and further, keeps a sample in few pieces.
+        room = max(1, min(largest, max(usual, block[0] * _WHOLE) if axis else usual) // nbytes())
+        if room * block[axis] < array.shape[axis]:
+            block[axis] *= room if room < 16 else room - room % 16  # round, so that `_divide` finds a divisor
+            break
+        block[axis] = array.shape[axis]
+    return block
+
+
+def _divide(size: int, wanted: int, free: bool) -> tuple[int, int]:
+    """A chunk length near `wanted` and a block length that it divides: `size`, unless `free` or hopeless."""
+    parts = -(-size // wanted)
+    if not free:
+        near = range(max(1, parts // 2), min(size, parts * 4) + 1)
+        parts = min((n for n in near if size % n == 0), key=lambda n: abs(n - parts), default=parts)
+    step = -(-size // parts)
+    return step, step * -(-size // step)

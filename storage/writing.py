@@ -1,0 +1,143 @@
+"""What a format is given to write a document, and what it gives back to have that planned."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nirflow.storage.array import SLAB, Array, Values
+from nirflow.storage.document import Path
+from nirflow.storage.files.location import Location
+from nirflow.storage.files.single import write_single
+from nirflow.storage.findings import Finding
+from nirflow.storage.limits import MIB
+from nirflow.storage.observables import Observable
+from nirflow.storage.regions import Region, extent
+from nirflow.storage.runner import Runner
+from nirflow.storage.tiling import Tiling, tile
+
+Probe = Callable[[Region, Values], list[Finding]]
+"""Checks the values of one block while they are in memory anyway."""
+
+Commit = Generator[Sequence[str], None, bool]
+"""A write in progress. It yields the paths that must be flushed before it goes on, so that many small
+writes can share one flush. It returns False if it found the target taken and left it alone."""
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    largest_block: int = 64 * MIB
+    compression: str | None = None
+    """For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """One array of the output. `column` says which of its `observable`'s arrays it is, if it has one."""
+
+    path: Path
+    array: Array
+    tiling: Tiling
+    observable: Observable | None = None
+    column: str = ""
+
+    @classmethod
+    def of(
+        cls, path: Path, array: Array, largest: int, observable: Observable | None = None, column: str = ""
+    ) -> "Piece":
+        leading = "" if observable is None or column == "offsets" else "event" if array.ndim == 1 else "sample"
+        return cls(path, array, tile(array, largest, leading), observable, column)
+
+    @property
+    def cost(self) -> int:
+        """Bytes held while one block is done: its values, their encoding, and what reading takes."""
+        block = math.prod(self.tiling.block) * self.array.dtype.itemsize
+        return 2 * block + 2 * self.array.atom + 2 * min(SLAB, block)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The unit of work: block `number` of the draft's piece at `position`."""
+
+    position: int
+    piece: Piece
+    number: int
+    probe: Probe | None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(extent(self.piece.tiling.region(self.number))) * self.piece.array.dtype.itemsize
+
+    def load(self) -> tuple[Values, list[Finding]]:
+        region = self.piece.tiling.region(self.number)
+        values = self.piece.array.read(region)
+        return values, self.probe(region, values) if self.probe else []
+
+
+@dataclass(frozen=True)
+class Writing:
+    """One write's link to the steps around it."""
+
+    runner: Runner
+    fingerprint: str
+    """Equal for writes that give the same bytes."""
+    probe: Callable[[Piece], Probe | None]
+    advance: Callable[[int, bool], None]
+    """Told the bytes of each finished block, and whether an earlier run had finished it."""
+    approve: Callable[[list[Finding]], dict[str, Any]]
+    """Given what the probes found, once all blocks are done. Raises to stop the commit, or gives the
+    provenance and findings to keep."""
+
+    def blocks(self, pieces: Sequence[Piece]) -> Iterator[Block]:
+        for position, piece in enumerate(pieces):
+            probe = self.probe(piece)
+            yield from (Block(position, piece, number, probe) for number in range(len(piece.tiling)))
+
+
+def bundled(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    """Small blocks in groups, so that each task is worth scheduling."""
+    bundle: list[Block] = []
+    held = 0
+    for block in blocks:
+        nbytes = block.nbytes
+        if bundle and (held + nbytes > MIB or len(bundle) == 64):
+            yield bundle
+            bundle, held = [], 0
+        bundle.append(block)
+        held += nbytes
+    if bundle:
+        yield bundle
+
+
+class Draft(ABC):
+    """A planned output. Making one writes nothing."""
+
+    pieces: list[Piece]
+    objects = 1
+    """How many files or objects the target will consist of."""
+
+    @property
+    def cost(self) -> int:
+        """The most bytes that one task holds."""
+        nbytes = sum(piece.array.nbytes for piece in self.pieces)
+        return max([min(3 * nbytes, 4 * MIB), *(piece.cost for piece in self.pieces)])
+
+    @abstractmethod
+    def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit: ...
+
+    def size(self, target: Location) -> int:
+        """The bytes at `target` after the commit."""
+        stat = target.stat()
+        return stat.size if stat else 0
+
+
+class FileDraft(Draft):
+    """An output that is a single file."""
+
+    @abstractmethod
+    def write(self, path: str, writing: Writing) -> None:
+        """Fill the empty local file at `path`, and call `writing.approve`."""
+
+    def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit:
+        return write_single(target.resolved(), lambda path: self.write(path, writing), overwrite)
