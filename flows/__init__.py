@@ -1,0 +1,1 @@
+"""Job files, and the Prefect flow that runs them. No other layer imports Prefect."""

@@ -1,0 +1,64 @@
+"""NIR graphs and spike recordings, to Zarr and back.
+
+Names load on first use, so that importing this package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nirflow.api import convert, diff, inspect, open, run, verify, write
+    from nirflow.storage.array import Array
+    from nirflow.storage.document import Document
+    from nirflow.storage.errors import DamageError, DataError, NirflowError, StorageError, TargetError, UsageError
+    from nirflow.storage.findings import Finding
+    from nirflow.storage.observables import Events, Grid, PaddedEvents
+    from nirflow.tasks.report import BatchError, Report, Result
+
+_HOMES = {
+    "api": ("convert", "diff", "inspect", "open", "run", "verify", "write"),
+    "storage.array": ("Array",),
+    "storage.document": ("Document",),
+    "storage.errors": ("DamageError", "DataError", "NirflowError", "StorageError", "TargetError", "UsageError"),
+    "storage.findings": ("Finding",),
+    "storage.observables": ("Events", "Grid", "PaddedEvents"),
+    "tasks.report": ("BatchError", "Report", "Result"),
+}
+
+__all__ = [
+    "Array",
+    "BatchError",
+    "DamageError",
+    "DataError",
+    "Document",
+    "Events",
+    "Finding",
+    "Grid",
+    "NirflowError",
+    "PaddedEvents",
+    "Report",
+    "Result",
+    "StorageError",
+    "TargetError",
+    "UsageError",
+    "convert",
+    "diff",
+    "inspect",
+    "open",
+    "run",
+    "verify",
+    "write",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("nirflow")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"nirflow.{home}"), name)
+    raise AttributeError(f"module 'nirflow' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from nirflow.cli import main
+
+main()

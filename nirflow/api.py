@@ -1,0 +1,135 @@
+"""The functions that users call. docs/python.md shows them at work."""
+
+import builtins
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+from nirflow.storage.document import Document
+from nirflow.storage.errors import UsageError
+from nirflow.storage.files.location import Location, Place, locate
+from nirflow.storage.formats import base
+from nirflow.tasks import pipeline
+from nirflow.tasks.conversion import Progress
+from nirflow.tasks.diff import Difference, differences
+from nirflow.tasks.engine import MEMORY, Engine
+from nirflow.tasks.report import Report, Result
+from nirflow.tasks.settings import Settings
+from nirflow.tasks.summary import summarise
+from nirflow.tasks.verify import verify_stores
+
+Target = Place | IO[bytes]
+
+
+def open(url: Place) -> Document:
+    """The document at a path or URL, in any format. Large arrays are read only when asked for."""
+    return base.read(*base.find(locate(url)))
+
+
+def write(obj: Any, url: Target, **options: Any) -> Result:
+    """Write a `nir` graph, `nir` data, a document or a mapping of arrays. Takes the options of `convert`."""
+    from nirflow.storage.nir_objects import as_document
+
+    return convert(as_document(obj), url, **options).results[0]
+
+
+def convert(
+    src: Place | Sequence[Place] | Document,
+    dst: Target,
+    *,
+    to: str | None = None,
+    compression: str | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    memory: str | int = MEMORY,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    check: bool = True,
+) -> Report:
+    """Convert a file, a folder, a glob or a list of those. `dst` may also be a binary file open for writing.
+
+    One file's failure does not stop the others. It is raised at the end, unless `check` is false.
+    """
+    given = [src] if isinstance(src, str | os.PathLike | Location | Document) else list(src)
+    sources = [item if isinstance(item, Document) else locate(item) for item in given]
+    if not sources:
+        raise UsageError("there is no source")
+    places = [item for item in sources if isinstance(item, Location)]
+
+    def into(target: Location, to: str | None) -> Report:
+        settings = Settings(to, (), compression, strict, overwrite, verify, dry_run)
+        engine = _engine(memory, workers, target, *places)
+        return pipeline.convert(sources, target, settings, engine, progress or Progress())
+
+    if isinstance(dst, str | os.PathLike | Location):
+        report = into(locate(dst), to)
+    else:
+        format = base.named(to) if to else _usual_format(sources[0])
+        if format.name == "zarr" or len(sources) > 1:
+            raise UsageError("an open file takes one document, in a format that is a single file")
+        # Drafted in full first, so that any stream will do and a failure leaves it untouched.
+        with tempfile.TemporaryDirectory(prefix="nirflow-") as folder:
+            report = into(locate(draft := f"{folder}/draft{format.suffixes[0]}"), None)
+            if report.ok and not dry_run:
+                with builtins.open(draft, "rb") as file:
+                    shutil.copyfileobj(file, dst)
+        for result in report.results:
+            result.target = None
+    if check:
+        report.raise_failures()
+    return report
+
+
+def verify(
+    store: Place,
+    against: Place | None = None,
+    *,
+    memory: str | int = MEMORY,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    check: bool = True,
+) -> Report:
+    """Check every object of a store, or of a folder of stores, and with `against` every value.
+
+    Damage and differences are raised, unless `check` is false.
+    """
+    stores, sources = locate(store), None if against is None else locate(against)
+    engine = _engine(memory, workers, stores, sources or stores)
+    report = verify_stores(stores, sources, engine, progress or Progress())
+    if check:
+        report.raise_failures()
+    return report
+
+
+def diff(a: Place, b: Place, *, memory: str | int = MEMORY, workers: int | None = None) -> list[Difference]:
+    """How two documents differ in structure or in any bit of a value, whatever their formats."""
+    engine = _engine(memory, workers, locate(a), locate(b))
+    return differences(open(a), open(b), engine, engine)
+
+
+def inspect(url: Place) -> dict[str, Any]:
+    """A summary of a document, as plain JSON values."""
+    return summarise(locate(url))
+
+
+def run(job: str | os.PathLike[str], *, progress: Progress | None = None, check: bool = True) -> Report:
+    """Run a job file as a Prefect flow: on the configured server, or else on an embedded one."""
+    from nirflow.flows.launch import run_job
+
+    report = run_job(os.path.abspath(job), progress or Progress())
+    if check:
+        report.raise_failures()
+    return report
+
+
+def _engine(memory: str | int, workers: int | None, *places: Location) -> Engine:
+    return Engine(memory, workers, remote=any(place.volume.remote for place in places))
+
+
+def _usual_format(source: Location | Document) -> base.Format:
+    kind = (source if isinstance(source, Document) else open(source)).kind
+    return base.named({"graph": "nir", "recording": "h5"}.get(kind, "zarr.zip"))

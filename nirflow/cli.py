@@ -1,0 +1,129 @@
+"""The command line. Heavy libraries load only once a command runs."""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import nirflow
+from nirflow.storage.errors import NirflowError, UsageError
+
+Command = Callable[..., bool]
+"""Returns whether all is well."""
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="nirflow")
+def main() -> None:
+    """NIR graphs and spike recordings, to Zarr and back.
+
+    Exit codes: 0 fine, 1 a problem in the data, 2 a wrong call.
+    """
+
+
+def command(function: Command) -> click.Command:
+    """Adds `--json` and `--debug`, and turns errors into one line and an exit code."""
+
+    @functools.wraps(function)
+    def guarded(as_json: bool, debug: bool, **arguments: Any) -> None:
+        from nirflow.terminal import Terminal, one_line
+
+        terminal = Terminal(as_json, debug)
+        try:
+            code = 0 if function(terminal, **arguments) else 1
+        except KeyboardInterrupt:
+            click.echo("Interrupted. The same command resumes the work.", err=True)
+            os._exit(130)  # without waiting for requests that may never return
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if debug:
+                raise
+            ours = isinstance(error, NirflowError)
+            message = str(error if ours else NirflowError(f"unexpected {type(error).__name__}: {error} (see --debug)"))
+            if as_json:
+                click.echo(json.dumps({"ok": False, "error": message}))
+            click.echo(f"error: {one_line(message)}", err=True)
+            code = 2 if isinstance(error, UsageError) else 1
+        sys.exit(code)
+
+    made = main.command()(guarded)
+    made.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."))
+    made.params.append(click.Option(["--debug"], is_flag=True, help="Show tracebacks."))
+    return made
+
+
+def resources(function: Command) -> Command:
+    memory = click.option("--memory", default="1GiB", show_default=True, help="Peak memory to stay under.")
+    workers = click.option("--workers", type=click.IntRange(min=1), help="Parallel tasks.  [default: all cores]")
+    return memory(workers(function))
+
+
+@command
+@click.argument("src")
+@click.argument("dst")
+@click.option("--to", metavar="FORMAT", help="zarr, zarr.zip, nir, h5, or source: what each store was made from.")
+@click.option("--compression", metavar="NAME", help="For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none.")
+@click.option("--strict", is_flag=True, help="Refuse a document that has errors.")
+@click.option("--overwrite", is_flag=True, help="Replace a target that holds something else.")
+@click.option("--verify", is_flag=True, help="Read each result back and compare it with its source.")
+@click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
+@resources
+def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
+    """Convert a file, folder or glob.
+
+    SRC and DST are paths or URLs. DST's suffix picks the format. For a folder or a glob, a/net.nir
+    becomes DST/a/net.nir.zarr. After an interruption, the same command resumes.
+    """
+    with terminal.progress() as progress:
+        report = nirflow.convert(src, dst, progress=progress, check=False, **options)
+    terminal.report(report)
+    return report.ok
+
+
+@command
+@click.argument("job")
+def run(terminal: Any, job: str) -> bool:
+    """Run a job file as a Prefect flow.
+
+    It uses the Prefect server that is configured, or else an embedded one.
+    """
+    with terminal.progress() as progress:
+        report = nirflow.run(job, progress=progress, check=False)
+    terminal.report(report)
+    return report.ok
+
+
+@command
+@click.argument("store")
+@click.option("--against", metavar="SRC", help="Also compare every value with this source, or folder of sources.")
+@resources
+def verify(terminal: Any, store: str, **options: Any) -> bool:
+    """Check a store, or a folder of them, for damage."""
+    with terminal.progress() as progress:
+        report = nirflow.verify(store, progress=progress, check=False, **options)
+    terminal.report(report)
+    return report.ok
+
+
+@command
+@click.argument("a")
+@click.argument("b")
+@resources
+def diff(terminal: Any, a: str, b: str, **options: Any) -> bool:
+    """Compare two documents, in any formats, bit for bit."""
+    differences = nirflow.diff(a, b, **options)
+    terminal.differences(differences)
+    return not differences
+
+
+@command
+@click.argument("src")
+def inspect(terminal: Any, src: str) -> bool:
+    """Show what a file or store holds."""
+    terminal.summary(nirflow.inspect(src))
+    return True

@@ -1,0 +1,1 @@
+"""The steps of a conversion as plain functions, their planning, and their execution on Dask."""

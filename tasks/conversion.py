@@ -1,0 +1,86 @@
+"""One document on its way through the steps, and what all documents of a run share."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from nirflow.storage.document import Document
+from nirflow.storage.errors import naming
+from nirflow.storage.files.location import Location
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.base import Format
+from nirflow.tasks.discover import Found
+from nirflow.tasks.engine import Engine
+from nirflow.tasks.ledger import Ledger
+from nirflow.tasks.report import Result
+from nirflow.tasks.settings import Settings
+
+
+class Progress:
+    """Told how a run is going, from any thread. Bytes are those of the sources as stored."""
+
+    def expect(self, files: int, nbytes: int) -> None:
+        """There is this much more to do."""
+
+    def advance(self, nbytes: float) -> None:
+        """This much more is done."""
+
+    def finish(self, result: Result) -> None:
+        """One file has its outcome."""
+
+
+@dataclass
+class Run:
+    settings: Settings
+    engine: Engine
+    target: Location
+    format: Format | None
+    """None when each store goes back to the format it came from."""
+    ledger: Ledger | None
+    """Set when `target` is a folder of results."""
+    progress: Progress
+    targets: dict[str, str] = field(default_factory=dict)
+    """The source that each target has been given to."""
+
+
+class Conversion:
+    """`ingest` sets the attributes that start unset. `found` is None for a document given in Python."""
+
+    document: Document
+    target: Location
+    format: Format
+    """Of the target."""
+
+    def __init__(self, found: Found | None, name: str) -> None:
+        self.found = found
+        self.result = Result(name)
+        if found and found.stat and not found.stat.is_folder:
+            self.result.source_bytes = found.stat.size
+        self.source: Source | None = None
+        self.identity: str | None = None
+        """Changes whenever the source's content does; None if nothing says when that is."""
+        self.reported = 0.0
+        """The source bytes that `Progress` has been told of."""
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Time a piece of work, and make its failure this document's alone."""
+        started = time.perf_counter()
+        try:
+            with naming(self.result.source):
+                yield
+        except Exception as error:
+            self.result.fail(error)
+        finally:
+            self.result.seconds += time.perf_counter() - started
+
+    def skip(self, reason: str) -> None:
+        self.result.outcome, self.result.reason = "skipped", reason
+
+
+Batch = list[Conversion]
+
+
+def pending(batch: Batch) -> Batch:
+    return [conversion for conversion in batch if conversion.result.outcome is None]

@@ -1,0 +1,186 @@
+"""Compares two documents by structure and by value, bit for bit, a block at a time."""
+
+import copy
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.array import Array, Flattened, InMemory, same_bits
+from nirflow.storage.document import EXTRAS, Document, Path, show
+from nirflow.storage.observables import EventList, Events, Grid, PaddedEvents
+from nirflow.storage.padding import padded, unpadded
+from nirflow.storage.regions import Region
+from nirflow.storage.runner import Runner
+from nirflow.storage.tiling import tile
+from nirflow.storage.writing import Piece
+from nirflow.tasks.engine import Engine
+
+
+@dataclass(frozen=True)
+class Difference:
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path or '/'}: {self.message}"
+
+
+def differences(a: Document, b: Document, engine: Engine, runner: Runner, order: bool = False) -> list[Difference]:
+    """All that differs. `order` counts the order of names too, which `nir.write` does not keep."""
+    found: list[Difference] = []
+    _Comparison(engine, runner, order, found.append, eager=False).run(a, b)
+    return found
+
+
+def is_same(a: Document, b: Document, engine: Engine, runner: Runner) -> bool:
+    """Stops at the first difference."""
+
+    def stop(_: Difference) -> None:
+        raise _Differs
+
+    try:
+        _Comparison(engine, runner, True, stop, eager=True).run(a, b)
+    except _Differs:
+        return False
+    return True
+
+
+class _Differs(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Mismatch:
+    count: int
+    index: tuple[int, ...]
+    values: str
+
+
+@dataclass
+class _Comparison:
+    engine: Engine
+    runner: Runner
+    order: bool
+    report: Callable[[Difference], None]
+    eager: bool
+
+    def run(self, a: Document, b: Document) -> None:
+        if a.kind != b.kind:
+            self.differ((), f"a {a.kind} against a {b.kind}")
+            return
+        extras = [{name: part for name, part in x.extras.items() if self.order or name != "order"} for x in (a, b)]
+        pairs = [*self.structure(a.tree, b.tree, ()), *self.structure(extras[0], extras[1], (EXTRAS,))]
+        for path, left, right in pairs:
+            self.values(path, left, right)
+
+    def differ(self, path: Path, message: str) -> None:
+        self.report(Difference(show(path), message))
+
+    def structure(self, a: Any, b: Any, path: Path) -> Iterator[tuple[Path, Array, Array]]:
+        """Reports what differs without reading, and gives the arrays whose values are still to compare."""
+        if isinstance(a, dict) and isinstance(b, dict):
+            for key in a | b:
+                if key in a and key in b:
+                    yield from self.structure(a[key], b[key], (*path, key))
+                else:
+                    self.differ((*path, key), f"only in the {'first' if key in a else 'second'}")
+            if self.order and a.keys() == b.keys() and list(a) != list(b) and path[:1] != (EXTRAS,):
+                self.differ(path, f"the order {_brief(list(a))} against {_brief(list(b))}")
+        elif isinstance(a, list | tuple) and isinstance(b, list | tuple):
+            if len(a) != len(b):
+                self.differ(path, f"{len(a)} items against {len(b)}")
+            for position, (left, right) in enumerate(zip(a, b)):
+                yield from self.structure(left, right, (*path, position))
+        elif isinstance(a, Grid) and isinstance(b, Grid):
+            flat = a.data.ndim != b.data.ndim and 3 in (a.data.ndim, b.data.ndim)  # NIR has one neuron axis
+            first, second = (Flattened(x.data) if flat else x.data for x in (a, b))
+            yield from self.structure(first, second, path)
+            yield from self.structure({"dt": a.dt, "t0": float(a.t0)}, {"dt": b.dt, "t0": float(b.t0)}, path)
+        elif isinstance(a, Events | PaddedEvents) and isinstance(b, Events | PaddedEvents):
+            one, other = self.alike(a, b)
+            yield from self.structure(one, other, path)
+        elif type(a) is type(b) and isinstance(a, str | bytes | int | None):
+            if a != b:
+                self.differ(path, f"{_brief(a)} against {_brief(b)}")
+        elif (left := _as_array(a)) is None or (right := _as_array(b)) is None:
+            self.differ(path, f"{_brief(a)} against {_brief(b)}")
+        elif left.shape != right.shape:
+            self.differ(path, f"the shape {left.shape} against {right.shape}")
+        elif left.dtype != right.dtype:
+            self.differ(path, f"the dtype {left.dtype} against {right.dtype}")
+        else:
+            yield path, left, right
+
+    def alike(self, a: Events | PaddedEvents, b: Events | PaddedEvents) -> list[dict[str, Any]]:
+        """Two lists of events in one layout. Against padded rows, flat events are padded as an export would be."""
+        both: list[Events | PaddedEvents] = [a, b]
+        if type(a) is not type(b):
+            both = [padded(x) if isinstance(x, Events) else x for x in both]
+        if both[0].idx.shape != both[1].idx.shape:
+            both = [unpadded(x, self.runner) if isinstance(x, PaddedEvents) else x for x in (a, b)]
+        described = [{field.name: getattr(x, field.name) for field in fields(EventList)} | x.columns for x in both]
+        if all(isinstance(x, Events) and x.width is not None for x in both):
+            for x, entry in zip(both, described):
+                entry |= {"width": x.width, "fills": x.fills}  # type: ignore[union-attr]
+        return described
+
+    def values(self, path: Path, a: Array, b: Array) -> None:
+        common = copy.copy(a)  # blocks that suit both, so that neither's chunks are decoded over and over
+        common.block, common.atom = tuple(map(max, a.block, b.block)), max(a.atom, b.atom)
+        tiling = tile(common, self.engine.largest_block)
+        cost = Piece(path, common, tiling).cost * 5 // 4
+        self.engine.check_fits(cost, f"comparing {show(path)}")
+        found: list[_Mismatch] = []
+
+        def report() -> None:
+            first, count = min(found, key=lambda item: item.index), sum(item.count for item in found)
+            where = f"{count:,} of {a.size:,} values differ, first at {list(first.index)}: " if a.shape else ""
+            self.differ(path, where + first.values)
+
+        def take(mismatch: _Mismatch | None) -> None:
+            found.extend([mismatch] if mismatch else [])
+            if mismatch and self.eager:
+                report()
+
+        self.runner.each(_compare, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
+        if found:
+            report()
+
+
+def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:
+    a, b, region = item
+    left, right = a.read(region), b.read(region)
+    if left.dtype.kind != "O" and left.nbytes % 8 == 0:  # the usual case, eight bytes at a time
+        words = [values.reshape(-1).view(np.uint64) for values in (left, right)]
+        if np.array_equal(words[0], words[1]):
+            return None
+    same = same_bits(left, right)
+    if same.all():
+        return None
+    at = np.unravel_index(same.argmin(), same.shape)
+    index = tuple(int(i) + part.start for i, part in zip(at, region))
+    return _Mismatch(same.size - int(np.count_nonzero(same)), index, f"{_brief(left[at])} against {_brief(right[at])}")
+
+
+def _as_array(value: Any) -> Array | None:
+    """A format may keep a scalar or a list as an array."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, dict | Grid | EventList | None):
+        return None
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        return None
+    if values.dtype.kind in "US" and not isinstance(value, np.bytes_):
+        return InMemory(np.array(value, object))
+    return None if values.dtype.kind == "O" else InMemory(values)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Grid | EventList):
+        return "a grid" if isinstance(value, Grid) else "events"
+    return str(value) if isinstance(value, np.generic) else reprlib.repr(value)

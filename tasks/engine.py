@@ -1,0 +1,129 @@
+"""Runs work on Dask's threads, with no more in flight than the memory limit has room for."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.hdf5 import sandbox
+from nirflow.storage.limits import MIB
+from nirflow.storage.runner import Inline, R, T
+from nirflow.tasks.units import parse_size, show_size
+
+MEMORY = "1GiB"
+
+_PROCESS = 72 * MIB  # Python with NumPy, Dask and the codecs loaded
+_DRIVER = 96 * MIB  # a cloud driver, and the parts of one upload
+_FETCHING = 24 * MIB  # per task: what `RemoteVolume.ranges` reads ahead, and the driver's copy
+_WINDOW = 512  # tasks per Dask graph
+_GRACE = 2.0  # seconds that running tasks get after Ctrl-C
+
+
+class Engine:
+    """`remote` says that requests will be waited for. `resident` is what else this process holds for the job."""
+
+    def __init__(
+        self, memory: str | int = MEMORY, workers: int | None = None, remote: bool = False, resident: int = 0
+    ) -> None:
+        if workers is not None and workers < 1:
+            raise UsageError(f"workers must be at least 1, found {workers}")
+        self.memory, self.remote = parse_size(memory), remote
+        self.workers = workers or _cores()
+        self.resident = resident + _DRIVER * remote
+        if self.room(self.memory) < 4 * MIB:
+            needed = show_size(self.needed(4 * MIB))
+            raise UsageError(f"memory of {show_size(self.memory)} is too little to start in; give at least {needed}")
+        sandbox.allow(self._helpers(self.memory))
+
+    @property
+    def largest_block(self) -> int:
+        """Depends on `memory` alone, so that a run resumes with any number of workers and through any interface."""
+        return _largest_block(self.memory)
+
+    def room(self, memory: int) -> int:
+        """What is left of `memory` for tasks. A batch of small documents is held beside them."""
+        helpers = self._helpers(memory) * sandbox.HELPER_BYTES
+        return memory - _PROCESS - self.resident - helpers - _largest_block(memory)
+
+    def needed(self, cost: int) -> int:
+        """The least memory, in steps of 16 MiB, with room for one task."""
+        step, cost = 16 * MIB, self._full(cost)
+        return next(memory for memory in itertools.count(cost - cost % step, step) if self.room(memory) >= cost)
+
+    def check_fits(self, cost: int, what: str) -> None:
+        if self._full(cost) > self.room(self.memory):
+            needed = self.needed(cost) // MIB
+            raise DataError(f"{what} cannot be split to fit in {show_size(self.memory)}; it needs --memory {needed}MiB")
+
+    def peak(self, cost: int, tasks: int) -> int:
+        """An upper estimate of the memory that so many tasks of this cost take, with the processes they run in."""
+        return self.memory - self.room(self.memory) + min(tasks, self._slots(cost)) * self._full(cost)
+
+    def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
+        items = iter(items)
+        window = list(itertools.islice(items, _WINDOW))
+        slots = self._slots(cost)
+        if len(window) < 2 or slots < 2:
+            Inline().each(work, itertools.chain(window, items), take, cost)
+            return
+        import dask.threaded
+
+        pool = ThreadPoolExecutor(min(slots, self._threads), thread_name_prefix="nirflow")
+        grace = None
+        try:
+            while window:
+                dask.threaded.get(_graph(work, window, take, slots), ("take", len(window) - 1), pool=pool)
+                window = list(itertools.islice(items, _WINDOW))
+        except BaseException as error:
+            grace = None if isinstance(error, Exception) else _GRACE
+            raise
+        finally:
+            closing = threading.Thread(target=pool.shutdown, kwargs={"cancel_futures": True}, daemon=True)
+            closing.start()
+            closing.join(grace)
+
+    @property
+    def _threads(self) -> int:
+        return 4 * self.workers + 4 if self.remote else self.workers
+
+    def _slots(self, cost: int) -> int:
+        """How many tasks may be running or waiting for their turn to be taken."""
+        return max(1, min(2 * self._threads, self.room(self.memory) // max(1, self._full(cost))))
+
+    def _full(self, cost: int) -> int:
+        # An upload holds a shard's bytes twice.
+        return cost + cost // 2 + min(cost, _FETCHING) if self.remote else cost
+
+    def _helpers(self, memory: int) -> int:
+        return max(1, min(self.workers, memory // (512 * MIB)))
+
+
+def _graph(work: Callable[[T], R], items: list[T], take: Callable[[R], object], slots: int) -> dict[Any, Any]:
+    """Results are taken in order, and a task starts only once the one `slots` before it has been taken."""
+    graph: dict[Any, Any] = {}
+    for i, item in enumerate(items):
+        freed = [("take", i - slots)] if i >= slots else []
+        graph["work", i] = (functools.partial(_work, work, item), *freed)
+        graph["take", i] = (functools.partial(_take, take), ("work", i), *([("take", i - 1)] if i else []))
+    return graph
+
+
+def _work(work: Callable[[T], R], item: T, *_: None) -> list[R]:
+    return [work(item)]
+
+
+def _take(take: Callable[[R], object], result: list[R], *_: None) -> None:
+    take(result.pop())  # out of the list, so that it is freed now and not when Dask gets round to it
+
+
+def _largest_block(memory: int) -> int:
+    share = (memory - _PROCESS - sandbox.HELPER_BYTES) // 8
+    return min(1 << max(share, MIB).bit_length() - 1, 64 * MIB)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,94 @@
+"""What happened to each file."""
+
+import collections
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from nirflow.storage.errors import NirflowError
+from nirflow.storage.findings import Finding
+
+Outcome = Literal["converted", "unchanged", "planned", "verified", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    bytes: int
+    """Of the values to write, before compression."""
+    objects: int
+    blocks: int
+    peak_memory: int
+
+
+@dataclass
+class Result:
+    source: str
+    target: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    """Why it failed or was skipped, in one line."""
+    kind: str | None = None
+    source_bytes: int = 0
+    target_bytes: int = 0
+    resumed_bytes: int = 0
+    """Of the plan's bytes, those that an earlier run had written."""
+    seconds: float = 0.0
+    verified: bool = False
+    plan: Estimate | None = None
+    findings: list[Finding] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """The damage and the differences that verification found."""
+    error: Exception | None = field(default=None, repr=False)
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, NirflowError):
+            cause = NirflowError(f"unexpected {type(error).__name__}: {error}", self.source)
+            cause.__cause__, error = error, cause
+        self.outcome, self.error = "failed", error
+        self.reason = error.cause if error.where in (None, self.source) else str(error)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(replace(self, error=None)).items() if name != "error"}
+
+
+@dataclass
+class Report:
+    results: list[Result]
+    seconds: float = 0.0
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.outcome == "failed"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(collections.Counter(str(result.outcome) for result in self.results))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items()) or "no files"
+
+    def to_json(self) -> dict[str, Any]:
+        results = [result.to_json() for result in self.results]
+        return {"ok": self.ok, "counts": self.counts, "seconds": self.seconds, "results": results}
+
+    def raise_failures(self) -> None:
+        """A lone file's own error, or one that lists those of many."""
+        if len(self.results) == 1 and (error := self.results[0].error):
+            raise error
+        if self.failures:
+            raise BatchError(self)
+
+
+class BatchError(NirflowError):
+    """Some files failed. The others are done, and `report` has them all."""
+
+    def __init__(self, report: Report) -> None:
+        named = "; ".join(f"{result.source}: {result.reason}" for result in report.failures[:3])
+        super().__init__(f"{report}: {named}")
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchError, (self.report,)

@@ -1,0 +1,33 @@
+"""The options of a conversion, the same for Python, the command line and job files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nirflow.storage.document import Document
+from nirflow.storage.errors import UsageError
+from nirflow.storage.formats import base
+from nirflow.storage.hdf5.compression import Compression
+
+SOURCE = "source"
+"""As `to`: the format that each store was made from."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    to: str | None = None
+    stages: tuple[Callable[[Document], Document], ...] = ()
+    compression: str | None = None
+    strict: bool = False
+    overwrite: bool = False
+    verify: bool = False
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.to is not None:
+            to = SOURCE if self.to.lower() == SOURCE else base.named(self.to).name
+            object.__setattr__(self, "to", to)
+        Compression.parse(self.compression)
+
+    def check_fits(self, format: base.Format) -> None:
+        if self.compression and format.is_store:
+            raise UsageError("compression is a choice for HDF5 targets; a store picks its codecs by the kind of data")

@@ -1,0 +1,65 @@
+"""What `nirflow inspect` says about a document. Reads no large array."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.array import Array
+from nirflow.storage.document import Path, show
+from nirflow.storage.files.location import Location
+from nirflow.storage.formats import base
+from nirflow.storage.nir_nodes import as_text, edges_of
+from nirflow.storage.observables import Events, Grid, Observable
+
+
+def summarise(location: Location) -> dict[str, Any]:
+    source, format = base.find(location)
+    document = base.read(source, format)
+    summary: dict[str, Any] = {
+        "source": str(location),
+        "format": format.name,
+        "kind": document.kind,
+        "origin": document.origin,
+        "stored_bytes": format.store(source).record.nbytes if source.stat.is_folder else source.stat.size,
+        "bytes": document.nbytes,
+        "arrays": [],
+        "observables": [],
+        "findings": list(map(asdict, document.findings)),
+    }
+    for path, leaf in document.leaves():
+        if not isinstance(leaf, Array):
+            summary["observables"].append({"path": show(path)} | _observable(leaf))
+        elif not leaf.is_text:
+            summary["arrays"].append({"path": show(path), "shape": list(leaf.shape), "dtype": str(leaf.dtype)})
+    if document.kind == "graph":
+        summary["version"] = as_text(document.extras.get("members", {}).get("/version"))
+        summary["nodes"] = list(_nodes(document.tree, ()))
+    return summary
+
+
+def _observable(item: Observable) -> dict[str, Any]:
+    common = {"samples": item.n_samples, "neurons": _number(item.n_neurons)}
+    if isinstance(item, Grid):
+        described = {"shape": list(item.data.shape), "dtype": str(item.data.dtype)}
+        return {"form": "grid"} | common | described | {"dt": _number(item.dt), "t0": _number(item.t0)}
+    count = {"events": item.idx.size} if isinstance(item, Events) else {"padded_to": item.idx.shape[1]}
+    form = "events" if item.value is None else "valued events"
+    return {"form": form} | common | count | {"t_max": _number(item.t_max)}
+
+
+def _number(value: Any) -> Any:
+    number = np.asarray(value).item()
+    return number if math.isfinite(number) else str(number)
+
+
+def _nodes(node: Any, names: Path) -> Iterator[dict[str, Any]]:
+    node = node if isinstance(node, dict) else {}
+    shapes = {str(key): list(item.shape) for key, item in node.items() if isinstance(item, Array) and not item.is_text}
+    entry = {"name": show(names), "type": as_text(node.get("type")), "parameters": shapes}
+    yield entry | ({"edges": edges_of(node)} if "edges" in node else {})
+    if isinstance(node.get("nodes"), dict):
+        for name, child in node["nodes"].items():
+            yield from _nodes(child, (*names, name))

@@ -1,0 +1,22 @@
+"""Sizes as people write them."""
+
+import re
+
+from nirflow.storage.errors import UsageError
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes from 4096, "512MB" or "1.5 GiB". A bare letter, as in "2G", is binary."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib|i|b|)|b|)", str(size).strip().lower())
+    if not match:
+        raise UsageError(f"{size!r} is not a size; write one such as 512MiB or 2GB")
+    base = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** (" kmgt".index(match[2] or " ")))
+
+
+def show_size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"

@@ -1,0 +1,113 @@
+"""Step 5, and `nirflow verify`: check results against their own record, and against their sources."""
+
+import time
+
+from nirflow.storage.document import Document
+from nirflow.storage.errors import DamageError, DataError, UnknownFormatError
+from nirflow.storage.files.location import Location
+from nirflow.storage.formats import base
+from nirflow.storage.runner import Runner
+from nirflow.storage.store import audit
+from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
+from nirflow.tasks.diff import differences
+from nirflow.tasks.discover import Found, discover, target_name
+from nirflow.tasks.engine import Engine
+from nirflow.tasks.report import Report, Result
+from nirflow.tasks.write import for_each_document
+
+
+def verify(batch: Batch, run: Run) -> None:
+    """Read back what this run wrote, and compare it with the source."""
+
+    def check(group: Batch, runner: Runner) -> None:
+        for conversion in group:
+            with conversion.attempt():
+                _check(conversion.target, conversion.document, conversion.result, run.engine, runner)
+
+    if run.settings.verify:
+        for_each_document([c for c in batch if c.result.outcome == "converted"], run, check)
+
+
+def verify_stores(stores: Location, against: Location | None, engine: Engine, progress: Progress) -> Report:
+    started = time.perf_counter()
+    pairs = _pairs(discover(stores), discover(against, leave_out=stores) if against else None)
+    progress.expect(len(pairs), 0)
+    results = []
+    for store, source in pairs:
+        named = store or source
+        assert named is not None
+        item = Conversion(None, str(named.location))
+        with item.attempt():
+            _verify_pair(item, store, source, against is not None, engine)
+        results.append(item.result)
+        progress.finish(item.result)
+    if all(result.outcome == "skipped" for result in results):
+        raise DataError("there is nothing to verify here", stores)
+    return Report(results, time.perf_counter() - started)
+
+
+def _pairs(stores: list[Found], sources: list[Found] | None) -> list[tuple[Found | None, Found | None]]:
+    if sources is None:
+        return [(store, None) for store in stores]
+    if len(stores) == len(sources) == 1 and not stores[0].searched and not sources[0].searched:
+        return [(stores[0], sources[0])]
+    by_name = {store.name: store for store in stores}
+    pairs: list[tuple[Found | None, Found | None]] = []
+    for source in sources:
+        names = dict.fromkeys(target_name(source.name, format) for format in base.installed().values())
+        made = [by_name[name] for name in names if name in by_name and by_name[name].location != source.location]
+        pairs += [(store, source) for store in made] or [(None, source)]
+    paired = {store.location for store, _ in pairs if store}
+    pairs = [(store, source) for store, source in pairs if store or (source and source.location not in paired)]
+    if not stores or not stores[0].searched:  # one store, against its source among many
+        return [pair for pair in pairs if pair[0]] or [(store, None) for store in stores] or pairs
+    paired |= {source.location for _, source in pairs if source}
+    return pairs + [(store, None) for store in stores if store.location not in paired]
+
+
+def _verify_pair(item: Conversion, store: Found | None, source: Found | None, against: bool, engine: Engine) -> None:
+    document, subject = None, source or store
+    assert subject is not None
+    if subject.is_hidden:
+        return item.skip("hidden")
+    try:
+        opened, format = base.find(subject.location, subject.stat)
+    except UnknownFormatError as error:
+        if not subject.may_be_other:
+            raise
+        return item.skip(error.cause)
+    if store is None:
+        raise DataError("this source has no converted copy")
+    if source:
+        item.result.target, item.result.source = item.result.source, str(source.location)
+        document = base.read(opened, format)
+    elif store.searched and not format.is_store:
+        return item.skip("not a store")
+    elif against and not store.searched:
+        raise DataError("none of the sources has this store's name")
+    _check(store.location, document, item.result, engine, engine)
+    item.result.outcome = "verified"
+    item.result.reason = "checked against its record only: it has no source" if against and not source else None
+    return None
+
+
+def _check(target: Location, source: Document | None, result: Result, engine: Engine, runner: Runner) -> None:
+    opened, format = base.find(target)
+    written = base.read(opened, format)
+    store = format.store(opened) if format.is_store or source is None else None
+    problems: list[object] = []
+    if store and (source is None or audit.check_listing(store)):
+        problems += audit.check(store, runner)
+    if source is not None and not problems:
+        try:  # this reads every chunk, and so checks them too
+            problems += differences(source, written, engine, runner, order=True)
+        except DamageError:
+            if not store or not (damage := audit.check(store, runner)):
+                raise
+            problems += damage
+    result.problems = [str(problem) for problem in problems]
+    if problems:
+        what = "is damaged" if isinstance(problems[0], audit.Damage) else "differs from its source"
+        more = f", and {len(problems) - 1:,} more" if len(problems) > 1 else ""
+        raise DamageError(f"it {what}: {problems[0]}{more}", target)
+    result.verified = True

@@ -1,0 +1,158 @@
+"""Step 4: plan each target and commit it, unless it is already there."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from nirflow.storage.errors import DataError, TargetError
+from nirflow.storage.findings import Finding, merged
+from nirflow.storage.formats import base
+from nirflow.storage.limits import MIB
+from nirflow.storage.runner import Inline, Runner
+from nirflow.storage.store import audit
+from nirflow.storage.writing import Writing
+from nirflow.tasks.conversion import Batch, Conversion, Run, pending
+from nirflow.tasks.diff import is_same
+from nirflow.tasks.plan import Plan, content_key, make_plan, versions
+from nirflow.tasks.validate import enforce
+
+Steps = Generator[Sequence[str], None, None]
+
+_ROUNDS = 10
+
+
+def write(batch: Batch, run: Run) -> None:
+    for_each_document(pending(batch), run, lambda group, runner: _in_step(group, run, runner))
+    if run.ledger:
+        run.ledger.save()
+
+
+def for_each_document(batch: Batch, run: Run, work: Callable[[Batch, Runner], None]) -> None:
+    """Small documents go side by side, in groups. A large one has the whole engine for its blocks."""
+    engine = run.engine
+    limit = min(2 * MIB, engine.largest_block // 4)
+    small = [conversion for conversion in batch if conversion.document.nbytes <= limit]
+    size = 1 if engine.remote else max(1, -(-len(small) // engine.workers))
+    groups = [small[start : start + size] for start in range(0, len(small), size)]
+    engine.each(lambda group: work(group, Inline()), groups, lambda _: None, cost=6 * limit)
+    for conversion in batch:
+        if conversion.document.nbytes > limit:
+            work([conversion], engine)
+
+
+def _in_step(group: Batch, run: Run, runner: Runner) -> None:
+    """Take each write as far as its next flush, and flush for all of them at once."""
+    active = {conversion: _write(conversion, run, runner) for conversion in group}
+    try:
+        while active:
+            paths: list[str] = []
+            for conversion, steps in list(active.items()):
+                unflushed = None
+                with conversion.attempt():
+                    unflushed = next(steps, None)
+                if unflushed is None:
+                    del active[conversion]
+                else:
+                    paths += unflushed
+            try:
+                run.target.volume.flush(paths)
+            except OSError as error:
+                for conversion, steps in active.items():
+                    with conversion.attempt():
+                        steps.throw(error)
+    finally:
+        for steps in active.values():
+            steps.close()
+
+
+def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
+    settings, result = run.settings, conversion.result
+    format, target = conversion.format, conversion.target
+    plan = None
+    for _ in range(_ROUNDS):  # each further round follows another run's change to the target
+        if not settings.dry_run:
+            format.settle(target, settings.overwrite)
+        if occupied := format.occupies(target):
+            if _is_current(conversion, run, runner):
+                enforce(result.findings, settings.strict)
+                result.outcome = "unchanged"
+                return
+            format.check_replaceable(target)
+            if not settings.overwrite:
+                raise TargetError("this already holds something else; --overwrite replaces it", target)
+        plan = plan or make_plan(conversion, run, runner)
+        result.plan = plan.estimate
+        if settings.dry_run:
+            result.outcome = "planned"
+            return
+        if (yield from plan.draft.commit(target, occupied, _writing(conversion, run, runner, plan))):
+            result.outcome, result.target_bytes = "converted", plan.draft.size(target)
+            if run.ledger and not format.is_store:
+                run.ledger.note(target, content_key(conversion, run), result.findings)
+            return
+    raise TargetError("other runs keep changing this", target)
+
+
+def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Writing:
+    result, structural = conversion.result, list(conversion.result.findings)
+
+    def advance(nbytes: int, resumed: bool) -> None:
+        result.resumed_bytes += nbytes * resumed
+        share = min(
+            result.source_bytes * nbytes / max(1, plan.estimate.bytes), result.source_bytes - conversion.reported
+        )
+        conversion.reported += share
+        run.progress.advance(share)
+
+    def approve(findings: list[Finding]) -> dict[str, Any]:
+        if conversion.source:
+            conversion.source.check_unchanged()
+        result.findings = merged(structural + findings)
+        enforce(result.findings, run.settings.strict)
+        original = conversion.document.provenance.get("source") or (conversion.found and conversion.found.location.name)
+        return {
+            "nirflow": versions()["nirflow"],
+            "source": original,
+            "key": content_key(conversion, run),
+            "findings": list(map(asdict, result.findings)),
+        }
+
+    return Writing(runner, plan.fingerprint, lambda piece: None, advance, approve)
+
+
+def _is_current(conversion: Conversion, run: Run, runner: Runner) -> bool:
+    """Whether the target already holds this conversion's result: by its record if it has one, else by value."""
+    settings, result, target = run.settings, conversion.result, conversion.target
+    key = content_key(conversion, run)
+    if run.ledger and (findings := run.ledger.findings(target, key)) is not None:
+        result.findings = findings
+        return True
+    try:
+        source, format = base.find(target)
+        if format is not conversion.format:
+            return False
+        existing = base.read(source, format)
+        if format.is_store:
+            store = format.store(source)
+            recorded = key is not None and existing.provenance.get("key") == key
+            if settings.overwrite:  # which is also how a damaged store is repaired
+                return recorded and not audit.check(store, runner) and _adopt(conversion, existing.findings)
+            if damage := audit.check_listing(store):
+                raise TargetError(f"the store here is damaged ({damage[0]}); --overwrite replaces it", target)
+            same = recorded or is_same(conversion.document, existing, run.engine, runner)
+            return same and _adopt(conversion, existing.findings)
+        if settings.overwrite and settings.compression:
+            return False
+        same = is_same(conversion.document, existing, run.engine, runner)
+    except DataError as error:
+        if error.where == result.source:
+            raise
+        return False
+    if same and run.ledger and not settings.dry_run:
+        run.ledger.note(target, key, result.findings)
+    return same
+
+
+def _adopt(conversion: Conversion, findings: Sequence[Finding]) -> bool:
+    conversion.result.findings = list(findings)
+    return True
