@@ -82,7 +82,7 @@ class _Flat(Array):
         total = int(starts[-1])
         # A block's edges fall inside a band of source chunks, which is then decoded for both sides.
         band = rows.block[0] * total // max(1, rows.shape[0]) if rows.block[0] > 1 else rows.block[1]
-        super().__init__((total,), rows.dtype, (1 << max(0, 8 * band - 1).bit_length(),), rows.atom)
+        super().__init__((total,), rows.dtype, (1 << max(0, 4 * band - 1).bit_length(),), rows.atom)
         self.rows, self.starts = rows, starts
 
     def read_into(self, region: Region, out: Values) -> None:

@@ -1,8 +1,7 @@
 """How an array is cut for writing: into blocks, the unit of work, and those into chunks, the unit of reading."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from nirflow.storage import regions
 from nirflow.storage.array import Array
@@ -11,7 +10,7 @@ from nirflow.storage.regions import Region, Shape
 
 _WHOLE = MIB  # a sample, or an array, up to this size is one chunk
 _PIECE = 256 * KIB  # a larger one is cut into chunks of about this size
-_LEADING = {"sample": 64 * KIB, "event": 128 * KIB}  # small, because these axes are read at random
+_LEADING = {"sample": 64 * KIB, "event": 256 * KIB}  # small, because these axes are read at random
 _BLOCKS = 32  # enough to share the work, and to lose little of it in a crash
 
 
@@ -22,17 +21,24 @@ class Tiling:
     chunk: Shape
     """Divides `block` on every axis."""
 
-    @cached_property
-    def grid(self) -> Shape:
-        return regions.count(self.shape, self.block)
+    grid: Shape = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "grid", regions.count(self.shape, self.block))
 
     def __len__(self) -> int:
         return math.prod(self.grid)
 
     def index(self, number: int) -> Shape:
-        return tuple(number // stride % size for stride, size in zip(regions.strides(self.grid), self.grid))
+        index = []
+        for size in reversed(self.grid):
+            number, position = divmod(number, size)
+            index.append(position)
+        return tuple(reversed(index))
 
     def region(self, number: int) -> Region:
+        if self.block == self.shape:
+            return regions.whole(self.shape)
         spans = zip(self.index(number), self.block, self.shape)
         return tuple(slice(i * step, min((i + 1) * step, size)) for i, step, size in spans)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from nirflow.storage import helpers
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.hdf5 import sandbox
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import Inline, R, T
 from nirflow.tasks.units import parse_size, show_size
@@ -37,7 +37,8 @@ class Engine:
         if self.room(self.memory) < 4 * MIB:
             needed = show_size(self.needed(4 * MIB))
             raise UsageError(f"memory of {show_size(self.memory)} is too little to start in; give at least {needed}")
-        sandbox.allow(self._helpers(self.memory))
+        self.helpers = self._helpers(self.memory)
+        helpers.allow(self.helpers)
 
     @property
     def largest_block(self) -> int:
@@ -46,8 +47,8 @@ class Engine:
 
     def room(self, memory: int) -> int:
         """What is left of `memory` for tasks. A batch of small documents is held beside them."""
-        helpers = self._helpers(memory) * sandbox.HELPER_BYTES
-        return memory - _PROCESS - self.resident - helpers - _largest_block(memory)
+        processes = _PROCESS + self.resident + self._helpers(memory) * helpers.HELPER_BYTES
+        return memory - processes - _largest_block(memory)
 
     def needed(self, cost: int) -> int:
         """The least memory, in steps of 16 MiB, with room for one task."""
@@ -99,7 +100,7 @@ class Engine:
         return cost + cost // 2 + min(cost, _FETCHING) if self.remote else cost
 
     def _helpers(self, memory: int) -> int:
-        return max(1, min(self.workers, memory // (512 * MIB)))
+        return max(1, min(self.workers, memory // (256 * MIB)))
 
 
 def _graph(work: Callable[[T], R], items: list[T], take: Callable[[R], object], slots: int) -> dict[Any, Any]:
@@ -121,7 +122,7 @@ def _take(take: Callable[[R], object], result: list[R], *_: None) -> None:
 
 
 def _largest_block(memory: int) -> int:
-    share = (memory - _PROCESS - sandbox.HELPER_BYTES) // 8
+    share = (memory - _PROCESS - helpers.HELPER_BYTES) // 8
     return min(1 << max(share, MIB).bit_length() - 1, 64 * MIB)
 
 

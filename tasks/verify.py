@@ -13,19 +13,19 @@ from nirflow.tasks.diff import differences
 from nirflow.tasks.discover import Found, discover, target_name
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.report import Report, Result
-from nirflow.tasks.write import for_each_document
+from nirflow.tasks.sharing import share
 
 
 def verify(batch: Batch, run: Run) -> None:
     """Read back what this run wrote, and compare it with the source."""
-
-    def check(group: Batch, runner: Runner) -> None:
-        for conversion in group:
-            with conversion.attempt():
-                _check(conversion.target, conversion.document, conversion.result, run.engine, runner)
-
     if run.settings.verify:
-        for_each_document([c for c in batch if c.result.outcome == "converted"], run, check)
+        share([conversion for conversion in batch if conversion.result.outcome == "converted"], run, _read_back)
+
+
+def _read_back(group: Batch, run: Run, runner: Runner) -> None:
+    for conversion in group:
+        with conversion.attempt():
+            _check(conversion.target, conversion.document, conversion.result, run.engine, runner)
 
 
 def verify_stores(stores: Location, against: Location | None, engine: Engine, progress: Progress) -> Report:

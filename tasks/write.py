@@ -1,19 +1,19 @@
 """Step 4: plan each target and commit it, unless it is already there."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.findings import Finding, merged
 from nirflow.storage.formats import base
-from nirflow.storage.limits import MIB
-from nirflow.storage.runner import Inline, Runner
+from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
 from nirflow.storage.writing import Writing
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.diff import is_same
 from nirflow.tasks.plan import Plan, content_key, make_plan, versions
+from nirflow.tasks.sharing import share
 from nirflow.tasks.validate import enforce
 
 Steps = Generator[Sequence[str], None, None]
@@ -22,22 +22,30 @@ _ROUNDS = 10
 
 
 def write(batch: Batch, run: Run) -> None:
-    for_each_document(pending(batch), run, lambda group, runner: _in_step(group, run, runner))
+    waiting = pending(batch)
     if run.ledger:
+        run.target.volume.each(lambda conversion: _look_up(conversion, run), waiting)
+    share(waiting := pending(waiting), run, _in_step)
+    if run.ledger and not run.settings.dry_run:
+        run.target.volume.each(lambda conversion: _note(conversion, run), waiting)
         run.ledger.save()
 
 
-def for_each_document(batch: Batch, run: Run, work: Callable[[Batch, Runner], None]) -> None:
-    """Small documents go side by side, in groups. A large one has the whole engine for its blocks."""
-    engine = run.engine
-    limit = min(2 * MIB, engine.largest_block // 4)
-    small = [conversion for conversion in batch if conversion.document.nbytes <= limit]
-    size = 1 if engine.remote else max(1, -(-len(small) // engine.workers))
-    groups = [small[start : start + size] for start in range(0, len(small), size)]
-    engine.each(lambda group: work(group, Inline()), groups, lambda _: None, cost=6 * limit)
-    for conversion in batch:
-        if conversion.document.nbytes > limit:
-            work([conversion], engine)
+def _look_up(conversion: Conversion, run: Run) -> None:
+    with conversion.attempt():
+        if (
+            run.ledger
+            and (findings := run.ledger.findings(conversion.target, content_key(conversion, run))) is not None
+        ):
+            conversion.result.findings = findings
+            enforce(findings, run.settings.strict)
+            conversion.result.outcome = "unchanged"
+
+
+def _note(conversion: Conversion, run: Run) -> None:
+    if run.ledger and conversion.result.outcome != "failed" and not conversion.format.is_store:
+        with conversion.attempt():
+            run.ledger.note(conversion.target, content_key(conversion, run), conversion.result.findings)
 
 
 def _in_step(group: Batch, run: Run, runner: Runner) -> None:
@@ -87,8 +95,6 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
             return
         if (yield from plan.draft.commit(target, occupied, _writing(conversion, run, runner, plan))):
             result.outcome, result.target_bytes = "converted", plan.draft.size(target)
-            if run.ledger and not format.is_store:
-                run.ledger.note(target, content_key(conversion, run), result.findings)
             return
     raise TargetError("other runs keep changing this", target)
 
@@ -98,11 +104,11 @@ def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Wr
 
     def advance(nbytes: int, resumed: bool) -> None:
         result.resumed_bytes += nbytes * resumed
-        share = min(
+        done = min(
             result.source_bytes * nbytes / max(1, plan.estimate.bytes), result.source_bytes - conversion.reported
         )
-        conversion.reported += share
-        run.progress.advance(share)
+        conversion.reported += done
+        run.progress.advance(done)
 
     def approve(findings: list[Finding]) -> dict[str, Any]:
         if conversion.source:
@@ -124,9 +130,6 @@ def _is_current(conversion: Conversion, run: Run, runner: Runner) -> bool:
     """Whether the target already holds this conversion's result: by its record if it has one, else by value."""
     settings, result, target = run.settings, conversion.result, conversion.target
     key = content_key(conversion, run)
-    if run.ledger and (findings := run.ledger.findings(target, key)) is not None:
-        result.findings = findings
-        return True
     try:
         source, format = base.find(target)
         if format is not conversion.format:
@@ -143,14 +146,11 @@ def _is_current(conversion: Conversion, run: Run, runner: Runner) -> bool:
             return same and _adopt(conversion, existing.findings)
         if settings.overwrite and settings.compression:
             return False
-        same = is_same(conversion.document, existing, run.engine, runner)
+        return is_same(conversion.document, existing, run.engine, runner)
     except DataError as error:
         if error.where == result.source:
             raise
         return False
-    if same and run.ledger and not settings.dry_run:
-        run.ledger.note(target, key, result.findings)
-    return same
 
 
 def _adopt(conversion: Conversion, findings: Sequence[Finding]) -> bool:

@@ -1,5 +1,6 @@
 """The local disk. fsspec's own truncates in place and never flushes, so this goes to the system directly."""
 
+import collections
 import ctypes
 import errno
 import glob
@@ -10,22 +11,26 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
 from nirflow.storage.limits import GIB, MIB
 
-_FLUSH_SINGLY = 256  # past this many files and folders, flushing their whole file system is quicker
+_FLUSH_SINGLY = 100  # past this many files and folders, flushing their whole file system is quicker
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # how exFAT and some network mounts refuse a link
+
+_cached = collections.deque[tuple[str, int]]()
 
 
 @dataclass(frozen=True)
 class LocalVolume:
+    home: str = field(default_factory=lambda: os.path.join(os.getcwd(), ""), compare=False)
+    """Paths below this folder are shown relative to it."""
     remote = False
     is_http = False
 
     def show(self, path: str) -> str:
-        return path.removeprefix(os.path.join(os.getcwd(), ""))
+        return path.removeprefix(self.home)
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -168,11 +173,23 @@ def _write_new(path: str, parts: Sequence[Bytes]) -> None:
                 rest = rest[os.write(descriptor, rest) :]
         if size > MIB // 4:
             start_writeback(descriptor)
+            _recycle(path, size)
     except OSError as error:
         error.filename = path
         raise
     finally:
         os.close(descriptor)
+
+
+def _recycle(path: str, size: int) -> None:
+    """Free the cached pages of files written a moment ago, which are on the disk by now.
+
+    Reusing pages is several times faster than touching fresh ones, and spares other programs' cache.
+    """
+    _cached.append((path, size))
+    with suppress(OSError, IndexError):
+        while len(_cached) > 2 and sum(size for _, size in list(_cached)) > 64 * MIB:
+            _with_descriptor(_cached.popleft()[0], start_writeback)
 
 
 def _draft(scratch: str, parts: Sequence[Bytes]) -> str:
@@ -182,7 +199,7 @@ def _draft(scratch: str, parts: Sequence[Bytes]) -> str:
 
 
 def _with_descriptor(path: str, call: Callable[[int], None]) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = _without_waiting(path, os.O_RDONLY)
     try:
         call(descriptor)
     finally:

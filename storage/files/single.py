@@ -11,7 +11,7 @@ from nirflow.storage.files import owner
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
 
-_DISK = LocalVolume()
+_DISK = LocalVolume(home="")
 _PREFIX = "nirflow-draft-"
 _FORGOTTEN = 3600.0  # seconds without a write after which another machine's draft is cleared away
 

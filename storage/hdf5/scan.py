@@ -1,6 +1,7 @@
 """Walks the structure of an HDF5 file with h5py's low-level calls. Runs in the helper process."""
 
 import array
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,6 @@ Tick = Callable[[], None]
 """Tells the watchdog that the work is getting on."""
 
 _SMALL = 256 * limits.KIB
-_TEXT = h5t.py_create(h5py.string_dtype())
 
 
 def structure(file: Any, tick: Tick, allowance: int) -> Tree:
@@ -102,7 +102,7 @@ class _Scan:
         cheap = nbytes <= min(_SMALL, self.allowance) and math.prod(chunk or ()) * dtype.itemsize <= 4 * _SMALL
         if cheap or dtype.kind == "O" or not shape or not nbytes:
             self.allowance -= nbytes
-            return self.value(shape, dtype, lambda out, kind: item.read(h5s.ALL, h5s.ALL, out, kind), not cheap)
+            return self.value(shape, stored, lambda out, kind: item.read(h5s.ALL, h5s.ALL, out, kind), not cheap)
         filters = tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
         if missing := [code for code in filters if not h5z.filter_avail(code)]:
             raise DataError(f"{path} is compressed with HDF5 filter {missing[0]}, which is not installed")
@@ -128,14 +128,16 @@ class _Scan:
         for name in names:
             self.tick()
             attribute = h5a.open(item, name)
-            dtype = self.supported(attribute.get_type(), attribute.shape, f"attribute {_text(name)} of {path}")
+            dtype = self.supported(
+                stored := attribute.get_type(), attribute.shape, f"attribute {_text(name)} of {path}"
+            )
             if dtype is not None:
-                value = self.value(attribute.shape, dtype, attribute.read, counted=True)
+                value = self.value(attribute.shape, stored, attribute.read, counted=True)
                 self.tree.attributes.setdefault(path, {})[_text(name)] = value
 
     def supported(self, stored: Any, shape: Any, path: str) -> Any:
         """The dtype of an object, or None once it has been noted as unreadable."""
-        dtype = stored.dtype
+        dtype = _types(stored.encode())[0]
         if shape is None:
             self.tree.unreadable.append((path, "empty, without a shape"))
         elif dtype.subdtype or (dtype.hasobject and not h5py.check_string_dtype(dtype)):
@@ -144,11 +146,12 @@ class _Scan:
             return dtype
         return None
 
-    def value(self, shape: Any, dtype: Any, read: Callable[[Any, Any], None], counted: bool) -> Any:
+    def value(self, shape: Any, stored: Any, read: Callable[[Any, Any], None], counted: bool) -> Any:
+        dtype, in_memory = _types(stored.encode())
         self.hold(math.prod(shape) * dtype.itemsize if counted else 0)
         out = np.zeros(shape, dtype)
         if out.size:
-            read(out, _TEXT if dtype.kind == "O" and dtype.metadata["vlen"] is str else None)
+            read(out, in_memory)
         if dtype.kind == "O":
             items = out.reshape(-1)
             self.hold(sum(map(len, items)))
@@ -199,6 +202,13 @@ class _Scan:
         if (known := sizes[address]) is None:
             raise DataError(f"{path} links back to a group that contains it, which makes a cycle")
         return known
+
+
+@functools.lru_cache(64)
+def _types(encoded: bytes) -> tuple[Any, Any]:
+    """The dtype for a stored type, and the HDF5 type to read it as."""
+    dtype = h5t.decode(encoded).dtype
+    return dtype, h5t.py_create(dtype)
 
 
 def _links(group: Any) -> list[tuple[bytes, int, int]]:

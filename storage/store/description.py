@@ -37,6 +37,8 @@ class Describer:
 
     def describe(self, value: Any, path: Path, key: str, names: Sequence[str] | None = None) -> Any:
         """`key` is the folder for arrays in `value`. `names` are those of its members, if already chosen."""
+        if type(value) is str and value.isascii():
+            return value
         if isinstance(value, dict):
             if type(value.get("type")) is str and value["type"].isascii():
                 self.node_types[key] = value["type"]

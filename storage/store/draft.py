@@ -14,7 +14,7 @@ from nirflow.storage.findings import Finding
 from nirflow.storage.observables import Events, Grid, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.storage.runner import Runner
-from nirflow.storage.store import dtypes, shard
+from nirflow.storage.store import blosc, dtypes, shard
 from nirflow.storage.store.description import Describer, Placed
 from nirflow.storage.store.places import folder_names
 from nirflow.storage.store.record import Entry, Record
@@ -93,9 +93,9 @@ def encode(block: Block) -> tuple[list[Bytes], Receipt]:
     return parts, Receipt(block.position, block.number, sum(map(len, parts)), digest, findings, _bounds(piece, values))
 
 
-def _codecs(piece: Piece) -> tuple[shard.Codec, ...]:
+def _codecs(piece: Piece) -> tuple[blosc.Codec, ...]:
     dtype = piece.array.dtype
-    return shard.codecs_for(piece.column, dtype, math.prod(piece.tiling.chunk) * dtype.itemsize)
+    return blosc.codecs_for(piece.column, dtype, math.prod(piece.tiling.chunk) * dtype.itemsize)
 
 
 def _bounds(piece: Piece, times: Values) -> list[Any]:

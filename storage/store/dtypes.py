@@ -1,5 +1,6 @@
 """NumPy dtypes as JSON, and as the Zarr core types that hold their bits."""
 
+import functools
 from typing import Any, cast
 
 import numpy as np
@@ -44,6 +45,7 @@ def from_json(value: Any) -> DType:
     return np.dtype(value["base"], metadata=notes)  # type: ignore[no-any-return]
 
 
+@functools.cache
 def held_as(dtype: DType) -> tuple[DType, tuple[int, ...]]:
     """The core type that holds `dtype`, and the last axis that this adds to an array, if any."""
     if dtype.isbuiltin != 2 and dtype.str[1:] in _CORE:

@@ -24,6 +24,9 @@ _WORTH_A_RECEIPT = MIB // 4
 def fill(layout: Layout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
     earlier = {} if claim.is_first else _earlier(layout, claim, writing)
     receipts = list(earlier.values())
+    folder = claim.log.folder
+    for path in [*sorted(layout.groups), *(entry.path for entry in layout.entries)]:
+        folder.volume.make_folder(f"{folder.path}/{path}")
 
     def is_left(block: Block) -> bool:
         if finished := (block.position, block.number) in earlier:

@@ -1,5 +1,6 @@
 """The names that a store uses, inside its folder and beside it."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -61,6 +62,7 @@ def folder_names(keys: Iterable[Any]) -> list[str]:
     return names
 
 
+@functools.lru_cache(4096)
 def _safe(text: str) -> str:
     name = re.sub(r"[^\w.\-]", "_", unicodedata.normalize("NFC", text[:60]))
     name = re.sub(r"^\.|\.$", "_", name)

@@ -13,8 +13,8 @@ from typing import Any
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.store import dtypes
+from nirflow.storage.store.blosc import BLOCK, Codec
 from nirflow.storage.store.places import METADATA, join
-from nirflow.storage.store.shard import BLOSC_BLOCK, Codec
 from nirflow.storage.tiling import Tiling
 
 VERSION = 1
@@ -39,7 +39,7 @@ class Entry:
     bounds: list[Any] = field(default_factory=list)
     """For the times of long samples: each chunk's least and greatest, so that a window reads few."""
 
-    @cached_property
+    @property
     def held(self) -> tuple[dtypes.DType, tuple[int, ...]]:
         return dtypes.held_as(self.dtype)
 
@@ -55,7 +55,7 @@ class Entry:
         dtype, last = self.held
         codecs: list[Any] = [_BYTES, _CRC]
         if self.codec:
-            sizes = {"typesize": dtype.itemsize, "blocksize": BLOSC_BLOCK}
+            sizes = {"typesize": dtype.itemsize, "blocksize": BLOCK}
             codecs.insert(1, {"name": "blosc", "configuration": self.codec._asdict() | sizes})
         if self.tiling.block != self.tiling.chunk:
             inner = {"chunk_shape": self.tiling.chunk + last, "codecs": codecs}

@@ -5,48 +5,23 @@ chunk's checksum once more in its trailer. The record has the trailer's digest, 
 of every chunk not only that it is intact, but that it is this store's.
 """
 
+import functools
 import hashlib
 import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
-from numcodecs import blosc
 
 from nirflow.storage import regions
 from nirflow.storage.array import Values
 from nirflow.storage.chunks import chunks_of, fastest_adequate
 from nirflow.storage.files.volume import Bytes
-from nirflow.storage.limits import KIB
 from nirflow.storage.regions import Shape
+from nirflow.storage.store import blosc
 
-# Blosc's own threads order its output by chance, and sit behind a lock. zarr-python turns them off too.
-blosc.use_threads = False
-
-BLOSC_BLOCK = 256 * KIB
-_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _ABSENT = 2**64 - 1
-
-
-class Codec(NamedTuple):
-    cname: str
-    clevel: int
-    shuffle: str
-
-
-def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tuple[Codec, ...]:
-    """The Blosc settings worth trying on this kind of data, from fast to thorough."""
-    if chunk_bytes < 256:
-        return ()
-    if column == "time":  # times on a grid repeat whole; free-running ones share their high bytes
-        return Codec("zstd", 1, "noshuffle"), Codec("zstd", 1, "shuffle")
-    if column in ("idx", "offsets"):
-        return Codec("lz4", 5, "shuffle"), Codec("zstd", 1, "shuffle")
-    if dtype.itemsize == 1:
-        return (Codec("zstd", 1, "bitshuffle"),)
-    return Codec("lz4", 9, "bitshuffle"), Codec("zstd", 1, "bitshuffle")
 
 
 class Trailer(NamedTuple):
@@ -58,14 +33,11 @@ class Trailer(NamedTuple):
 
 
 def encode(
-    block: Values, shard: Shape, chunk: Shape, typesize: int, codecs: Sequence[Codec]
+    block: Values, shard: Shape, chunk: Shape, typesize: int, codecs: Sequence[blosc.Codec]
 ) -> tuple[list[Bytes], str]:
     """An object's bytes, in parts, and its digest."""
 
-    def compress(data: memoryview, codec: Codec) -> bytes:
-        arguments = (codec.cname.encode(), codec.clevel, _SHUFFLES[codec.shuffle], BLOSC_BLOCK, typesize)
-        return blosc.compress(data, *arguments)  # type: ignore[no-any-return]
-
+    compress = functools.partial(blosc.compress, typesize=typesize)
     codec = fastest_adequate(codecs, compress, block, slack=0.03) if codecs else None
     parts: list[Bytes] = []
     if shard == chunk:
@@ -110,13 +82,10 @@ def is_intact(data: Bytes, checksum: int) -> bool:
 
 def decode(data: Bytes, compressed: bool, out: Values) -> None:
     """Fill the bytes `out` from an intact chunk."""
-    packed = memoryview(data)[:-4]
-    if not compressed:
-        out[:] = np.frombuffer(packed, np.uint8).reshape(out.shape)
-    elif len(packed) < 16 or struct.unpack_from("<I4xI", packed, 4) != (out.size, len(packed)):
-        raise ValueError("the sizes in the Blosc header are wrong")  # Blosc itself would trust them
+    if compressed:
+        blosc.decompress(memoryview(data)[:-4], out)
     else:
-        blosc.decompress(packed, out)
+        out[:] = np.frombuffer(memoryview(data)[:-4], np.uint8).reshape(out.shape)
 
 
 def _checksummed(data: Bytes) -> list[Bytes]:

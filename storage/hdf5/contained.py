@@ -1,80 +1,75 @@
-"""The helper process: opens HDF5 files under a cap on memory and time, and answers over its pipes."""
+"""Opens HDF5 files under a cap on memory and time. Runs in a helper process."""
 
 import collections
+import errno
+import functools
 import io
 import os
-import pickle
 import re
 import resource
 import signal
 import sys
-from collections.abc import Callable
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import psutil
 from h5py import h5f, h5fd, h5p
 
-from nirflow.storage.errors import DataError, NirflowError
+from nirflow.storage.errors import DataError, NirflowError, StorageError
 from nirflow.storage.hdf5 import scan
+from nirflow.storage.helpers import ask_caller
 from nirflow.storage.limits import GIB, KIB, MIB
 
 _STALL = 3.0  # seconds of processor time without progress; the timer's signal ends the process
 _PAGE = 64 * KIB
 _PAGES = 64
-_OPERATIONS: dict[str, Callable[..., Any]] = {"structure": scan.structure, "chunks": scan.chunks, "values": scan.values}
+
+_process = functools.cache(psutil.Process)
 
 
-def serve() -> None:
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    quiet = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(quiet, 1)
-    os.dup2(quiet, 2)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resting = psutil.Process().memory_info().vms
-    borrowed = None
-    _send(replies, "ready")
-    while True:
-        try:
-            operation, file, arguments, nbytes, known = pickle.load(requests)
-        except EOFError:
-            return
-        _cap_memory(resting + GIB + 4 * nbytes)
-        if not isinstance(file, str):
-            if borrowed is None or borrowed.identity != file:
-                borrowed = _Borrowed(file, requests, replies)
-            borrowed.known = known
-        try:
-            reply = ("result", _run(operation, file if isinstance(file, str) else borrowed, arguments, nbytes))
-        except NirflowError as error:
-            reply = ("error", error)
-        except Exception as error:
-            reply = ("error", DataError(_explained(error)))
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        _send(replies, reply)
-        del reply, known
+def run(
+    operation: str, file: str | tuple[str, int], arguments: tuple[Any, ...], nbytes: int, known: dict[int, bytes]
+) -> Any:
+    """`file` is a local path, or the token and size of a remote file."""
 
-
-def _run(operation: str, file: Any, arguments: tuple[Any, ...], nbytes: int) -> Any:
     def tick() -> None:
         signal.setitimer(signal.ITIMER_PROF, _STALL + nbytes / (10 * MIB))
 
-    tick()
     access = h5p.create(h5p.FILE_ACCESS)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     access.set_cache(0, 1, 0, 1.0)  # no chunk is read twice
     if not isinstance(file, str):
-        access.set_fileobj_driver(h5fd.fileobj_driver, file)
-    opened = h5f.open(os.fsencode(file) if isinstance(file, str) else b"remote", h5f.ACC_RDONLY, access)
+        _borrowed(*file).known = known
+        access.set_fileobj_driver(h5fd.fileobj_driver, _borrowed(*file))
     try:
-        return _OPERATIONS[operation](opened, tick, *arguments)
-    finally:
-        opened.close()
+        with _capped(GIB + 4 * nbytes):
+            tick()
+            opened = h5f.open(os.fsencode(file) if isinstance(file, str) else b"remote", h5f.ACC_RDONLY, access)
+            try:
+                return getattr(scan, operation)(opened, tick, *arguments)
+            finally:
+                opened.close()
+    except NirflowError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.EIO):
+            raise StorageError(os.strerror(error.errno)) from None
+        raise DataError(_explained(error)) from None
 
 
-def _cap_memory(nbytes: int) -> None:
-    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+@contextmanager
+def _capped(nbytes: int) -> Iterator[None]:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    before = soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_AS, (nbytes if hard < 0 else min(nbytes, hard), hard))
+        cap = _process().memory_info().vms + nbytes
+        resource.setrlimit(resource.RLIMIT_AS, (cap if soft < 0 else min(cap, soft), hard))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def _explained(error: Exception) -> str:
@@ -88,17 +83,11 @@ def _explained(error: Exception) -> str:
     return f"the HDF5 file is damaged or half-written: {text}"
 
 
-def _send(stream: BinaryIO, message: object) -> None:
-    pickle.dump(message, stream, protocol=5)
-    stream.flush()
-
-
 class _Borrowed(io.RawIOBase):
     """A remote file, whose bytes the parent fetches. Credentials therefore never come here."""
 
-    def __init__(self, identity: tuple[str, int], requests: BinaryIO, replies: BinaryIO) -> None:
-        self.identity, self.requests, self.replies = identity, requests, replies
-        self.size = identity[1]
+    def __init__(self, token: str, size: int) -> None:
+        self.size = size
         self.position = 0
         self.pages = collections.OrderedDict[int, bytes]()
         self.known: dict[int, bytes] = {}
@@ -112,7 +101,7 @@ class _Borrowed(io.RawIOBase):
         start, stop = self.position, min(self.position + len(buffer), self.size)
         data = self.known.pop(start, b"")[: stop - start]
         if len(data) < stop - start:
-            data = self._paged(start, stop) if stop - start <= _PAGE else self._fetch([(start, stop)])[0]
+            data = self._paged(start, stop) if stop - start <= _PAGE else ask_caller([(start, stop)])[0]
         memoryview(buffer)[: len(data)] = data
         self.position += len(data)
         self._fetch_branches(data)
@@ -121,7 +110,7 @@ class _Borrowed(io.RawIOBase):
     def _paged(self, start: int, stop: int) -> bytes:
         numbers = range(start // _PAGE, (stop - 1) // _PAGE + 1)
         if missing := [n for n in numbers if n not in self.pages]:
-            self.pages.update(zip(missing, self._fetch([(n * _PAGE, (n + 1) * _PAGE) for n in missing])))
+            self.pages.update(zip(missing, ask_caller([(n * _PAGE, (n + 1) * _PAGE) for n in missing])))
         data = b"".join(self.pages[n] for n in numbers)
         while len(self.pages) > _PAGES:
             self.pages.popitem(last=False)
@@ -137,9 +126,7 @@ class _Borrowed(io.RawIOBase):
             used = min(64, int.from_bytes(node[6:8], "little"))
             places = (24 + key + i * (key + 8) for i in range(used))
             children = [int.from_bytes(node[at : at + 8], "little") for at in places]
-            self.known.update(zip(children, self._fetch([(at, at + len(node)) for at in children])))
+            self.known.update(zip(children, ask_caller([(at, at + len(node)) for at in children])))
 
-    def _fetch(self, spans: list[tuple[int, int]]) -> list[bytes]:
-        _send(self.replies, ("fetch", spans))
-        fetched: list[bytes] = pickle.load(self.requests)
-        return fetched
+
+_borrowed = functools.lru_cache(1)(_Borrowed)

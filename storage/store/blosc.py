@@ -1,0 +1,77 @@
+"""Blosc frames: which settings suit which data, and a short cut for spikes.
+
+Bit shuffle turns bytes that are all 0 or 1 into their packed bits and seven planes of zeros. NumPy packs
+and unpacks bits many times faster than Blosc shuffles them, so for such a chunk we do that part, and set
+or clear the frame's flag for it. The frame is the very one that Blosc would have made.
+"""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+from numcodecs import blosc
+
+from nirflow.storage.array import Values
+from nirflow.storage.files.volume import Bytes
+from nirflow.storage.limits import KIB
+
+# Blosc's own threads order its output by chance, and sit behind a lock. zarr-python turns them off too.
+blosc.use_threads = False
+
+BLOCK = 256 * KIB
+_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_HEADER = struct.Struct("<2xBBIII")  # flags, type size, and the sizes of the data, a block and the frame
+_UNCOMPRESSED, _BITSHUFFLED = 0x02, 0x04
+
+
+class Codec(NamedTuple):
+    cname: str
+    clevel: int
+    shuffle: str
+
+
+def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tuple[Codec, ...]:
+    """The settings worth trying on this kind of data, from fast to thorough."""
+    if chunk_bytes < 512:
+        return ()
+    if column == "time" and dtype.kind == "f":  # times on a grid repeat whole; others share their high bytes
+        return Codec("zstd", 2, "noshuffle"), Codec("zstd", 1, "shuffle")
+    if column in ("idx", "time", "offsets"):
+        return Codec("lz4", 5, "shuffle"), Codec("zstd", 1, "shuffle")
+    if dtype.itemsize == 1:
+        return (Codec("zstd", 1, "bitshuffle"),)
+    return Codec("lz4", 9, "bitshuffle"), Codec("zstd", 1, "bitshuffle")
+
+
+def compress(data: memoryview, codec: Codec, typesize: int) -> Bytes:
+    name, values = codec.cname.encode(), np.frombuffer(data, np.uint8)
+    if typesize == 1 and codec.shuffle == "bitshuffle" and not len(data) % 8 and values.max() <= 1:
+        planes = np.zeros_like(values)
+        for start in range(0, len(values), BLOCK):
+            bits = np.packbits(values[start : start + BLOCK], bitorder="little")
+            planes[start : start + len(bits)] = bits
+        frame = bytearray(blosc.compress(planes, name, codec.clevel, 0, BLOCK, 1))
+        flags, _, _, block, _ = _HEADER.unpack_from(frame)
+        if not flags & _UNCOMPRESSED and block == min(BLOCK, len(data)):
+            frame[2] |= _BITSHUFFLED
+            return frame
+    return bytes(blosc.compress(data, name, codec.clevel, _SHUFFLES[codec.shuffle], BLOCK, typesize))
+
+
+def decompress(frame: memoryview, out: Values) -> None:
+    """Fill the bytes `out`."""
+    flags, typesize, size, block, length = _HEADER.unpack(bytes(frame[:16]).ljust(16))
+    if (size, length) != (out.size, len(frame)):
+        raise ValueError("the sizes in the Blosc header are wrong")  # Blosc itself would trust them
+    if typesize != 1 or flags & 0x07 != _BITSHUFFLED or size % 8 or block % 8 or block < min(size, BLOCK):
+        blosc.decompress(frame, out)
+        return
+    unshuffled = bytearray(frame)
+    unshuffled[2] &= ~_BITSHUFFLED
+    blosc.decompress(unshuffled, out)
+    for start in range(0, size, block):
+        planes = out[start : start + block]
+        if planes[len(planes) // 8 :].max():  # counts or signals, not spikes
+            blosc.decompress(frame, out)
+            return
+        planes[:] = np.unpackbits(planes[: len(planes) // 8], bitorder="little")
