@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo test soak lint bench lock
+.PHONY: setup demo test lint bench lock
 
 setup: .venv/.synced
 
@@ -14,10 +14,7 @@ demo: setup
 	$(BIN)/nirflow verify demo/archive --against demo/incoming
 
 test: setup
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
-
-soak: setup
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

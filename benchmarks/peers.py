@@ -106,7 +106,7 @@ def dask_to_zarr(source: str, target: str) -> None:
     import dask.array
 
     with h5py.File(source) as file:
-        for name, dataset in file[OBSERVABLE].items():
+        for name, dataset in list(file[OBSERVABLE].items()):  # the iterator would keep h5py's lock
             dask.array.from_array(dataset).to_zarr(f"{target}/{name}")
 
 

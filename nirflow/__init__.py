@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nirflow.storage.errors import DamageError, DataError, NirflowError, StorageError, TargetError, UsageError
     from nirflow.storage.findings import Finding
     from nirflow.storage.observables import Events, Grid, PaddedEvents
+    from nirflow.tasks.conversion import Progress
     from nirflow.tasks.report import BatchError, Report, Result
 
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "storage.errors": ("DamageError", "DataError", "NirflowError", "StorageError", "TargetError", "UsageError"),
     "storage.findings": ("Finding",),
     "storage.observables": ("Events", "Grid", "PaddedEvents"),
+    "tasks.conversion": ("Progress",),
     "tasks.report": ("BatchError", "Report", "Result"),
 }
 
@@ -36,6 +38,7 @@ __all__ = [
     "Grid",
     "NirflowError",
     "PaddedEvents",
+    "Progress",
     "Report",
     "Result",
     "StorageError",

@@ -10,13 +10,25 @@ from typing import Any
 import click
 
 import nirflow
+from nirflow.storage import secrets
 from nirflow.storage.errors import NirflowError, UsageError
 
 Command = Callable[..., bool]
 """Returns whether all is well."""
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        """Click's own errors quote arguments, which may hold credentials."""
+        for argument in context.args:
+            secrets.split(argument.partition("=")[2] if argument.startswith("--") else argument)
+        try:
+            return super().invoke(context)
+        except click.UsageError as error:
+            raise click.UsageError(secrets.scrub(error.format_message()), error.ctx) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="nirflow")
 def main() -> None:
     """NIR graphs and spike recordings, to Zarr and back.

@@ -48,7 +48,8 @@ class Array(ABC):
     def read(self, region: Region | None = None) -> Values:
         """The values in `region`, or all of them, as a new array."""
         region = whole(self.shape) if region is None else region
-        out = np.empty(extent(region), self.dtype)
+        # Copying leaves the gaps between fields alone, and they must not hold stray memory.
+        out = (np.zeros if self.dtype.names else np.empty)(extent(region), self.dtype)
         if out.size:
             self.read_into(region, out)
         return out
@@ -77,7 +78,8 @@ class Array(ABC):
         """Index with integers, slices and `...`, reading only the box that they span."""
         keys = list(key) if isinstance(key, tuple) else [key]
         at = next((i for i, item in enumerate(keys) if item is ...), len(keys))
-        keys[at : at + 1] = [slice(None)] * (self.ndim - len(keys) + (at < len(keys)))
+        ellipsis = keys[at : at + 1]
+        keys[at : at + 1] = [slice(None)] * (self.ndim - len(keys) + len(ellipsis))
         if len(keys) != self.ndim:
             raise IndexError(f"too many indices for an array of {self.ndim} axes")
         region, within = [], list[slice | int]()
@@ -91,7 +93,7 @@ class Array(ABC):
                 high = low + 1
                 within.append(0)
             region.append(slice(low, high))
-        return self.read(tuple(region))[tuple(within)]
+        return self.read(tuple(region))[tuple(within + ellipsis)]
 
     def __repr__(self) -> str:
         return f"<Array {self.dtype} {self.shape}>"

@@ -1,5 +1,6 @@
 """The exceptions, split by what the caller can do about them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -50,7 +51,7 @@ def naming(where: object) -> Iterator[None]:
     except NirflowError as error:
         error.where = error.where or scrub(str(where))
         raise
-    except FileNotFoundError as error:
-        raise StorageError("no such file or folder", error.filename or where) from error
     except OSError as error:
-        raise StorageError(error.strerror or str(error), error.filename or where) from error
+        cause = "no such file or folder" if isinstance(error, FileNotFoundError) else error.strerror or str(error)
+        path = str(error.filename or where)
+        raise StorageError(cause, path if "://" in path else os.path.normpath(path)) from error

@@ -40,7 +40,7 @@ class Ledger:
         if self.changed:
             volume, folder = self.place.volume, os.path.dirname(self.place.path)
             with suppress(OSError, StorageError):
-                volume.make_folder(folder)
+                volume.make_folder(folder, parents=True)
                 volume.replace(self.place.path, [json.dumps(self.entries).encode()], folder)
                 self.changed = False
 

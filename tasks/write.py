@@ -140,7 +140,7 @@ def _is_current(conversion: Conversion, run: Run, runner: Runner) -> bool:
             recorded = key is not None and existing.provenance.get("key") == key
             if settings.overwrite:  # which is also how a damaged store is repaired
                 return recorded and not audit.check(store, runner) and _adopt(conversion, existing.findings)
-            if damage := audit.check_listing(store):
+            if damage := [found for found in audit.check_listing(store) if found.problem != audit.STRAY]:
                 raise TargetError(f"the store here is damaged ({damage[0]}); --overwrite replaces it", target)
             same = recorded or is_same(conversion.document, existing, run.engine, runner)
             return same and _adopt(conversion, existing.findings)

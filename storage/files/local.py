@@ -82,9 +82,6 @@ class LocalVolume:
             _write_new(path, parts)
         except FileExistsError:
             return False
-        except FileNotFoundError:
-            self.make_folder(os.path.dirname(path))
-            return self.create(path, parts)
         return True
 
     def replace(self, path: str, parts: Sequence[Bytes], scratch: str, seen: Stat | None = None) -> None:
@@ -104,13 +101,13 @@ class LocalVolume:
             self.delete(local)
         return True
 
-    def make_folder(self, path: str) -> None:
-        try:
+    def make_folder(self, path: str, parents: bool = False) -> None:
+        if parents:
+            return os.makedirs(path, exist_ok=True)
+        with suppress(FileExistsError):
             os.mkdir(path)
-        except (FileExistsError, FileNotFoundError):
-            os.makedirs(path, exist_ok=True)
 
-    def delete(self, path: str) -> None:
+    def delete(self, path: str, seen: Stat | None = None) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
 
@@ -118,21 +115,25 @@ class LocalVolume:
         for entry in _entries(path):
             if entry.is_dir(follow_symlinks=False):
                 self.prune(entry.path)
+        self.remove_folder(path)
+
+    def remove_folder(self, path: str) -> None:
         with suppress(OSError):
             os.rmdir(path)
 
     def flush(self, paths: Sequence[str]) -> None:
         folders = set(map(os.path.dirname, paths))
-        if sys.platform == "linux" and len(paths) + len(folders) > _FLUSH_SINGLY:
-            tops = (folder for folder in folders if os.path.dirname(folder) not in folders)
-            for folder in {os.stat(top).st_dev: top for top in tops}.values():
-                _with_descriptor(folder, _syncfs)
-            return
-        for path in paths:
-            _with_descriptor(path, os.fsync)
-        for folder in folders | set(map(os.path.dirname, folders)):
-            with suppress(PermissionError):  # one may write below a folder that one may not list
-                _with_descriptor(folder, os.fsync)
+        at_once = sys.platform == "linux" and len(paths) + len(folders) > _FLUSH_SINGLY
+        tops = [folder for folder in folders if os.path.dirname(folder) not in folders]
+        devices = set()
+        for path in tops if at_once else [*paths, *folders, *set(map(os.path.dirname, tops))]:
+            # Another run may have finished and moved a store; one may write below a folder that one may not read.
+            with suppress(FileNotFoundError, PermissionError):
+                if not at_once:
+                    _with_descriptor(path, os.fsync)
+                elif (device := os.stat(path).st_dev) not in devices:
+                    _with_descriptor(path, _syncfs)
+                    devices.add(device)
 
     def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(map(request, items))

@@ -122,12 +122,12 @@ class RemoteVolume:
 
         return self._put(path, upload, overwrite)
 
-    def copy(self, source: str, path: str) -> None:
+    def copy(self, source: str, path: str, seen: Stat) -> None:
         """Copy within the store, without the bytes passing through here where the service can."""
-        if self.protocol in _ATOMIC:
-            self._request(source, lambda: self.fs.cp_file(source, path))
-        else:
-            self.replace(path, [self.read(source)], scratch="")
+        if self.protocol not in _ATOMIC:
+            return self.replace(path, [self.read(source)], scratch="")
+        with suppress(FileExistsError):  # no longer as seen; the caller checks what has arrived
+            self._request(source, lambda: self.fs.cp_file(source, path, **self._on_s3(CopySourceIfMatch=seen.version)))
 
     def download(self, path: str, local: str) -> None:
         self._call("get_file", path, local)
@@ -139,24 +139,32 @@ class RemoteVolume:
         headers = self.fs.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
 
         def probe() -> bool:
-            with self.fs.open(self._signed(path), block_size=0, headers=headers) as stream:
+            with self.fs.open(self._signed(path), block_size=0, size=1, headers=headers) as stream:
                 return len(stream.read(2)) == 1
 
         return self._request(path, probe)
 
-    def make_folder(self, path: str) -> None:
+    def make_folder(self, path: str, parents: bool = False) -> None:
         if self.protocol not in _ATOMIC:
             self._call("makedirs", path, exist_ok=True)
 
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+    def delete(self, path: str, seen: Stat | None = None) -> None:
+        with suppress(FileNotFoundError, FileExistsError):
+            if seen and (guard := self._on_s3(IfMatch=seen.version)):
+                bucket, key, _ = self.fs.split_path(path)
+                with suppress(_Unsupported):
+                    self._request(path, lambda: self.fs.call_s3("delete_object", Bucket=bucket, Key=key, **guard))
+                    return
             self._call("rm_file", path)
 
     def prune(self, path: str) -> None:
+        for name, info in self.children(path).items() if self.protocol not in _ATOMIC else ():
+            if info.is_folder:
+                self.prune(f"{path}/{name}")
+        self.remove_folder(path)
+
+    def remove_folder(self, path: str) -> None:
         if self.protocol not in _ATOMIC:
-            for name, info in self.children(path).items():
-                if info.is_folder:
-                    self.prune(f"{path}/{name}")
             with suppress(OSError, StorageError):
                 self._call("rmdir", path)
 
@@ -219,6 +227,8 @@ class RemoteVolume:
                 raise FileExistsError(0, "changed by another writer", self.show(path)) from None
             if status == 416:
                 raise _PastTheEnd("the file is shorter than expected", self.show(path)) from None
+            if status == 501:
+                raise _Unsupported("the service does not support this request", self.show(path)) from None
             # fsspec's HTTP driver calls every failure "not found".
             cause = error.__cause__ if self.is_http and error.__cause__ else error
             if status == 404 or isinstance(cause, FileNotFoundError | KeyError):
@@ -228,6 +238,10 @@ class RemoteVolume:
 
 
 class _PastTheEnd(StorageError):
+    pass
+
+
+class _Unsupported(StorageError):
     pass
 
 

@@ -15,6 +15,8 @@ _DISK = LocalVolume(home="")
 _PREFIX = "nirflow-draft-"
 _FORGOTTEN = 3600.0  # seconds without a write after which another machine's draft is cleared away
 
+_in_use: set[str] = set()
+
 
 def write_single(
     target: Location, write: Callable[[str], None], overwrite: bool
@@ -26,16 +28,19 @@ def write_single(
     clear_drafts(target)
     draft = new_draft(target)
     try:
-        write(draft)
+        try:
+            write(draft)
+        except OSError as error:
+            error.filename = error.filename or (draft if target.volume.remote else str(target))
+            raise
         if not target.volume.remote:
             if overwrite and os.path.exists(target.path):
                 os.chmod(draft, os.stat(target.path).st_mode)
             yield [draft]
         published = target.volume.publish(draft, target.path, overwrite)
     finally:
-        with suppress(OSError):
-            _DISK.delete(draft)
-            clear_drafts(target)
+        drop_draft(draft)
+        clear_drafts(target)
     yield [target.path]
     return published
 
@@ -44,18 +49,26 @@ def new_draft(target: Location) -> str:
     """An empty local file: beside a local target, and in the temporary folder for a remote one."""
     folder = _drafts(target)
     path = f"{folder}/{_PREFIX}{owner.me()}.{os.urandom(8).hex()}"
+    _in_use.add(path)
     while True:
-        _DISK.make_folder(folder)
+        _DISK.make_folder(folder, parents=True)
         with suppress(FileNotFoundError):  # a run that is finishing has just removed the folder
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600 if target.volume.remote else 0o666))
             return path
+
+
+def drop_draft(path: str) -> None:
+    _in_use.discard(path)
+    with suppress(OSError):
+        _DISK.delete(path)
 
 
 def clear_drafts(target: Location) -> None:
     """Remove what killed runs left."""
     folder = _drafts(target)
     for path in glob.glob(f"{glob.escape(folder)}/{_PREFIX}*"):
-        alive = owner.is_alive(os.path.basename(path).removeprefix(_PREFIX).partition(".")[0])
+        whose = os.path.basename(path).removeprefix(_PREFIX).partition(".")[0]
+        alive = path in _in_use if whose == owner.me() else owner.is_alive(whose)
         with suppress(OSError):
             if alive is False or (alive is None and time.time() - os.path.getmtime(path) > _FORGOTTEN):
                 os.unlink(path)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
-from nirflow.storage.files.single import new_draft
+from nirflow.storage.files.single import drop_draft, new_draft
 from nirflow.storage.files.volume import Bytes, Stat
 from nirflow.storage.limits import MIB
 
@@ -82,7 +82,7 @@ class Source:
 
 def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:
-        LocalVolume().delete(path)
+        drop_draft(path)
 
 
 class SourceFile(io.RawIOBase):

@@ -56,15 +56,19 @@ class Volume(Protocol):
         """
 
     def replace(self, path: str, parts: Sequence[Bytes], scratch: str, seen: Stat | None = None) -> None:
-        """Write a file in one step. Fails if `scratch` is gone, or if an object is no longer as `seen`."""
+        """Write a file in one step. `FileExistsError` if it is an object that is no longer as `seen`."""
 
     def publish(self, local: str, path: str, overwrite: bool) -> bool:
         """Make a finished local file appear at `path` in one step; False if that exists and must stay."""
 
-    def make_folder(self, path: str) -> None: ...
+    def make_folder(self, path: str, parents: bool = False) -> None:
+        """Make sure of a folder, where there are such."""
 
-    def delete(self, path: str) -> None:
-        """Remove a file if it is there."""
+    def delete(self, path: str, seen: Stat | None = None) -> None:
+        """Remove a file if it is there, unless it is an object that is no longer as `seen`."""
+
+    def remove_folder(self, path: str) -> None:
+        """Remove a folder if it is empty."""
 
     def prune(self, path: str) -> None:
         """Remove the empty folders at and below `path`."""

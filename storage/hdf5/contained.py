@@ -40,7 +40,7 @@ def run(
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     access.set_cache(0, 1, 0, 1.0)  # no chunk is read twice
     if not isinstance(file, str):
-        _borrowed(*file).known = known
+        _borrowed(*file).known, _borrowed(*file).walks_index = known, operation == "chunks"
         access.set_fileobj_driver(h5fd.fileobj_driver, _borrowed(*file))
     try:
         with _capped(GIB + 4 * nbytes):
@@ -89,6 +89,7 @@ class _Borrowed(io.RawIOBase):
     def __init__(self, token: str, size: int) -> None:
         self.size = size
         self.position = 0
+        self.walks_index = False
         self.pages = collections.OrderedDict[int, bytes]()
         self.known: dict[int, bytes] = {}
         """Bytes fetched ahead, by their offset."""
@@ -104,7 +105,8 @@ class _Borrowed(io.RawIOBase):
             data = self._paged(start, stop) if stop - start <= _PAGE else ask_caller([(start, stop)])[0]
         memoryview(buffer)[: len(data)] = data
         self.position += len(data)
-        self._fetch_branches(data)
+        if self.walks_index:
+            self._fetch_branches(data)
         return len(data)
 
     def _paged(self, start: int, stop: int) -> bytes:

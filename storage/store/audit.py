@@ -14,6 +14,8 @@ from nirflow.storage.runner import Runner
 from nirflow.storage.store.places import METADATA, is_passing
 from nirflow.storage.store.reader import Store, StoredArray
 
+STRAY = "is not part of the store"
+
 
 @dataclass(frozen=True)
 class Damage:
@@ -75,7 +77,7 @@ def check_listing(store: Store) -> list[Damage]:
             actual = sizes.pop(column.array.entry.key(number), None)
             if actual != size:
                 found.append(column.damage(number, "is missing" if actual is None else f"has {actual} bytes of {size}"))
-    return found + [Damage(key, "is not part of the store") for key in sorted(sizes) if key != METADATA]
+    return found + [Damage(key, STRAY) for key in sorted(sizes) if key != METADATA]
 
 
 def check(store: Store, runner: Runner) -> list[Damage]:

@@ -1,9 +1,14 @@
 """Who may write a store's folder.
 
-Runs append numbered tickets to the folder's work area, each by create-if-absent, so they are in one order
-that all agree on. The last ticket's epoch holds the folder. A run of the same plan joins that epoch; one
-of another plan starts a new epoch, but only once every run in the last is dead or silent. A seal is the
-ticket that carries the finished root. It decides the content for good: whoever finds one publishes it.
+Runs add tickets to a chain in the folder's work area. Each is created, if absent, under the name of the
+one before, so all runs agree on their order, and deleting the first voids them all. The last ticket's epoch
+holds the folder. A run of the same plan joins that epoch; one of another plan starts a new epoch, but only
+once every run in the last is dead or silent. A seal is the ticket that carries the finished root. It decides
+the content for good: whoever finds one publishes it.
+
+A run may be only frozen when it loses its claim. On a disk it then cannot touch the folder again, because
+all its paths lead through a fence, an empty folder that its successor removes. On an object store, each of
+its requests is conditional.
 """
 
 import json
@@ -18,7 +23,7 @@ from typing import Literal
 from nirflow.storage.errors import NirflowError, TargetError
 from nirflow.storage.files import owner
 from nirflow.storage.files.location import Location
-from nirflow.storage.store.places import WORK
+from nirflow.storage.store.places import FIRST_TICKET, WORK
 
 LEASE = 120.0
 """Seconds of silence after which a run that may still be alive loses its claim."""
@@ -32,28 +37,26 @@ class Superseded(Exception):
 
 @dataclass(frozen=True)
 class Ticket:
-    number: int
+    id: str
     action: Action = "write"
     fingerprint: str = ""
     epoch: str = ""
     owner: str = ""
-    token: str = ""
     expires: float = 0.0
     root: bytes = b""
 
     def encoded(self) -> bytes:
-        header = {name: value for name, value in vars(self).items() if name not in ("number", "root")}
-        return json.dumps(header | {"size": len(self.root)}).encode() + b"\n" + self.root
+        return json.dumps(vars(self) | {"root": len(self.root)}).encode() + b"\n" + self.root
 
     @classmethod
-    def decode(cls, number: int, data: bytes) -> "Ticket":
+    def decode(cls, data: bytes, name: str) -> "Ticket":
         """A ticket that a power cut left unfinished belongs to nobody."""
         line, _, root = data.partition(b"\n")
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             header = json.loads(line)
-            if header.pop("size") == len(root):
-                return cls(number, root=root, **header)
-        return cls(number)
+            if header["root"] == len(root) and header["id"].isalnum() and header["epoch"].isalnum():
+                return cls(**header | {"root": root})
+        return cls(f"{name.partition('.')[2]}x")
 
 
 @dataclass(frozen=True)
@@ -66,26 +69,23 @@ class Log:
     def work(self) -> Location:
         return self.folder / WORK
 
-    def place(self, number: int) -> Location:
-        return self.work / f"claim.{number}"
-
-    def numbers(self) -> list[int]:
-        names = (name.partition(".") for name in self.folder.volume.children(self.work.path))
-        return sorted(int(number) for kind, _, number in names if kind == "claim" and number.isdigit())
-
-    def ticket(self, number: int) -> Ticket:
-        return Ticket.decode(number, self.place(number).read_if_there() or b"")
+    def after(self, ticket: Ticket | None) -> Location:
+        return self.work / (f"claim.{ticket.id}" if ticket else FIRST_TICKET)
 
     def tickets(self) -> list[Ticket]:
-        return self.folder.volume.each(self.ticket, self.numbers())
+        chain: list[Ticket] = []
+        while (data := (place := self.after(chain[-1] if chain else None)).read_if_there()) is not None:
+            if (ticket := Ticket.decode(data, place.name)) in chain:
+                break
+            chain.append(ticket)
+        return chain
 
-    def seal(self) -> Ticket | None:
-        return next((ticket for ticket in self.tickets() if ticket.action == "seal"), None)
-
-    def append(self, ticket: Ticket) -> bool:
-        place, data = self.place(ticket.number), ticket.encoded()
+    def append(self, ticket: Ticket, previous: Ticket | None) -> bool:
+        place, data = self.after(previous), ticket.encoded()
         try:
-            self.folder.volume.make_folder(self.work.path)
+            if previous is None:
+                self.folder.volume.make_folder(self.folder.path, parents=True)
+                self.folder.volume.make_folder(self.work.path)
             if self.folder.volume.create(place.path, [data], scratch=self.work.path):
                 return True
         except FileNotFoundError:  # another run has just cleared the work area
@@ -95,110 +95,138 @@ class Log:
 
     def is_live(self, ticket: Ticket) -> bool:
         if ticket.owner == owner.me():
-            return ticket.token in _held
+            return ticket.id in _held
         if not ticket.owner or owner.is_alive(ticket.owner) is False:
             return False
         with suppress(ValueError):
-            return time.time() < float((self.work / f"beat.{ticket.token}").read_if_there() or ticket.expires)
+            return time.time() < float((self.work / f"beat.{ticket.id}").read_if_there() or ticket.expires)
         return False
+
+
+def seal_in(tickets: list[Ticket]) -> Ticket | None:
+    return next((ticket for ticket in tickets if ticket.action == "seal"), None)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A ticket that this run holds. It pickles, so that workers can check it."""
+    """A ticket that this run acts under. It pickles, so that workers can too."""
 
     log: Log
     ticket: Ticket
+    is_first: bool = False
 
     @property
-    def is_first(self) -> bool:
-        return self.ticket.number == 0
+    def folder(self) -> Location:
+        """The folder, by way of the fence."""
+        folder = self.log.folder
+        return folder if folder.volume.remote else self._fence(self.ticket) / "../.."
 
-    def check(self) -> Ticket:
-        """The last ticket, if this claim still holds."""
-        numbers = self.log.numbers()
-        last = self.log.ticket(numbers[-1]) if numbers else None
-        if last is None or (last.epoch, last.action) != (self.ticket.epoch, self.ticket.action):
+    def check(self) -> list[Ticket]:
+        """The chain, if this claim still holds."""
+        tickets = self.log.tickets()
+        if self.ticket not in tickets or (tickets[-1].epoch, tickets[-1].action) != (
+            self.ticket.epoch,
+            self.ticket.action,
+        ):
             raise Superseded
-        return last
+        return tickets
 
-    def seal(self, root: bytes) -> Ticket:
-        while True:
-            seal = replace(self.ticket, number=self.check().number + 1, action="seal", root=root)
-            if self.log.append(seal):
-                return seal
+    @contextmanager
+    def entered(self) -> Iterator["Claim"]:
+        """Put up this epoch's fence and take down the earlier ones."""
+        volume = self.log.folder.volume
+        try:
+            if not volume.remote:
+                volume.make_folder(self._fence(self.ticket).path)
+            for earlier in self.check():
+                if earlier.epoch != self.ticket.epoch:
+                    volume.remove_folder(self._fence(earlier).path)
+            yield self
+        except FileNotFoundError:
+            if not volume.remote and not self.folder.stat():
+                raise Superseded from None
+            self.check()
+            raise
+
+    def sealed(self, root: bytes) -> "Claim":
+        seal = replace(self.ticket, id=_new_id(), action="seal", root=root)
+        while not self.log.append(seal, self.check()[-1]):
+            continue
+        return Claim(self.log, seal)
 
     def renew(self, seconds: float) -> None:
-        beat, work = f"beat.{self.ticket.token}", self.log.work
-        work.volume.replace((work / beat).path, [repr(time.time() + seconds).encode()], work.path)
+        with suppress(OSError, NirflowError, Superseded):
+            if self.ticket in self.log.tickets():
+                beat = self.log.work / f"beat.{self.ticket.id}"
+                beat.volume.replace(beat.path, [repr(time.time() + seconds).encode()], self.log.work.path)
+
+    def _fence(self, ticket: Ticket) -> Location:
+        return self.log.work / f"fence.{ticket.epoch}"
 
 
 @contextmanager
 def claiming(folder: Location, fingerprint: str | None) -> Iterator[Claim]:
     """The right to write objects, shared with other runs of the same plan; with no plan, to delete them."""
     log = Log(folder)
-    action: Action = "write" if fingerprint else "clear"
-    while True:
-        tickets = log.tickets()
-        if any(ticket.action == "seal" for ticket in tickets):
-            raise Superseded
-        last = tickets[-1] if tickets else Ticket(-1)
-        joining = (last.fingerprint, last.action) == (fingerprint, "write")
-        if not joining and any(log.is_live(ticket) for ticket in tickets if ticket.epoch == last.epoch):
-            if last.action != "write":  # that is soon over
-                time.sleep(0.1)
-                continue
-            remedy = f"if it was killed on another machine, its claim ends within {LEASE:.0f} s"
-            raise TargetError(f"another run is writing something else here; {remedy}", folder)
-        with _holding(log, last.number + 1, action, fingerprint or "", last.epoch if joining else None) as claim:
+    while not seal_in(tickets := log.tickets()):
+        last = tickets[-1] if tickets else None
+        joined = last if last and (last.fingerprint, last.action) == (fingerprint, "write") else None
+        if last and not joined and any(log.is_live(ticket) for ticket in tickets if ticket.epoch == last.epoch):
+            if last.action == "write":
+                remedy = f"if it was killed on another machine, its claim ends within {LEASE:.0f} s"
+                raise TargetError(f"another run is writing something else here; {remedy}", folder)
+            time.sleep(0.1)
+            continue
+        ticket = Ticket(
+            _new_id(), "write" if fingerprint else "clear", fingerprint or "", joined.epoch if joined else _new_id()
+        )
+        with _holding(log, ticket, last) as claim:
             if claim:
                 yield claim
                 return
+    raise Superseded
 
 
 @contextmanager
-def swapping(folder: Location) -> Iterator[Claim | None]:
-    """The sole right to move a sealed folder into place, after any run that has it. None if that did it."""
+def swapping(folder: Location) -> Iterator[tuple[Claim, Ticket]]:
+    """The sole right to move a sealed folder into place, after any run that has it, and the seal."""
     log = Log(folder)
-    while (tickets := log.tickets()) and any(ticket.action == "seal" for ticket in tickets):
+    while seal := seal_in(tickets := log.tickets()):
         if tickets[-1].action == "swap" and log.is_live(tickets[-1]):
             time.sleep(0.1)
             continue
-        with _holding(log, tickets[-1].number + 1, "swap", "", None) as claim:
+        with _holding(log, Ticket(_new_id(), "swap", epoch=_new_id()), tickets[-1]) as claim:
             if claim:
-                yield claim
+                yield claim, seal
                 return
-    yield None
+    raise Superseded
 
 
 @contextmanager
-def _holding(log: Log, number: int, action: Action, fingerprint: str, epoch: str | None) -> Iterator[Claim | None]:
-    token = os.urandom(8).hex()
-    claim = Claim(log, Ticket(number, action, fingerprint, epoch or token, owner.me(), token, time.time() + LEASE))
+def _holding(log: Log, ticket: Ticket, previous: Ticket | None) -> Iterator[Claim | None]:
+    claim = Claim(log, replace(ticket, owner=owner.me(), expires=time.time() + LEASE), is_first=previous is None)
     _keep_alive(claim)
     try:
-        yield claim if log.append(claim.ticket) else None
+        if not log.append(claim.ticket, previous):
+            yield None
+            return
+        with claim.entered():
+            yield claim
     except Superseded:
         raise
     except BaseException:
-        del _held[token]
-        _release(claim)
+        # Spare runs on other machines the wait. The store may be what failed, so do not wait for it.
+        del _held[ticket.id]
+        release = threading.Thread(target=claim.renew, args=(-LEASE,), daemon=True)
+        release.start()
+        release.join(1.0)
         raise
     finally:
-        _held.pop(token, None)
+        _held.pop(ticket.id, None)
 
 
-def _release(claim: Claim) -> None:
-    """Spare runs on other machines the wait. The store may be what failed, so this does not wait for it."""
-
-    def release() -> None:
-        with suppress(OSError, NirflowError, Superseded):
-            claim.check()
-            claim.renew(-LEASE)
-
-    thread = threading.Thread(target=release, daemon=True)
-    thread.start()
-    thread.join(1.0)
+def _new_id() -> str:
+    return os.urandom(8).hex()
 
 
 _held: dict[str, Claim] = {}
@@ -207,17 +235,14 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 def _keep_alive(claim: Claim) -> None:
-    _held[claim.ticket.token] = claim
+    _held[claim.ticket.id] = claim
     if os.getpid() not in _beating:
         _beating.add(os.getpid())
         threading.Thread(target=_beat, name="nirflow-lease", daemon=True).start()
 
 
 def _beat() -> None:
-    while True:
-        time.sleep(LEASE / 8)
+    while not threading.Event().wait(LEASE / 8):
         for claim in list(_held.values()):
             if claim.ticket.expires - time.time() < LEASE * 3 / 4:
-                with suppress(OSError, NirflowError, Superseded):
-                    claim.check()
-                    claim.renew(LEASE)
+                claim.renew(LEASE)

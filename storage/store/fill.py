@@ -2,18 +2,19 @@
 
 import functools
 import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 
+from nirflow.storage.errors import StorageError
 from nirflow.storage.files.location import Location
-from nirflow.storage.files.volume import Bytes
+from nirflow.storage.files.volume import Bytes, Stat
 from nirflow.storage.findings import Finding
 from nirflow.storage.limits import MIB
 from nirflow.storage.store import audit
 from nirflow.storage.store.claim import Claim
 from nirflow.storage.store.draft import Layout, Receipt, encode
-from nirflow.storage.store.folder import FolderObjects
+from nirflow.storage.store.folder import FolderObjects, delete
 from nirflow.storage.store.places import WORK, is_object
 from nirflow.storage.store.reader import StoredArray
 from nirflow.storage.writing import Block, Writing, bundled
@@ -24,7 +25,7 @@ _WORTH_A_RECEIPT = MIB // 4
 def fill(layout: Layout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
     earlier = {} if claim.is_first else _earlier(layout, claim, writing)
     receipts = list(earlier.values())
-    folder = claim.log.folder
+    folder = claim.folder
     for path in [*sorted(layout.groups), *(entry.path for entry in layout.entries)]:
         folder.volume.make_folder(f"{folder.path}/{path}")
 
@@ -44,70 +45,58 @@ def fill(layout: Layout, claim: Claim, writing: Writing, cost: int) -> list[Rece
     return receipts
 
 
-def put(folder: Location, key: str, parts: Sequence[Bytes], check: Callable[[], object]) -> None:
-    """Make `key` hold these bytes. Anything else there is replaced only if `check` passes.
-
-    A run that froze and lost its claim cannot do that late: its successor removes the scratch folder on a
-    disk, and changes the object's version on S3.
-    """
+def put(folder: Location, key: str, parts: Sequence[Bytes], claim: Claim) -> None:
+    """Make `key` hold these bytes. Anything else there is replaced only while the claim holds."""
     volume, place = folder.volume, folder / key
     while not volume.create(place.path, parts):
-        if (seen := place.stat()) is None:
-            continue
-        if seen.size == sum(map(len, parts)) and _holds(place, parts):
-            return
-        scratch = folder / f"{WORK}/scratch.{os.urandom(8).hex()}"
-        check()
-        volume.make_folder(scratch.path)
-        try:
-            check()
-            volume.replace(place.path, parts, scratch.path, seen)
-            return
-        except (FileExistsError, FileNotFoundError):
-            check()
-        finally:
-            volume.prune(scratch.path)
+        seen = place.stat()
+        if seen and seen.size == sum(map(len, parts)) and _holds(place, parts):
+            return None
+        claim.check()
+        with suppress(FileExistsError):
+            if seen:
+                return volume.replace(place.path, parts, (folder / WORK).path, seen)
 
 
-def sweep(layout: Layout, claim: Claim) -> dict[str, int]:
-    """Remove what other plans left in the folder, and give the size of what remains, by key."""
-    folder = claim.log.folder
+def sweep(layout: Layout, claim: Claim) -> dict[str, Stat]:
+    """Remove what other plans left in the folder, and give what remains, by key."""
+    folder = claim.folder
     planned = {entry.key(number) for entry in layout.entries for number in range(len(entry.tiling))}
-    sizes = FolderObjects(folder).sizes()
-    ours = (_receipts(claim), f"{WORK}/claim.", f"{WORK}/beat.", f"{WORK}/draft-")
-    foreign = [
-        key
-        for key in sizes
-        if (not key.startswith(ours) if key.startswith(f"{WORK}/") else is_object(key) and key not in planned)
-    ]
-    claim.check()
-    folder.volume.each(lambda key: folder.volume.delete((folder / key).path), foreign)
-    needed = {key.rsplit("/", depth)[0] for key in planned for depth in range(1, key.count("/") + 1)}
-    unused = {key.rsplit("/", depth)[0] for key in foreign for depth in range(1, key.count("/") + 1)}
-    scratches = [f"{WORK}/{name}" for name in folder.volume.children(claim.log.work.path) if "scratch." in name]
-    for path in sorted(unused - needed - {WORK}) + scratches:
+    found = folder.volume.files(folder.path)
+    foreign = {key: stat for key, stat in found.items() if is_object(key) and key not in planned}
+    delete(folder, foreign, claim)
+    needed = {*layout.groups, *(entry.path for entry in layout.entries)}
+    for path in {key.rsplit("/", depth)[0] for key in foreign for depth in range(1, key.count("/") + 1)} - needed:
         folder.volume.prune((folder / path).path)
-    return sizes
+    return found
+
+
+def check_present(objects: dict[str, int], found: dict[str, Stat], claim: Claim) -> None:
+    for key, size in objects.items():
+        if key not in found or found[key].size != size:
+            claim.check()
+            raise StorageError(f"something else changed {key} while the store was being written", claim.log.folder)
 
 
 def _write(claim: Claim, blocks: list[tuple[Block, str]]) -> list[tuple[Receipt, int]]:
-    folder = claim.log.folder
+    folder = claim.folder
     encoded = [(*encode(block), key, block.nbytes) for block, key in blocks]
 
     def store(item: tuple[list[Bytes], Receipt, str, int]) -> tuple[Receipt, int]:
         parts, receipt, key, nbytes = item
-        put(folder, key, parts, claim.check)
+        put(folder, key, parts, claim)
         if nbytes >= _WORTH_A_RECEIPT:
             place = folder / f"{_receipts(claim)}{receipt.position}.{receipt.number}"
             folder.volume.create(place.path, [json.dumps(asdict(receipt)).encode()])
         return receipt, nbytes
 
-    claim.check()
+    if folder.volume.remote:  # on a disk, the fence does this
+        claim.check()
     return folder.volume.each(store, encoded)
 
 
 def _receipts(claim: Claim) -> str:
-    return f"{WORK}/receipts.{claim.ticket.epoch}/"
+    return f"{WORK}/receipt.{claim.ticket.epoch}."
 
 
 def _holds(place: Location, parts: Sequence[Bytes]) -> bool:
@@ -119,8 +108,8 @@ def _holds(place: Location, parts: Sequence[Bytes]) -> bool:
 
 def _earlier(layout: Layout, claim: Claim, writing: Writing) -> dict[tuple[int, int], Receipt]:
     """The receipts of this epoch whose objects are still as they were written."""
-    folder = claim.log.folder
-    sizes = sweep(layout, claim)
+    folder = claim.folder
+    sizes = {key: stat.size for key, stat in sweep(layout, claim).items()}
 
     def load(key: str) -> Receipt | None:
         try:

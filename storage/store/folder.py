@@ -1,14 +1,15 @@
 """A store that is a folder: reading its objects, and taking it apart safely."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nirflow.storage import limits
 from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.files.location import Location
-from nirflow.storage.files.volume import Bytes, Range
-from nirflow.storage.store.places import METADATA, WORK, is_metadata, is_object, is_passing, where_else
+from nirflow.storage.files.volume import Bytes, Range, Stat
+from nirflow.storage.store.claim import Claim
+from nirflow.storage.store.places import FIRST_TICKET, METADATA, WORK, is_metadata, is_object, is_passing, where_else
 from nirflow.storage.store.reader import Store
 from nirflow.storage.store.record import Record
 
@@ -63,24 +64,43 @@ def check_is_store(folder: Location) -> None:
             raise TargetError(f"this folder holds {key}, which is no part of a Zarr store, so it is left alone", folder)
 
 
-def dismantle(folder: Location) -> None:
+def dismantle(folder: Location, claim: Claim | None = None) -> None:
     """Delete a store so that no reader finds metadata without its chunks, and its claims last."""
-    keys = FolderObjects(folder).sizes()
-    work = [key for key in keys if key.startswith(f"{WORK}/")]
-    metadata = [key for key in keys if is_metadata(key) and key != METADATA]
-    for step in ([METADATA] if METADATA in keys else [], metadata, sorted(keys.keys() - {METADATA, *metadata, *work})):
-        _delete(folder, step)
-    for name in folder.volume.children(folder.path).keys() - {WORK}:
-        folder.volume.prune((folder / name).path)
-    _delete(folder, work)
-    folder.volume.prune(folder.path)
+    inside = claim.folder if claim and claim.log.folder == folder else folder
+    found = folder.volume.files(inside.path)
+    content = [key for key in found if not key.startswith(f"{WORK}/")]
+    for is_next in (METADATA.__eq__, is_metadata, bool):
+        delete(inside, {key: found.pop(key) for key in content if key in found and is_next(key)}, claim)
+    for name in folder.volume.children(inside.path).keys() - {WORK}:
+        folder.volume.prune((inside / name).path)
+    clear_work(folder, claim)
+    folder.volume.remove_folder(folder.path)
 
 
-def clear_work(folder: Location) -> None:
+def clear_work(folder: Location, claim: Claim | None = None) -> None:
     work = folder / WORK
-    _delete(work, list(folder.volume.files(work.path)))
-    folder.volume.prune(work.path)
+    found, names = work.volume.files(work.path), work.volume.children(work.path)
+    if FIRST_TICKET in found:  # with that gone, the other tickets are void, and the folder is free
+        inside = claim.folder if claim and claim.log.folder == folder else folder
+        delete(inside / WORK, {FIRST_TICKET: found.pop(FIRST_TICKET)}, claim)
+    delete(work, found, None)
+    for name, stat in names.items():
+        if stat.is_folder:
+            work.volume.remove_folder((work / name).path)
+    work.volume.remove_folder(work.path)
 
 
-def _delete(folder: Location, keys: list[str]) -> None:
-    folder.volume.each(lambda key: folder.volume.delete((folder / key).path), keys)
+def delete(folder: Location, found: dict[str, Stat], claim: Claim | None) -> None:
+    """Delete files, each only if it is still as it was found."""
+
+    def one(key: str) -> None:
+        folder.volume.delete((folder / key).path, found[key])
+
+    in_rounds(one, list(found), claim) if claim else folder.volume.each(one, found)
+
+
+def in_rounds(request: Callable[[str], object], keys: list[str], claim: Claim) -> None:
+    """Make a request for each key, and stop soon after the claim is lost."""
+    for start in range(0, len(keys), 128):
+        claim.check()
+        claim.log.folder.volume.each(request, keys[start : start + 128])

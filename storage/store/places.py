@@ -11,6 +11,7 @@ from nirflow.storage.files.location import Location
 METADATA = "zarr.json"
 WORK = ".nirflow"
 """Holds claims and receipts while the store is being written."""
+FIRST_TICKET = "claim.first"
 NEW, OLD = ".nirflow-new", ".nirflow-old"
 """Added to a store's name for its replacement, and for itself while that moves in."""
 

@@ -113,7 +113,7 @@ class StoredArray(Array):
                     shard.decode(data, compressed, out.reshape(-1).view(np.uint8))
                 else:
                     shard.decode(data, compressed, held)
-                    out[...] = dtypes.from_held(held, self.dtype).reshape(self.block)[in_chunk]
+                    out[...] = part(dtypes.from_held(held, self.dtype).reshape(self.block), in_chunk)
             except (RuntimeError, ValueError):
                 raise self._damage(self._place(index)[0], "fails its checksum") from None
 

@@ -1,0 +1,96 @@
+"""moto's S3 server on loopback, with a delay, counters and scripted failures in front of it."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import contextmanager
+
+KEYS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing", "AWS_DEFAULT_REGION": "us-east-1"}
+NO_METADATA_SERVICE = {"AWS_EC2_METADATA_DISABLED": "true"}
+
+
+class Server:
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
+        self.environment = KEYS | NO_METADATA_SERVICE | {"AWS_ENDPOINT_URL": endpoint}
+
+    def control(self, **settings):
+        """Set `delay`, or `fail` as [method, part of a path, status or "drop", times]. Gives and resets counts."""
+        request = urllib.request.Request(f"{self.endpoint}/_control", json.dumps(settings).encode())
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+
+@contextmanager
+def running():
+    with subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            yield Server(f"http://127.0.0.1:{int(process.stdout.readline())}")
+        finally:
+            process.kill()
+
+
+class Front:
+    def __init__(self, app):
+        self.app, self.settings, self.lock = app, {}, threading.Lock()
+        self.counts = self.no_counts()
+
+    @staticmethod
+    def no_counts():
+        return {"requests": 0, "sent": 0, "received": 0, "failed": 0, "most_at_once": 0, "now": 0}
+
+    def __call__(self, environ, start_response):
+        from werkzeug.wrappers import Request, Response
+
+        request = Request(environ)
+        if request.path == "/_control":
+            counts, self.counts, self.settings = self.counts, self.no_counts(), json.loads(request.get_data())
+            return Response(json.dumps(counts))(environ, start_response)
+        counts = self.counts
+        counts["requests"] += 1
+        counts["now"] += 1
+        counts["most_at_once"] = max(counts["most_at_once"], counts["now"])
+        try:
+            time.sleep(self.settings.get("delay", 0))
+            response = self.respond(request, counts)
+        finally:
+            counts["now"] -= 1
+        counts["received"] += request.content_length or 0
+        counts["sent"] += len(response.get_data()) if request.method == "GET" else 0
+        return response(environ, start_response)
+
+    def respond(self, request, counts):
+        import io
+
+        from werkzeug.wrappers import Response
+
+        body = request.get_data()
+        request.environ["wsgi.input"] = io.BytesIO(body)
+        method, part, status, times = self.settings.get("fail") or (None, "", 0, 0)
+        failing = request.method == method and part in request.path and counts["failed"] < times
+        counts["failed"] += failing
+        if failing and status != "drop":
+            code = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}[status]
+            return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
+        with self.lock:  # as in S3, a condition and its write are one step
+            response = Response.from_app(self.app, request.environ, buffered=True)
+        if failing:  # the request took effect, but its answer is lost
+            request.environ["werkzeug.socket"].shutdown(2)
+        return response
+
+
+if __name__ == "__main__":
+    from moto.moto_server.werkzeug_app import create_backend_app
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+    os.environ["MOTO_S3_DEFAULT_KEY_BUFFER_SIZE"] = str(2**30)
+    server = make_server("127.0.0.1", 0, Front(create_backend_app("s3")), threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.port, flush=True)
+    sys.stdin.read()

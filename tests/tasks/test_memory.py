@@ -1,0 +1,72 @@
+"""Peak memory, measured from outside over the command and its helpers."""
+
+import re
+import zlib
+
+import h5py
+import nir
+import numpy as np
+import pytest
+
+import nirflow
+import simulate
+from benchmarks.race import peak_memory
+from support import DATA, NIRFLOW, cli, one_observable, save_grid
+
+LIMIT = 144 * 2**20
+
+
+def repeated(path, shape, chunks, values):
+    """A large recording, made quickly by storing one compressed chunk over and over."""
+    save_grid(path, None, shape=shape, dtype=values.dtype, chunks=chunks, compression="gzip")
+    packed = zlib.compress(values.tobytes(), 1)
+    with h5py.File(path, "r+") as file:
+        dataset = file[DATA]
+        for region in dataset.iter_chunks():
+            dataset.id.write_direct_chunk([axis.start for axis in region], packed)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks"),
+    [((1536, 1000, 256), (48, 32, 16)), ((1, 1_500_000, 256), (1, 11719, 4))],
+    ids=["many samples", "one long sample"],
+)
+def test_ten_times_the_limit_converts_within_it_and_back(shape, chunks, tmp_path):
+    source = repeated(tmp_path / "in.h5", shape, chunks, simulate.layer(*chunks)[0].round(1))
+    assert nirflow.open(source).nbytes > 10 * LIMIT
+    store, back = tmp_path / "t.zarr", tmp_path / "back.h5"
+    for call in (
+        ["convert", source, store, "--verify"],
+        ["convert", store, back, "--compression", "gzip:1"],
+        ["diff", source, back],
+    ):
+        assert peak_memory(NIRFLOW, *call, "--memory", LIMIT, "--workers", 8) < LIMIT
+    for path in (source, back, *store.glob("lif/x/c*")):
+        path.unlink()
+
+
+def test_one_long_sample_of_events_converts_within_the_limit(tmp_path):
+    count = 20_000_000
+    events = nir.EventData(np.arange(count)[None] % 251, np.arange(count)[None] // 50 * 1e-3, 251, 400.0)
+    nirflow.write(one_observable(events), tmp_path / "in.h5", compression="gzip:1")
+    for source, target in (("in.h5", "t.zarr"), ("t.zarr", "back.h5")):
+        assert (
+            peak_memory(NIRFLOW, "convert", tmp_path / source, tmp_path / target, "--verify", "--memory", LIMIT) < LIMIT
+        )
+
+
+def test_a_chunk_that_cannot_fit_is_refused_with_the_memory_that_it_needs(tmp_path):
+    shape = (1, 60_000, 256)
+    source = repeated(tmp_path / "in.h5", shape, shape, np.random.default_rng(0).random(shape, "f4"))
+    result = cli("convert", source, tmp_path / "t.zarr", "--memory", LIMIT)
+    assert result.exit_code == 1 and not (tmp_path / "t.zarr").exists()
+    needed = int(re.search(r"lif/x cannot be split.*needs --memory (\d+)MiB", result.output)[1])
+    assert peak_memory(NIRFLOW, "convert", source, tmp_path / "t.zarr", "--memory", f"{needed}MiB") < needed * 2**20
+
+
+def test_the_limit_holds_on_s3(s3, tmp_path):
+    chunks = (48, 32, 16)
+    source = repeated(tmp_path / "in.h5", (384, 1000, 256), chunks, simulate.layer(*chunks)[0])
+    for call in ([source, f"{s3}/in.h5"], [f"{s3}/in.h5", f"{s3}/t.zarr", "--verify"]):
+        assert peak_memory(NIRFLOW, "convert", *call, "--memory", "320MiB") < 320 * 2**20
