@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench lock
+.PHONY: setup demo test soak lint bench lock
 
 setup: .venv/.synced
 
@@ -15,6 +15,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n 2 $(ARGS)
+
+soak: setup
+	NIRFLOW_SOAK=1 $(BIN)/pytest -n 2 --timeout 1800 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,13 +7,20 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import conversions
+from benchmarks import conversions, object_store
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
 
 ROWS = {
     row.__name__: row
-    for row in (conversions.voltages, conversions.spikes, conversions.events, conversions.export, conversions.graphs)
+    for row in (
+        conversions.voltages,
+        conversions.spikes,
+        conversions.events,
+        conversions.export,
+        conversions.graphs,
+        object_store.s3,
+    )
 }
 
 

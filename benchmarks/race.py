@@ -27,7 +27,7 @@ class Contestant:
         return statistics.median(self.times)
 
 
-def race(contestants: list[Contestant], target: Path, repeats: int) -> None:
+def race(contestants: list[Contestant], target: Path, repeats: int, tidy: Callable[[], object] = lambda: None) -> None:
     """Outputs are deleted only at the end: a file system that is still freeing them would slow the next run."""
     scratch = target.parent / "outputs"
     shutil.rmtree(scratch, ignore_errors=True)
@@ -41,6 +41,7 @@ def race(contestants: list[Contestant], target: Path, repeats: int) -> None:
             contestant.times += [time.perf_counter() - started] if turn else []
             contestant.size = size_of(output.parent)
             _uncache(output.parent)
+            tidy()
     shutil.rmtree(scratch)
 
 

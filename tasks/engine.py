@@ -12,6 +12,7 @@ from nirflow.storage import helpers
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import Inline, R, T
+from nirflow.tasks.heap import Heap
 from nirflow.tasks.units import parse_size, show_size
 
 MEMORY = "1GiB"
@@ -68,7 +69,11 @@ class Engine:
         items = iter(items)
         window = list(itertools.islice(items, _WINDOW))
         slots = self._slots(cost)
-        if len(window) < 2 or slots < 2:
+        if len(window) < 2:
+            Inline().each(work, window, take, cost)
+            return
+        take = functools.partial(_tidily, take, Heap(slack=self.room(self.memory) // 4))
+        if slots < 2:
             Inline().each(work, itertools.chain(window, items), take, cost)
             return
         import dask.threaded
@@ -111,6 +116,11 @@ def _graph(work: Callable[[T], R], items: list[T], take: Callable[[R], object], 
         graph["work", i] = (functools.partial(_work, work, item), *freed)
         graph["take", i] = (functools.partial(_take, take), ("work", i), *([("take", i - 1)] if i else []))
     return graph
+
+
+def _tidily(take: Callable[[R], object], heap: Heap, result: R) -> None:
+    take(result)
+    heap.check()
 
 
 def _work(work: Callable[[T], R], item: T, *_: None) -> list[R]:

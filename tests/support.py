@@ -1,5 +1,6 @@
 """Judges that do not go through nirflow, and ways to run it."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ from zarr.buffer.cpu import Buffer
 from nirflow.cli import main
 
 NIRFLOW = str(Path(sys.executable).with_name("nirflow"))
+SOAK = bool(os.environ.get("NIRFLOW_SOAK"))
+"""Set by `make soak`, which runs the slowest tests at their full size."""
 ROOT = Path(__file__).parent.parent
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import nirflow
 import simulate
-from support import NIRFLOW, bits, command, files, filesystem, remove
+from support import NIRFLOW, SOAK, bits, command, files, filesystem, remove
 
 # Loads the libraries first, so that kills fall within the work. It reports each finished block.
 CONVERTER = """
@@ -39,7 +39,7 @@ def voltages(url):
     return bits(nirflow.open(url)["lif1"]["v"].data)
 
 
-def test_fifty_kills_at_random_moments_end_in_exact_results(place, large_file, recording_file):
+def test_kills_at_random_moments_end_in_exact_results(place, large_file, recording_file):
     modes = [
         ("t.zarr", False),
         ("t.zarr", True),
@@ -55,7 +55,7 @@ def test_fifty_kills_at_random_moments_end_in_exact_results(place, large_file, r
         seconds[name, overwrite] = nirflow.convert(large_file, f"{place}/{name}", overwrite=overwrite).seconds
         expected[name] = files(place)
     new, old, chance, kills = voltages(large_file), voltages(recording_file), random.Random(0), 0
-    while kills < 50:
+    while kills < (50 if SOAK else 6):
         name, overwrite = modes[kills % len(modes)]
         remove(place)
         target = f"{place}/{name}"
