@@ -114,7 +114,8 @@ def s3fs_zarr(source: str, target: str) -> None:
     """h5py over s3fs with a block cache, which makes the fewest requests, into sharded zarr-python."""
     import fsspec
 
-    with fsspec.open(source, cache_type="blockcache", block_size=4 * 2**20) as stream, h5py.File(stream) as file:
+    stream = fsspec.filesystem("s3").open(source, cache_type="blockcache", block_size=4 * 2**20)
+    with stream, h5py.File(stream) as file:
         for name, dataset in file[OBSERVABLE].items():
             array = _create(target, name, dataset, "tuned")
             for start in range(0, len(dataset), array.shards[0]):
