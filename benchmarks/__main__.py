@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import conversions, object_store
+from benchmarks import conversions, object_store, reading
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
 
@@ -20,6 +20,9 @@ ROWS = {
         conversions.export,
         conversions.graphs,
         object_store.s3,
+        reading.batches,
+        reading.to_events,
+        reading.window,
     )
 }
 

@@ -10,8 +10,11 @@ import yaml
 
 from nirflow.storage.errors import UsageError, naming
 from nirflow.storage.files.location import Location, locate
+from nirflow.storage.formats import base
+from nirflow.tasks.checks.graph import outline_of
 from nirflow.tasks.engine import MEMORY, Engine
 from nirflow.tasks.settings import Settings
+from nirflow.tasks.stages.base import parse
 
 _PREFECT = 144 * 2**20  # what Prefect's client adds to this process
 
@@ -29,7 +32,8 @@ class Job(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str
     source: str | list[str] = pydantic.Field(repr=False, min_length=1)
     target: str = pydantic.Field(repr=False)
     to: str | None = None
-    stages: list[str] = pydantic.Field(default=[], max_length=0)
+    stages: list[str] = []
+    graph: str | None = pydantic.Field(default=None, repr=False)
     compression: str | None = None
     strict: bool = False
     overwrite: bool = False
@@ -49,7 +53,11 @@ class JobFile:
             given = [job.source] if isinstance(job.source, str) else job.source
             self.sources: list[Location] = [locate(source, folder) for source in given]
             self.target = locate(job.target, folder)
-            self.settings = Settings(job.to, (), job.compression, job.strict, job.overwrite, job.verify)
+            stages = tuple(map(parse, job.stages))
+            graph = outline_of(base.read(*base.find(locate(job.graph, folder)))) if job.graph else None
+            self.settings = Settings(
+                job.to, stages, job.compression, job.strict, job.overwrite, job.verify, graph=graph
+            )
             remote = any(place.volume.remote for place in (self.target, *self.sources))
             self.engine = Engine(job.memory, job.workers, remote, _PREFECT)
 

@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nirflow.api import convert, diff, inspect, open, run, verify, write
+    from nirflow.api import convert, diff, inspect, open, run, validate, verify, write
+    from nirflow.dataset import Dataset
     from nirflow.storage.array import Array
     from nirflow.storage.document import Document
     from nirflow.storage.errors import DamageError, DataError, NirflowError, StorageError, TargetError, UsageError
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
     from nirflow.tasks.report import BatchError, Report, Result
 
 _HOMES = {
-    "api": ("convert", "diff", "inspect", "open", "run", "verify", "write"),
+    "api": ("convert", "diff", "inspect", "open", "run", "validate", "verify", "write"),
+    "dataset": ("Dataset",),
     "storage.array": ("Array",),
     "storage.document": ("Document",),
     "storage.errors": ("DamageError", "DataError", "NirflowError", "StorageError", "TargetError", "UsageError"),
@@ -32,6 +34,7 @@ __all__ = [
     "BatchError",
     "DamageError",
     "DataError",
+    "Dataset",
     "Document",
     "Events",
     "Finding",
@@ -49,6 +52,7 @@ __all__ = [
     "inspect",
     "open",
     "run",
+    "validate",
     "verify",
     "write",
 ]

@@ -12,12 +12,15 @@ from nirflow.storage.errors import UsageError
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base
 from nirflow.tasks import pipeline
+from nirflow.tasks.checks.graph import Outline, outline_of
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.diff import Difference, differences
 from nirflow.tasks.engine import MEMORY, Engine
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.settings import Settings
+from nirflow.tasks.stages.base import Stage, parse
 from nirflow.tasks.summary import summarise
+from nirflow.tasks.validate import validate_all
 from nirflow.tasks.verify import verify_stores
 
 Target = Place | IO[bytes]
@@ -30,9 +33,7 @@ def open(url: Place) -> Document:
 
 def write(obj: Any, url: Target, **options: Any) -> Result:
     """Write a `nir` graph, `nir` data, a document or a mapping of arrays. Takes the options of `convert`."""
-    from nirflow.storage.nir_objects import as_document
-
-    return convert(as_document(obj), url, **options).results[0]
+    return convert(_document(obj), url, **options).results[0]
 
 
 def convert(
@@ -40,6 +41,8 @@ def convert(
     dst: Target,
     *,
     to: str | None = None,
+    stages: Sequence[str | Stage] = (),
+    graph: Place | None = None,
     compression: str | None = None,
     strict: bool = False,
     overwrite: bool = False,
@@ -61,7 +64,8 @@ def convert(
     places = [item for item in sources if isinstance(item, Location)]
 
     def into(target: Location, to: str | None) -> Report:
-        settings = Settings(to, (), compression, strict, overwrite, verify, dry_run)
+        parsed = tuple(map(parse, [stages] if isinstance(stages, str) else stages))
+        settings = Settings(to, parsed, compression, strict, overwrite, verify, dry_run, _outline(graph))
         engine = _engine(memory, workers, target, *places)
         return pipeline.convert(sources, target, settings, engine, progress or Progress())
 
@@ -82,6 +86,24 @@ def convert(
     if check:
         report.raise_failures()
     return report
+
+
+def validate(
+    src: Place | Sequence[Place] | Any,
+    graph: Place | Any = None,
+    *,
+    memory: str | int = MEMORY,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Everything that is wrong with files, folders or an object that `write` takes, in `findings`.
+
+    With a `graph`, recordings are also held against it. A document with errors fails, but nothing is raised.
+    """
+    given = list(src) if isinstance(src, list | tuple) else [src]
+    sources = [locate(item) if isinstance(item, str | os.PathLike | Location) else _document(item) for item in given]
+    engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
+    return validate_all(sources, _outline(graph), engine, progress or Progress())
 
 
 def verify(
@@ -124,6 +146,18 @@ def run(job: str | os.PathLike[str], *, progress: Progress | None = None, check:
     if check:
         report.raise_failures()
     return report
+
+
+def _document(obj: Any) -> Document:
+    from nirflow.storage.nir_objects import as_document
+
+    return as_document(obj)
+
+
+def _outline(graph: Place | Any) -> Outline | None:
+    if graph is None:
+        return None
+    return outline_of(open(graph) if isinstance(graph, str | os.PathLike | Location) else _document(graph))
 
 
 def _engine(memory: str | int, workers: int | None, *places: Location) -> Engine:

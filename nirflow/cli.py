@@ -79,6 +79,10 @@ def resources(function: Command) -> Command:
 @click.argument("src")
 @click.argument("dst")
 @click.option("--to", metavar="FORMAT", help="zarr, zarr.zip, nir, h5, or source: what each store was made from.")
+@click.option(
+    "--stage", "stages", multiple=True, metavar="SPEC", help="Such as to-grid:dt=1ms,on=*/spikes. Repeatable."
+)
+@click.option("--graph", metavar="G", help="Also validate recordings against this graph.")
 @click.option("--compression", metavar="NAME", help="For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none.")
 @click.option("--strict", is_flag=True, help="Refuse a document that has errors.")
 @click.option("--overwrite", is_flag=True, help="Replace a target that holds something else.")
@@ -106,6 +110,21 @@ def run(terminal: Any, job: str) -> bool:
     """
     with terminal.progress() as progress:
         report = nirflow.run(job, progress=progress, check=False)
+    terminal.report(report)
+    return report.ok
+
+
+@command
+@click.argument("src", nargs=-1, required=True)
+@click.option("--graph", metavar="G", help="Also check that recordings fit this graph.")
+@resources
+def validate(terminal: Any, src: tuple[str, ...], **options: Any) -> bool:
+    """Report everything that is wrong with graphs and recordings.
+
+    Errors give exit code 1; warnings do not.
+    """
+    with terminal.progress() as progress:
+        report = nirflow.validate(src, progress=progress, **options)
     terminal.report(report)
     return report.ok
 

@@ -55,6 +55,11 @@ class Terminal:
             arrow = {"verified": "=", "unchanged": "="}.get(str(result.outcome), "->")
             target = f" {arrow} {result.target}" if result.target and result.outcome != "skipped" else ""
             say(f"{result.outcome} {result.source}{target}{_details(result)}")
+        for stage in result.stages:
+            for path, counts in stage["applied"].items():
+                say(f"  {stage['name']} {path}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+        if not result.full_copy and result.outcome != "failed":
+            say("  not a full copy: the source cannot be made from it again")
         for line in [*result.findings, *(result.problems if len(result.problems) > 1 else [])]:
             say(f"  {line}")
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nirflow.storage.errors import DataError
 from nirflow.storage.limits import MIB
 from nirflow.storage.regions import Region, Shape, cells, extent, grown, shifted, whole
 
@@ -112,11 +113,26 @@ class Sliceable(Array):
     """Another library's lazy array: an h5py dataset, or a Zarr or Dask array."""
 
     def __init__(self, inner: Any) -> None:
-        super().__init__(inner.shape, inner.dtype, getattr(inner, "chunksize", getattr(inner, "chunks", None)))
+        super().__init__(inner.shape, inner.dtype, getattr(inner, "chunksize", None) or _regular(inner.chunks))
         self.inner = inner
 
     def read_into(self, region: Region, out: Values) -> None:
         out[...] = self.inner[region]
+
+
+def _regular(chunks: Any) -> Shape | None:
+    return chunks if chunks and all(isinstance(size, int) for size in chunks) else None
+
+
+class Converted(Array):
+    """Another array's values in a wider dtype, times `factor`."""
+
+    def __init__(self, inner: Array, dtype: DTypeLike, factor: float = 1) -> None:
+        super().__init__(inner.shape, dtype, inner.block, inner.atom)
+        self.inner, self.factor = inner, factor
+
+    def read_into(self, region: Region, out: Values) -> None:
+        np.multiply(self.inner.read(region), self.factor, out=out, dtype=self.dtype)
 
 
 class Flattened(Array):
@@ -129,6 +145,9 @@ class Flattened(Array):
         block = (*inner.block[:2], max(1, inner.block[2] * self.row))
         super().__init__(shape, inner.dtype, block, inner.atom + 2 * self.row * inner.dtype.itemsize)
 
+    def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
+        self.inner.read_each(requests) if self.inner.ndim == 3 else super().read_each(requests)
+
     def read_into(self, region: Region, out: Values) -> None:
         neurons = region[2]
         rows = slice(neurons.start // self.row, -(-neurons.stop // self.row))
@@ -138,6 +157,21 @@ class Flattened(Array):
             self.inner.read_into(box, out.reshape(extent(box)))
         else:
             out[...] = self.inner.read(box).reshape(*out.shape[:2], -1)[..., skipped : skipped + out.shape[2]]
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Any library's array of numbers or text, without a copy."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise DataError(f"{name} is a masked array; store its data and its mask as two arrays")
+    if hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind in "biufc":
+        return Sliceable(value)
+    values = np.asarray(value)
+    values = values.astype(object) if values.dtype.kind == "T" else values
+    if values.dtype.hasobject and {type(item) for item in values.flat} not in ({str}, {bytes}, set()):
+        raise DataError(f"{name} is an array of Python objects; expected numbers or text")
+    return InMemory(values)
 
 
 def part(values: Values, region: Region) -> Values:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.array import Array, InMemory, Sliceable
+from nirflow.storage.array import Array, as_array
 from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding
 from nirflow.storage.observables import Observable
@@ -115,25 +115,18 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
 def adopt(value: Any, path: Path = ()) -> Any:
     """A caller's value in the model's own types. Arrays are not copied."""
     limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
-    if value is None or type(value) in SCALARS or isinstance(value, Array):
+    if value is None or type(value) in SCALARS or isinstance(value, Array | Observable):
         return value
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         return value
-    if isinstance(value, Observable):
-        columns: dict[str, Any] = {name: adopt(column, (*path, name)) for name, column in value.columns.items()}
-        return replace(value, **columns)
     if isinstance(value, Mapping):
         kind = Subrecording if isinstance(value, Subrecording) else dict
         return kind({_key(key, path): adopt(item, (*path, key)) for key, item in value.items()})
     if isinstance(value, list | tuple):
         items = [adopt(item, (*path, i)) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, np.ma.MaskedArray):
-        raise DataError(f"{show(path)} is a masked array; store its data and its mask as two arrays")
-    if hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind in "biufc":
-        return Sliceable(value)
     if hasattr(value, "__array__"):
-        return InMemory(_plain(np.asarray(value), path))
+        return as_array(value, show(path))
     raise DataError(f"{show(path)} is a {type(value).__name__}; expected an array, a scalar, a list or a mapping")
 
 
@@ -143,11 +136,3 @@ def _key(key: Any, path: Path) -> Any:
     if key is None or type(key) in SCALARS or isinstance(key, np.generic):
         return key
     raise DataError(f"{show(path)} has a key of type {type(key).__name__}; expected text or a number")
-
-
-def _plain(values: Any, path: Path) -> Any:
-    if values.dtype.kind == "T":
-        return values.astype(object)
-    if values.dtype.hasobject and {type(item) for item in values.flat} not in ({str}, {bytes}, set()):
-        raise DataError(f"{show(path)} is an array of Python objects; expected numbers or text")
-    return values

@@ -1,20 +1,100 @@
 """What a recording holds for each node: a grid of time steps, or a list of events."""
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage.array import Array
+from nirflow.storage.array import Array, Values, as_array
 from nirflow.storage.errors import DataError
 from nirflow.storage.regions import Shape
 
+if TYPE_CHECKING:
+    from nirflow.storage.timing.select import Pick, Spikes, Window
+    from nirflow.storage.timing.steps import Seconds
+
+
+DERIVED = {"derived": True}
+"""Marks a field that only saves reading, and is no part of the content."""
+
+
+class _Readable(ABC):
+    """Reading, the same for every stored form. docs/reading.md has the details.
+
+    `samples` and `neurons` are a number, a slice, a list or a mask; neurons are counted flat. `time` is a
+    pair of start and stop. Times are seconds, or text such as "250ms".
+    """
+
+    @property
+    @abstractmethod
+    def columns(self) -> dict[str, Array]:
+        """Its arrays, by the name of their field."""
+
+    def __post_init__(self) -> None:
+        for name, given in self.columns.items():
+            object.__setattr__(self, name, column := as_array(given, name))
+            if column.dtype.kind not in "biufc" and column.dtype.isbuiltin != 2:
+                raise DataError(f"{name} must hold numbers, found {column.dtype}")
+
+    def grid(
+        self,
+        dt: "Seconds | None" = None,
+        samples: "Pick" = None,
+        time: "Window" = None,
+        neurons: "Pick" = None,
+        *,
+        reduce: str = "sum",
+        clip: bool = False,
+    ) -> Values:
+        """A (sample, time, neuron...) array of the steps that the window touches.
+
+        Events that share a step are counted, and values are combined by `reduce`: sum, mean, max or min.
+        An event outside the recording is an error, unless `clip` leaves it out.
+        """
+        from nirflow.storage.timing import select
+
+        return select.grid(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
+
+    def to_dask(
+        self,
+        dt: "Seconds | None" = None,
+        samples: "Pick" = None,
+        time: "Window" = None,
+        neurons: "Pick" = None,
+        *,
+        reduce: str = "sum",
+        clip: bool = False,
+    ) -> Any:
+        """`grid`, as a lazy Dask array."""
+        from nirflow.storage.timing import select
+
+        return select.to_dask(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
+
+    def events(
+        self,
+        samples: "Pick" = None,
+        time: "Window" = None,
+        neurons: "Pick" = None,
+        *,
+        unit: "Seconds" = "s",
+        counts: bool | None = None,
+    ) -> "Spikes":
+        """The events from start up to stop, as they are stored, with their times in `unit`.
+
+        A grid's cell is an event at the start of its step. Small whole numbers are `counts` and all others are
+        values, unless said otherwise.
+        """
+        from nirflow.storage.timing import select
+
+        return select.events(cast("Observable", self), samples, time, neurons, unit, counts)
+
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Grid(_Readable):
     """`data` is (sample, time, neuron...). Step k covers [t0 + k·dt, t0 + (k+1)·dt) seconds."""
 
     data: Array
@@ -22,6 +102,7 @@ class Grid:
     t0: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if len(self.data.shape) < 3:
             raise DataError(f"a grid has the axes (sample, time, neuron), found the shape {self.data.shape}")
 
@@ -47,16 +128,18 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class EventList:
-    """What the two layouts of events share. Times and `t_max` are in seconds."""
+class EventList(_Readable):
+    """What the two layouts of events share. The recording lasts from `t0` to `t_max` seconds."""
 
     idx: Array
     time: Array
     value: Array | None = None
     n_neurons: int
     t_max: float
+    t0: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         shapes = {name: column.shape for name, column in self.per_event.items()}
         if len(set(shapes.values())) > 1:
             raise DataError(f"the columns of events must have one shape, found {shapes}")
@@ -64,6 +147,10 @@ class EventList:
     @property
     def per_event(self) -> dict[str, Array]:
         return {"idx": self.idx, "time": self.time} | ({} if self.value is None else {"value": self.value})
+
+    @property
+    def neuron_shape(self) -> Shape:
+        return getattr(self, "grid_neurons", None) or (int(self.n_neurons),)
 
     @property
     def no_event(self) -> Any:
@@ -74,6 +161,9 @@ class EventList:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PaddedEvents(EventList):
     """Events as NIR keeps them: a row per sample, filled up with the index -1."""
+
+    lengths: NDArray[np.int64] | None = field(default=None, repr=False, metadata=DERIVED)
+    """If known, where each row's trailing padding of -1 and infinity starts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,9 +190,19 @@ class Events(EventList):
     offsets: Array
     width: int | None = None
     fills: dict[str, Any] | None = None
+    time_unit: float | None = None
+    """The seconds in one tick, if `time` counts ticks."""
+    dt: float | None = None
+    grid_dtype: str | None = None
+    grid_neurons: Shape | None = None
+    """With `dt` and `grid_dtype`: what the grid was like that these events were made from, if they were."""
+    bounds: tuple[int, NDArray[np.float64]] | None = field(default=None, repr=False, metadata=DERIVED)
+    """A number of events, and the least and greatest time of each run of so many. Lets a window read few."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.time_unit is not None and (self.time.dtype.kind not in "iu" or not 0 < self.time_unit < math.inf):
+            raise DataError(f"ticks are integers of a positive length, found {self.time.dtype} of {self.time_unit} s")
         if len(self.idx.shape) != 1 or len(self.offsets.shape) != 1 or not self.offsets.shape[0]:
             raise DataError(f"events are flat, found idx {self.idx.shape} and offsets {self.offsets.shape}")
 
@@ -126,6 +226,12 @@ class Events(EventList):
     def longest(self) -> int:
         """The most events that a sample has."""
         return int(np.diff(self.starts).max(initial=0))
+
+
+def content(observable: Grid | EventList) -> dict[str, Any]:
+    """The fields that make an observable what it is, except those at their defaults."""
+    named = ((item, getattr(observable, item.name)) for item in fields(observable) if not item.metadata)
+    return {item.name: value for item, value in named if item.default is MISSING or value != item.default}
 
 
 Observable = Grid | Events | PaddedEvents

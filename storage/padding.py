@@ -1,13 +1,13 @@
 """Padded rows of events as flat columns, and back, without changing a bit and without reading ahead."""
 
 import functools
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage.array import SLAB, Array, InMemory, Values, same_bits
+from nirflow.storage.array import SLAB, Array, Converted, InMemory, Values, same_bits
 from nirflow.storage.observables import EventList, Events, PaddedEvents
 from nirflow.storage.regions import Region, extent
 from nirflow.storage.runner import Runner
@@ -30,12 +30,17 @@ def unpadded(events: PaddedEvents, runner: Runner) -> Events:
 
 
 def padded(events: Events) -> PaddedEvents:
+    """As NIR has them: in seconds, and with 64-bit indices unless a file had others."""
+    if events.time_unit is not None:
+        events = replace(events, time=Converted(events.time, np.float64, events.time_unit), time_unit=None)
+    if events.width is None and events.idx.dtype.kind == "i":
+        events = replace(events, idx=Converted(events.idx, np.int64))
     width = max(events.width or 0, events.longest)
     fills = _usual_fills(events) | (events.fills or {})
     rows: dict[str, Any] = {
         name: _Rows(column, events.starts, width, fills[name]) for name, column in events.per_event.items()
     }
-    return PaddedEvents(**_shared(events) | rows)
+    return PaddedEvents(**_shared(events) | rows, lengths=np.diff(events.starts) if fills["time"] == np.inf else None)
 
 
 def _shared(events: EventList) -> dict[str, Any]:

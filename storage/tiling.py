@@ -10,7 +10,6 @@ from nirflow.storage.regions import Region, Shape
 
 _WHOLE = MIB  # a sample, or an array, up to this size is one chunk
 _PIECE = 256 * KIB  # a larger one is cut into chunks of about this size
-_LEADING = {"sample": 64 * KIB, "event": 256 * KIB}  # small, because these axes are read at random
 _BLOCKS = 32  # enough to share the work, and to lose little of it in a crash
 
 
@@ -48,8 +47,11 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
 
     `leading` names the first axis, if it is "sample" or "event".
     """
+    # Samples and events are read at random, so their chunks are small. Float times compress badly in small ones.
+    events = (2**15 if array.dtype.kind == "f" else 2**13) * array.dtype.itemsize
+    first = {"sample": 64 * KIB, "event": events}.get(leading, _PIECE)
     shape = tuple(max(1, size) for size in array.shape)
-    if array.nbytes <= _LEADING.get(leading, _WHOLE) or not shape:
+    if array.nbytes <= (first if leading else _WHOLE) or not shape:
         return Tiling(array.shape, shape, shape)
     block = _block(array, max(largest, array.atom))
     chunk = list(block)
@@ -57,7 +59,7 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
         rest = math.prod(block[axis + 1 :]) * array.dtype.itemsize
         if axis and rest * block[axis] <= _WHOLE:
             break
-        wanted = max(1, (_PIECE if axis else _LEADING.get(leading, _PIECE)) // rest)
+        wanted = max(1, (_PIECE if axis else first) // rest)
         if wanted < block[axis]:
             chunk[axis], block[axis] = _divide(block[axis], wanted, free=block[axis] == shape[axis])
         if rest <= _PIECE:

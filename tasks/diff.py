@@ -3,14 +3,14 @@
 import copy
 import reprlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nirflow.storage.array import Array, Flattened, InMemory, same_bits
 from nirflow.storage.document import EXTRAS, Document, Path, show
-from nirflow.storage.observables import EventList, Events, Grid, PaddedEvents
+from nirflow.storage.observables import EventList, Events, Grid, PaddedEvents, content
 from nirflow.storage.padding import padded, unpadded
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
@@ -121,10 +121,9 @@ class _Comparison:
             both = [padded(x) if isinstance(x, Events) else x for x in both]
         if both[0].idx.shape != both[1].idx.shape:
             both = [unpadded(x, self.runner) if isinstance(x, PaddedEvents) else x for x in (a, b)]
-        described = [{field.name: getattr(x, field.name) for field in fields(EventList)} | x.columns for x in both]
-        if all(isinstance(x, Events) and x.width is not None for x in both):
-            for x, entry in zip(both, described):
-                entry |= {"width": x.width, "fills": x.fills}  # type: ignore[union-attr]
+        described = [content(x) for x in both]
+        if not all("width" in entry for entry in described):
+            described = [{k: v for k, v in entry.items() if k not in ("width", "fills")} for entry in described]
         return described
 
     def values(self, path: Path, a: Array, b: Array) -> None:

@@ -1,18 +1,39 @@
 """Step 1: open each source, lazily, and settle its target."""
 
 import hashlib
+from collections.abc import Sequence
 
-from nirflow.storage.errors import DataError, TargetError, UnknownFormatError
+from nirflow.storage.document import Document
+from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
+from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.conversion import Batch, Conversion, Run, pending
-from nirflow.tasks.discover import Found, contains, target_name
+from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
+from nirflow.tasks.discover import contains, discover, target_name
+
+
+def gather(sources: Sequence[Location | Document], target: Location | None) -> tuple[Batch, bool]:
+    """A conversion for each document, and whether they were asked for as several."""
+    conversions, many = [], len(sources) > 1
+    for source in sources:
+        if isinstance(source, Document):
+            conversions.append(Conversion(None, str(target or f"the {source.kind}")))
+            conversions[-1].document = source
+            continue
+        try:
+            found = discover(source, leave_out=target)
+        except NirflowError as error:
+            conversions.append(Conversion(None, str(source)))
+            conversions[-1].result.fail(error)
+            continue
+        conversions += [Conversion(item, str(item.location)) for item in found]
+        many = many or not found or found[0].searched
+    return conversions, many
 
 
 def ingest(batch: Batch, run: Run) -> None:
     def read(conversion: Conversion) -> Conversion:
         with conversion.attempt():
-            if conversion.found:
-                _open(conversion, conversion.found, run)
+            open_source(conversion, run.progress, stores_only=run.format is None)
         return conversion
 
     def aim(conversion: Conversion) -> None:
@@ -23,7 +44,10 @@ def ingest(batch: Batch, run: Run) -> None:
     run.engine.each(read, pending(batch), aim, cost=0)
 
 
-def _open(conversion: Conversion, found: Found, run: Run) -> None:
+def open_source(conversion: Conversion, progress: Progress, stores_only: bool = False) -> None:
+    """Skips what a search found and is not meant."""
+    if (found := conversion.found) is None:
+        return None
     if found.is_hidden:
         return conversion.skip("hidden")
     try:
@@ -32,7 +56,7 @@ def _open(conversion: Conversion, found: Found, run: Run) -> None:
         if not found.may_be_other:
             raise
         return conversion.skip(error.cause)
-    if run.format is None and found.searched and not format.is_store:
+    if stores_only and found.searched and not format.is_store:
         return conversion.skip("not a store")
     conversion.source, conversion.document = source, base.read(source, format)
     if format.is_store:
@@ -40,7 +64,7 @@ def _open(conversion: Conversion, found: Found, run: Run) -> None:
         conversion.identity = hashlib.sha256(store.root).hexdigest()
         if source.stat.is_folder:
             conversion.result.source_bytes = store.record.nbytes
-            run.progress.expect(0, store.record.nbytes)
+            progress.expect(0, store.record.nbytes)
     elif source.stat.version:
         conversion.identity = f"{found.location.identity} {source.stat.size} {source.stat.version}"
     return None

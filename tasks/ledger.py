@@ -6,12 +6,10 @@ It only saves time: without it, a rerun compares the values.
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from nirflow.storage.errors import StorageError
 from nirflow.storage.files.location import Location
-from nirflow.storage.findings import Finding
 from nirflow.tasks.discover import LEDGER
 
 
@@ -23,17 +21,15 @@ class Ledger:
         with suppress(ValueError, TypeError):
             self.entries = dict(json.loads(self.place.read_if_there() or b"{}"))
 
-    def findings(self, target: Location, key: str | None) -> list[Finding] | None:
-        """Those of the conversion `key`, if `target` is still as that left it."""
-        with suppress(LookupError, TypeError):
-            entry = self.entries[self._name(target)]
-            if key and entry["key"] == key and entry["target"] == _version(target):
-                return [Finding(**finding) for finding in entry["findings"]]
-        return None
+    def look_up(self, target: Location, key: str | None) -> dict[str, Any] | None:
+        """What was noted of the conversion `key`, if `target` is still as that left it."""
+        entry = self.entries.get(self._name(target))
+        same = isinstance(entry, dict) and key and entry.get("key") == key and entry.get("target") == _version(target)
+        return entry if same else None
 
-    def note(self, target: Location, key: str | None, findings: list[Finding]) -> None:
+    def note(self, target: Location, key: str | None, record: dict[str, Any]) -> None:
         if key and (version := _version(target)):
-            self.entries[self._name(target)] = {"key": key, "target": version, "findings": list(map(asdict, findings))}
+            self.entries[self._name(target)] = {"key": key, "target": version} | record
             self.changed = True
 
     def save(self) -> None:

@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from nirflow.storage.document import Document
-from nirflow.storage.errors import NirflowError, UsageError, naming
+from nirflow.storage.errors import UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
-from nirflow.tasks.discover import discover
+from nirflow.tasks.conversion import Batch, Progress, Run
 from nirflow.tasks.engine import Engine
-from nirflow.tasks.ingest import ingest
+from nirflow.tasks.ingest import gather, ingest
 from nirflow.tasks.ledger import Ledger
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import SOURCE, Settings
@@ -35,7 +34,7 @@ def convert(
 ) -> Report:
     """A failure of one source is in its result. Only a wrong call raises."""
     started = time.perf_counter()
-    conversions, many = _gather(sources, target)
+    conversions, many = gather(sources, target)
     with naming(target):
         run = _start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
     progress.expect(len(conversions), sum(conversion.result.source_bytes for conversion in conversions))
@@ -49,25 +48,6 @@ def convert(
             progress.finish(conversion.result)
             results.append(conversion.result)
     return Report(results, time.perf_counter() - started)
-
-
-def _gather(sources: Sequence[Location | Document], target: Location) -> tuple[Batch, bool]:
-    """The conversions to make, and whether they were asked for as several."""
-    conversions, many = [], len(sources) > 1
-    for source in sources:
-        if isinstance(source, Document):
-            conversions.append(Conversion(None, str(target)))
-            conversions[-1].document = source
-            continue
-        try:
-            found = discover(source, leave_out=target)
-        except NirflowError as error:
-            conversions.append(Conversion(None, str(source)))
-            conversions[-1].result.fail(error)
-            continue
-        conversions += [Conversion(item, str(item.location)) for item in found]
-        many = many or not found or found[0].searched
-    return conversions, many
 
 
 def _start(target: Location, many: bool, named: bool, settings: Settings, engine: Engine, progress: Progress) -> Run:

@@ -28,7 +28,9 @@ def content_key(conversion: Conversion, run: Run) -> str | None:
     """Equal for conversions that give the same document in the same format."""
     if conversion.identity is None:
         return None
-    return _digest(conversion.identity, conversion.format.name, run.settings.compression)
+    settings = run.settings
+    stages = [stage.to_json() for stage in settings.stages]
+    return _digest(conversion.identity, conversion.format.name, settings.compression, stages, settings.graph)
 
 
 def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nirflow.storage.errors import NirflowError
 from nirflow.storage.findings import Finding
 
-Outcome = Literal["converted", "unchanged", "planned", "verified", "skipped", "failed"]
+Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "skipped", "failed"]
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,21 @@ class Result:
     verified: bool = False
     plan: Estimate | None = None
     findings: list[Finding] = field(default_factory=list)
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    """Each stage with its options and, by path, the counts of what it did."""
+    full_copy: bool = True
+    """False if a stage has dropped something that the source holds."""
     problems: list[str] = field(default_factory=list)
     """The damage and the differences that verification found."""
     error: Exception | None = field(default=None, repr=False)
+
+    def record(self) -> dict[str, Any]:
+        """What is kept with the target, for a rerun to report."""
+        return {"findings": list(map(asdict, self.findings)), "stages": self.stages, "full_copy": self.full_copy}
+
+    def adopt(self, record: dict[str, Any]) -> None:
+        self.findings = [Finding(**finding) for finding in record.get("findings", [])]
+        self.stages, self.full_copy = record.get("stages", []), record.get("full_copy", True)
 
     def fail(self, error: Exception) -> None:
         if not isinstance(error, NirflowError):
@@ -58,6 +70,10 @@ class Report:
     @property
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.outcome == "failed"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for result in self.results for finding in result.findings]
 
     @property
     def ok(self) -> bool:

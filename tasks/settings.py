@@ -1,12 +1,12 @@
 """The options of a conversion, the same for Python, the command line and job files."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from nirflow.storage.document import Document
 from nirflow.storage.errors import UsageError
 from nirflow.storage.formats import base
 from nirflow.storage.hdf5.compression import Compression
+from nirflow.tasks.checks.graph import Outline
+from nirflow.tasks.stages.base import Stage
 
 SOURCE = "source"
 """As `to`: the format that each store was made from."""
@@ -15,12 +15,14 @@ SOURCE = "source"
 @dataclass(frozen=True)
 class Settings:
     to: str | None = None
-    stages: tuple[Callable[[Document], Document], ...] = ()
+    stages: tuple[Stage, ...] = ()
     compression: str | None = None
     strict: bool = False
     overwrite: bool = False
     verify: bool = False
     dry_run: bool = False
+    graph: Outline | None = None
+    """Of the graph that recordings should fit."""
 
     def __post_init__(self) -> None:
         if self.to is not None:

@@ -47,7 +47,7 @@ def _observable(item: Observable) -> dict[str, Any]:
         return {"form": "grid"} | common | described | {"dt": _number(item.dt), "t0": _number(item.t0)}
     count = {"events": item.idx.size} if isinstance(item, Events) else {"padded_to": item.idx.shape[1]}
     form = "events" if item.value is None else "valued events"
-    return {"form": form} | common | count | {"t_max": _number(item.t_max)}
+    return {"form": form} | common | count | {"t0": _number(item.t0), "t_max": _number(item.t_max)}
 
 
 def _number(value: Any) -> Any:

@@ -1,50 +1,79 @@
-"""Step 2: check each document's structure."""
+"""Step 2, and `nirflow validate`: everything that is wrong with a document, at once.
 
-from collections.abc import Iterator
-from typing import Any
+In a conversion this step checks only what needs no large read. Values are checked as they are written.
+"""
 
-from nirflow.storage.document import Document, Path, show
+import time
+from collections.abc import Sequence
+
+from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError
-from nirflow.storage.findings import Finding
-from nirflow.storage.nir_nodes import NODE_TYPES, as_text
-from nirflow.tasks.conversion import Batch, Run, pending
+from nirflow.storage.files.location import Location
+from nirflow.storage.findings import Finding, merged
+from nirflow.tasks.checks.codes import finding
+from nirflow.tasks.checks.graph import Outline, check_graph
+from nirflow.tasks.checks.recording import check_recording
+from nirflow.tasks.checks.values import check_values
+from nirflow.tasks.conversion import Batch, Progress, Run, pending
+from nirflow.tasks.engine import Engine
+from nirflow.tasks.ingest import gather, open_source
+from nirflow.tasks.report import Report
 
 
 def validate(batch: Batch, run: Run) -> None:
     for conversion in pending(batch):
         with conversion.attempt():
-            conversion.result.findings = check_structure(conversion.document)
-            enforce(conversion.result.findings, run.settings.strict)
+            findings = conversion.result.findings = check_structure(conversion.document, run.settings.graph)
+            if run.settings.strict and _errors(findings):  # nothing will be written, so the values are read here
+                findings += check_values(conversion.document, run.engine, run.engine.largest_block)
+                enforce(findings, strict=True)
 
 
-def enforce(findings: list[Finding], strict: bool) -> None:
-    errors = [finding for finding in findings if finding.severity == "error"]
-    if strict and errors:
-        raise DataError(
-            f"refused by --strict for {len(errors)} error(s), first {errors[0].code} at {errors[0].path or '/'}"
-        )
+def validate_all(
+    sources: Sequence[Location | Document], graph: Outline | None, engine: Engine, progress: Progress
+) -> Report:
+    started, results = time.perf_counter(), []
+    waiting = gather(sources, None)[0][::-1]
+    progress.expect(len(waiting), sum(item.result.source_bytes for item in waiting))
+    while waiting:
+        item = waiting.pop()
+        with item.attempt():
+            open_source(item, progress)
+            if item.result.outcome is None:
+                item.result.kind, item.result.findings = item.document.kind, check_structure(item.document, graph)
+                item.result.findings += check_values(item.document, engine, engine.largest_block)
+                if errors := _errors(item.result.findings):
+                    raise DataError(_counted(errors))
+                item.result.outcome = "valid"
+        progress.advance(item.result.source_bytes)
+        progress.finish(item.result)
+        results.append(item.result)
+    if all(result.outcome == "skipped" for result in results):
+        raise DataError("there is nothing to validate here", sources[0] if sources else None)
+    return Report(results, time.perf_counter() - started)
 
 
-def check_structure(document: Document) -> list[Finding]:
-    findings = list(_node(document.tree, ())) if document.kind == "graph" else []
-    for path in document.extras.get("members", {}).keys() - {"/version"}:
-        findings.append(Finding("warning", "unknown-field", path, "this is no part of NIR's layout", "It is carried."))
+def check_structure(document: Document, graph: Outline | None) -> list[Finding]:
+    findings = []
+    if document.kind == "graph":
+        findings = check_graph(document.tree)[1]
+    elif document.kind == "recording":
+        findings = check_recording(document.tree, graph)
+    for path in document.extras.get("members", {}):
+        if path != "/version":
+            findings.append(finding("unknown-field", (path,), "this is no part of NIR's layout"))
     return findings
 
 
-def _node(node: Any, path: Path) -> Iterator[Finding]:
-    kind = as_text(node.get("type")) if isinstance(node, dict) else None
-    if kind not in NODE_TYPES:
-        yield Finding("warning", "unknown-type", show(path), f"NIR has no node type {kind!r}", "It is carried.")
-        return
-    for field in NODE_TYPES[kind].required:
-        if field not in node:
-            yield Finding("error", "missing-field", show(path), f"this {kind} has no {field}", "Export it again.")
-    for field in node:
-        if not NODE_TYPES[kind].knows(field):
-            yield Finding(
-                "warning", "unknown-field", show((*path, field)), f"a {kind} has no such field", "It is carried."
-            )
-    if kind == "NIRGraph" and isinstance(node.get("nodes"), dict):
-        for name, child in node["nodes"].items():
-            yield from _node(child, (*path, "nodes", name))
+def enforce(findings: list[Finding], strict: bool) -> None:
+    if strict and (errors := _errors(merged(findings))):
+        raise DataError(f"refused by --strict: {_counted(errors)}")
+
+
+def _errors(findings: list[Finding]) -> list[Finding]:
+    return [found for found in findings if found.severity == "error"]
+
+
+def _counted(errors: list[Finding]) -> str:
+    codes = ", ".join(dict.fromkeys(error.code for error in errors))
+    return f"it has {len(errors):,} error{'s' * (len(errors) > 1)} ({codes})"

@@ -3,17 +3,21 @@
 import time
 
 from nirflow.storage.document import Document
-from nirflow.storage.errors import DamageError, DataError, UnknownFormatError
+from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
+from nirflow.storage.store.record import damaged_record
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
 from nirflow.tasks.diff import differences
 from nirflow.tasks.discover import Found, discover, target_name
 from nirflow.tasks.engine import Engine
+from nirflow.tasks.ingest import open_source
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.sharing import share
+from nirflow.tasks.stages.base import make
+from nirflow.tasks.transform import applied
 
 
 def verify(batch: Batch, run: Run) -> None:
@@ -66,35 +70,34 @@ def _pairs(stores: list[Found], sources: list[Found] | None) -> list[tuple[Found
 
 
 def _verify_pair(item: Conversion, store: Found | None, source: Found | None, against: bool, engine: Engine) -> None:
-    document, subject = None, source or store
-    assert subject is not None
-    if subject.is_hidden:
-        return item.skip("hidden")
-    try:
-        opened, format = base.find(subject.location, subject.stat)
-    except UnknownFormatError as error:
-        if not subject.may_be_other:
-            raise
-        return item.skip(error.cause)
+    item.found = source or store
+    open_source(item, Progress(), stores_only=source is None)
+    if item.result.outcome:
+        return
     if store is None:
         raise DataError("this source has no converted copy")
     if source:
         item.result.target, item.result.source = item.result.source, str(source.location)
-        document = base.read(opened, format)
-    elif store.searched and not format.is_store:
-        return item.skip("not a store")
     elif against and not store.searched:
         raise DataError("none of the sources has this store's name")
-    _check(store.location, document, item.result, engine, engine)
+    _check(store.location, item.document if source else None, item.result, engine, engine, replay=True)
     item.result.outcome = "verified"
     item.result.reason = "checked against its record only: it has no source" if against and not source else None
-    return None
+    return
 
 
-def _check(target: Location, source: Document | None, result: Result, engine: Engine, runner: Runner) -> None:
+def _check(
+    target: Location, source: Document | None, result: Result, engine: Engine, runner: Runner, replay: bool = False
+) -> None:
+    """With `replay`, the source first goes through the stages that the store says it did."""
     opened, format = base.find(target)
     written = base.read(opened, format)
     store = format.store(opened) if format.is_store or source is None else None
+    if replay:
+        with damaged_record():
+            result.adopt(written.provenance | {"findings": []})
+            stages = [make(stage["name"], stage["options"]) for stage in result.stages]
+        source = source if source is None else applied(source, stages, runner, engine.largest_block)[0]
     problems: list[object] = []
     if store and (source is None or audit.check_listing(store)):
         problems += audit.check(store, runner)

@@ -1,17 +1,16 @@
 """Step 4: plan each target and commit it, unless it is already there."""
 
+import functools
 from collections.abc import Generator, Sequence
-from dataclasses import asdict
 from typing import Any
 
-from nirflow.storage.errors import DataError, TargetError
+from nirflow.storage.errors import TargetError
 from nirflow.storage.findings import Finding, merged
-from nirflow.storage.formats import base
 from nirflow.storage.runner import Runner
-from nirflow.storage.store import audit
 from nirflow.storage.writing import Writing
+from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
-from nirflow.tasks.diff import is_same
+from nirflow.tasks.current import in_ledger, is_current
 from nirflow.tasks.plan import Plan, content_key, make_plan, versions
 from nirflow.tasks.sharing import share
 from nirflow.tasks.validate import enforce
@@ -33,19 +32,13 @@ def write(batch: Batch, run: Run) -> None:
 
 def _look_up(conversion: Conversion, run: Run) -> None:
     with conversion.attempt():
-        if (
-            run.ledger
-            and (findings := run.ledger.findings(conversion.target, content_key(conversion, run))) is not None
-        ):
-            conversion.result.findings = findings
-            enforce(findings, run.settings.strict)
-            conversion.result.outcome = "unchanged"
+        in_ledger(conversion, run)
 
 
 def _note(conversion: Conversion, run: Run) -> None:
     if run.ledger and conversion.result.outcome != "failed" and not conversion.format.is_store:
         with conversion.attempt():
-            run.ledger.note(conversion.target, content_key(conversion, run), conversion.result.findings)
+            run.ledger.note(conversion.target, content_key(conversion, run), conversion.result.record())
 
 
 def _in_step(group: Batch, run: Run, runner: Runner) -> None:
@@ -81,9 +74,7 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
         if not settings.dry_run:
             format.settle(target, settings.overwrite)
         if occupied := format.occupies(target):
-            if _is_current(conversion, run, runner):
-                enforce(result.findings, settings.strict)
-                result.outcome = "unchanged"
+            if is_current(conversion, run, runner):
                 return
             format.check_replaceable(target)
             if not settings.overwrite:
@@ -115,44 +106,13 @@ def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Wr
             conversion.source.check_unchanged()
         result.findings = merged(structural + findings)
         enforce(result.findings, run.settings.strict)
-        original = conversion.document.provenance.get("source") or (conversion.found and conversion.found.location.name)
+        earlier = conversion.document.provenance
+        original = earlier.get("source") or (conversion.found and conversion.found.location.name)
         return {
             "nirflow": versions()["nirflow"],
             "source": original,
             "key": content_key(conversion, run),
-            "findings": list(map(asdict, result.findings)),
-        }
+            "earlier_stages": [*earlier.get("earlier_stages", []), *earlier.get("stages", [])],
+        } | result.record()
 
-    return Writing(runner, plan.fingerprint, lambda piece: None, advance, approve)
-
-
-def _is_current(conversion: Conversion, run: Run, runner: Runner) -> bool:
-    """Whether the target already holds this conversion's result: by its record if it has one, else by value."""
-    settings, result, target = run.settings, conversion.result, conversion.target
-    key = content_key(conversion, run)
-    try:
-        source, format = base.find(target)
-        if format is not conversion.format:
-            return False
-        existing = base.read(source, format)
-        if format.is_store:
-            store = format.store(source)
-            recorded = key is not None and existing.provenance.get("key") == key
-            if settings.overwrite:  # which is also how a damaged store is repaired
-                return recorded and not audit.check(store, runner) and _adopt(conversion, existing.findings)
-            if damage := [found for found in audit.check_listing(store) if found.problem != audit.STRAY]:
-                raise TargetError(f"the store here is damaged ({damage[0]}); --overwrite replaces it", target)
-            same = recorded or is_same(conversion.document, existing, run.engine, runner)
-            return same and _adopt(conversion, existing.findings)
-        if settings.overwrite and settings.compression:
-            return False
-        return is_same(conversion.document, existing, run.engine, runner)
-    except DataError as error:
-        if error.where == result.source:
-            raise
-        return False
-
-
-def _adopt(conversion: Conversion, findings: Sequence[Finding]) -> bool:
-    conversion.result.findings = list(findings)
-    return True
+    return Writing(runner, plan.fingerprint, functools.partial(probe_for, conversion.document), advance, approve)

@@ -86,10 +86,13 @@ class Front:
 
 if __name__ == "__main__":
     from moto.moto_server.werkzeug_app import create_backend_app
+    from moto.s3.models import FakeKey
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
-    os.environ["MOTO_S3_DEFAULT_KEY_BUFFER_SIZE"] = str(2**30)
+    os.environ["MOTO_S3_DEFAULT_KEY_BUFFER_SIZE"] = str(2**40)
+    # moto would copy a whole object to serve any range of it.
+    FakeKey.value = FakeKey.value.getter(lambda key: key._value_buffer._file.getvalue())
     server = make_server("127.0.0.1", 0, Front(create_backend_app("s3")), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.port, flush=True)

@@ -87,7 +87,7 @@ class _Reader:
                 raise _half_written(path, f"numeric dataset {name}")
         columns = {name: group[name] for name in _COLUMNS[kind]}
         names: tuple[str, ...] = ("dt",) if kind == "TimeGriddedData" else ("n_neurons", "t_max")
-        names += ("t0",) if kind == "TimeGriddedData" and "t0" in self.file.attributes[path] else ()
+        names += ("t0",) if "t0" in self.file.attributes[path] else ()
         numbers = {name: self.number(path, name) for name in names}
         try:
             return (Grid if kind == "TimeGriddedData" else PaddedEvents)(**columns, **numbers)
@@ -130,14 +130,14 @@ class _Layout:
         if isinstance(item, Grid):
             if self.flatten and item.data.ndim > 3:
                 item = replace(item, data=Flattened(item.data))
-            attributes = {"__type__": "TimeGriddedData", "dt": item.dt} | ({"t0": item.t0} if item.t0 else {})
+            attributes = {"__type__": "TimeGriddedData", "dt": item.dt}
         elif isinstance(item, Events | PaddedEvents):
             item = padded(item) if isinstance(item, Events) else item
             kind = "EventData" if item.value is None else "ValuedEventData"
             attributes = {"__type__": kind, "n_neurons": item.n_neurons, "t_max": item.t_max}
         else:
             raise DataError(f"a NIR recording cannot hold {show(inside)}: it is neither a grid nor events")
-        self.file.attributes[path] = attributes
+        self.file.attributes[path] = attributes | ({"t0": item.t0} if item.t0 else {})
         self.roles.update((child(path, name), (inside, item, name)) for name in item.columns)
         return dict(item.columns)
 

@@ -4,7 +4,7 @@ import base64
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ import numpy as np
 from nirflow.storage import limits
 from nirflow.storage.array import Array, InMemory
 from nirflow.storage.document import Path, Subrecording
-from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.storage.observables import Events, Grid, Observable, content
 from nirflow.storage.store import dtypes
 from nirflow.storage.store.places import folder_names, join
 
 _OBSERVABLES: dict[str, type[Grid | Events]] = {"grid": Grid, "events": Events}
+_NUMBER = (int, float, np.integer, np.floating)
+_FIELDS: dict[str, Any] = dict.fromkeys(("data", "idx", "time", "value", "offsets"), Array)
+_FIELDS |= {"fills": dict, "grid_dtype": str, "grid_neurons": tuple}
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,12 @@ class Describer:
 
     def _observable(self, observable: Grid | Events, path: Path, key: str) -> Any:
         described = {}
-        for field in fields(observable):
-            value = getattr(observable, field.name)
+        for name, value in content(observable).items():
             if isinstance(value, Array):
-                own = key if isinstance(observable, Grid) else join(key, field.name)
-                described[field.name] = self._place(Placed(own, path, value, observable, field.name))
-            elif field.default is MISSING or value != field.default:
-                described[field.name] = self.describe(value, path, key)
+                own = key if isinstance(observable, Grid) else join(key, name)
+                described[name] = self._place(Placed(own, path, value, observable, name))
+            else:
+                described[name] = self.describe(value, path, key)
         return {"grid" if isinstance(observable, Grid) else "events": described}
 
     def _place(self, placed: Placed) -> Any:
@@ -116,7 +118,11 @@ def restore(described: Any, arrays: Sequence[Array], depth: int = 0) -> Any:
         case "array":
             return arrays[body]
         case "grid" | "events":
-            return _OBSERVABLES[tag](**{name: inner(item) for name, item in body.items()})
+            given = {name: inner(item) for name, item in body.items()}
+            if not all(isinstance(item, _FIELDS.get(name, _NUMBER)) for name, item in given.items()):
+                raise ValueError(f"a field of {tag} has the wrong type")
+            bounds = getattr(given.get("time"), "bounds", None)
+            return _OBSERVABLES[tag](**given | ({"bounds": bounds} if bounds else {}))
         case "text":
             dtype = dtypes.from_json(body["dtype"])
             items = [inner(item) for item in body["items"]]

@@ -18,6 +18,7 @@ from nirflow.storage.store import blosc, dtypes, shard
 from nirflow.storage.store.description import Describer, Placed
 from nirflow.storage.store.places import folder_names
 from nirflow.storage.store.record import Entry, Record
+from nirflow.storage.timing.spans import extremes
 from nirflow.storage.writing import Block, Piece, WriteOptions, Writing
 
 _LONG_SAMPLE = 4  # chunks
@@ -105,9 +106,7 @@ def _bounds(piece: Piece, times: Values) -> list[Any]:
     (chunk,) = piece.tiling.chunk
     if events.longest <= _LONG_SAMPLE * chunk:
         return []
-    starts = np.arange(0, len(times), chunk)
-    pairs = zip(np.minimum.reduceat(times, starts).tolist(), np.maximum.reduceat(times, starts).tolist())
-    return [[low, high] if math.isfinite(low + high) else None for low, high in pairs]
+    return [[low, high] if math.isfinite(low + high) else None for low, high in extremes(times, chunk).tolist()]
 
 
 def _attributes(observable: object) -> dict[str, Any]:
@@ -115,11 +114,13 @@ def _attributes(observable: object) -> dict[str, Any]:
     if isinstance(observable, Grid):
         numbers = {"dt": observable.dt, "t0": observable.t0}
     elif isinstance(observable, Events):
-        numbers = {"n_neurons": observable.n_neurons, "t_max": observable.t_max}
+        numbers = {"n_neurons": observable.n_neurons, "t0": observable.t0, "t_max": observable.t_max}
     else:
         return {}
     plain = {name: np.asarray(number).item() for name, number in numbers.items()}
-    return {name: number for name, number in plain.items() if math.isfinite(number)} | {"time_unit": "s"}
+    tick = getattr(observable, "time_unit", None)
+    unit = {"time_unit": "tick", "seconds_per_tick": float(tick)} if tick else {"time_unit": "s"}
+    return {name: number for name, number in plain.items() if math.isfinite(number)} | unit
 
 
 class _Dimensions:

@@ -67,6 +67,12 @@ class StoredArray(Array):
         self._trailers: dict[int, shard.Trailer] = {}
         self._as_stored = entry.held[0] == entry.dtype
 
+    @property
+    def bounds(self) -> tuple[int, Values] | None:
+        """See `Events.bounds`."""
+        pairs = [pair or (-np.inf, np.inf) for pair in self.entry.bounds]
+        return (self.block[0], np.array(pairs, float).reshape(-(-self.size // self.block[0]), 2)) if pairs else None
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_trailers": {}}
 

@@ -1,0 +1,75 @@
+"""What becomes of events that share a step."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage.array import Values
+from nirflow.storage.errors import DataError, UsageError
+
+RULES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+
+
+class CountOverflow(DataError):
+    """More events share a step than the grid's dtype can count."""
+
+
+def check_rule(rule: str) -> None:
+    if rule not in RULES:
+        raise UsageError(f"unknown rule {rule!r} for values that share a step; the rules are {', '.join(RULES)}")
+
+
+def reduced_dtype(dtype: np.dtype[Any], rule: str) -> np.dtype[Any]:
+    """Wide enough for the result, whatever the values."""
+    if rule in ("max", "min"):
+        return dtype.newbyteorder("=")
+    if dtype.kind in "biu":
+        return np.dtype(np.float64 if rule == "mean" else np.uint64 if dtype == np.uint64 else np.int64)
+    return np.result_type(dtype, np.float32)
+
+
+def count_dtype(most: int) -> np.dtype[Any]:
+    return np.min_scalar_type(max(most, 1))
+
+
+def most_in(dtype: np.dtype[Any]) -> int:
+    """The largest count that `dtype` holds exactly."""
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).max)
+    return 1 if dtype.kind == "b" else 1 << int(np.finfo(dtype).nmant) + 1
+
+
+def count_into(out: Values, cells: NDArray[np.int64], untouched: bool) -> None:
+    """Add one to flat `out` for each of `cells`. `untouched` says that they are all still zero."""
+    if untouched and (cells[1:] > cells[:-1]).all():
+        out[cells] = 1
+        return
+    cells, counts = np.unique(cells, return_counts=True)
+    counts += out[cells].astype(np.int64)
+    if (most := int(counts.max(initial=0))) > most_in(out.dtype):
+        raise CountOverflow(f"{most:,} events share a step, which {out.dtype} cannot count; ask for a wider dtype")
+    out[cells] = counts
+
+
+class Reduction:
+    """Reduces values into flat `out`, which starts at zero. They are taken in order, so that the result
+    is the same however they are divided among the calls."""
+
+    def __init__(self, out: Values, rule: str) -> None:
+        self.out, self.rule = out, rule
+        self.seen = None if rule == "sum" else np.zeros(out.size, np.uint32 if rule == "mean" else bool)
+
+    def add(self, cells: NDArray[np.int64], values: Values) -> None:
+        values = values.astype(self.out.dtype, copy=False)
+        if self.seen is not None and self.rule == "mean":
+            np.add.at(self.seen, cells, np.uint32(1))
+        elif self.seen is not None:
+            new = ~self.seen[cells]
+            self.out[cells[new]], self.seen[cells] = values[new], True
+        with np.errstate(invalid="ignore"):
+            RULES[self.rule].at(self.out, cells, values)
+
+    def finish(self) -> None:
+        if self.seen is not None and self.rule == "mean":
+            np.divide(self.out, self.seen, out=self.out, where=self.seen > 0)

@@ -1,0 +1,114 @@
+"""One pass before a grid is written: what will be merged or clipped, and how high the counts go."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage import regions
+from nirflow.storage.array import SLAB
+from nirflow.storage.observables import Events
+from nirflow.storage.regions import Region
+from nirflow.storage.runner import Runner
+from nirflow.storage.tiling import tile
+from nirflow.storage.timing import spans
+from nirflow.storage.timing.binned import Binned
+from nirflow.storage.timing.rebinned import Rebinned
+
+_RUN = 2**13  # events per entry of `bounds`
+
+
+@dataclass
+class Survey:
+    events: int = 0
+    merged: int = 0
+    """Events that share their cell with an earlier one."""
+    clipped: int = 0
+    most: int = 0
+    """The most in one cell."""
+    bounds: tuple[int, NDArray[np.float64]] | None = None
+
+    def add(self, other: "Survey") -> None:
+        self.events += other.events
+        self.merged += other.merged
+        self.clipped += other.clipped
+        self.most = max(self.most, other.most)
+
+
+def survey_events(binned: Binned, runner: Runner) -> Survey:
+    """Short samples are counted several at a time. A long one is counted window by window."""
+    events = binned.events
+    assert isinstance(events, Events)
+    total = Survey(bounds=events.bounds)
+    if events.longest > spans.AT_ONCE and events.bounds is None:
+        total.bounds = _bounds(events, runner)
+    binned = Binned(
+        replace(events, bounds=total.bounds, value=None), binned.timeline.steps.dt, "sum", binned.clip, "u1"
+    )
+    lengths, work, first = np.diff(events.starts), [], 0
+    while first < events.n_samples:
+        last = max(first + 1, int(np.searchsorted(events.starts, events.starts[first] + spans.AT_ONCE, "right")) - 1)
+        parts = max(1, min(-(-int(lengths[first]) // spans.AT_ONCE), binned.shape[1]))
+        edges = [binned.shape[1] * part // parts for part in range(parts + 1)]
+        work += [(range(first, last), slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+        first = last
+    runner.each(functools.partial(_count, binned), work, total.add, 2 * binned.atom)
+    total.clipped -= total.events
+    return total
+
+
+def _count(binned: Binned, work: tuple[range, slice]) -> Survey:
+    """Gives in `clipped` the entries that are no padding, the first time that it is given a sample."""
+    samples, steps = work
+    cells, counts = np.empty(0, np.int64), np.empty(0, np.int64)
+    for _, found, _ in binned.cells(samples, steps, None):
+        if cells.size:
+            cells, places = np.unique(np.concatenate([cells, found]), return_inverse=True)
+            counts = np.bincount(places, np.concatenate([counts, np.ones_like(found)])).astype(np.int64)
+        elif (found[1:] > found[:-1]).all():
+            cells, counts = found, np.ones_like(found)
+        else:
+            cells, counts = np.unique(found, return_counts=True)
+    events, listed = int(counts.sum()), 0
+    if not binned.clip:
+        listed = events
+    elif steps.start == 0:
+        listed = sum(
+            int((s.columns["idx"] != binned.events.no_event).sum()) for s in spans.stretches(binned.events, samples)
+        )
+    return Survey(events, events - len(cells), listed, int(counts.max(initial=0)))
+
+
+def _bounds(events: Events, runner: Runner) -> tuple[int, NDArray[np.float64]]:
+    found: list[NDArray[np.float64]] = []
+    step = -(-max(events.time.block[0] // 4, spans.AT_ONCE) // _RUN) * _RUN
+    step = min(step, 8 * spans.AT_ONCE)
+    parts = (slice(start, min(start + step, events.time.size)) for start in range(0, events.time.size, step))
+    runner.each(functools.partial(_extremes, events), parts, found.append, 16 * step + 2 * events.time.atom + 2 * SLAB)
+    return _RUN, np.concatenate(found)
+
+
+def _extremes(events: Events, part: slice) -> NDArray[np.float64]:
+    return spans.extremes(events.time.read((part,)), _RUN)
+
+
+def survey_grid(rebinned: Rebinned, runner: Runner, largest: int) -> int:
+    """How many cells that are not zero share their new step with an earlier one."""
+    if rebinned.steps.dt <= rebinned.tick:
+        return 0
+    tiling, merged = tile(rebinned, largest, "sample"), list[int]()
+    cost = math.prod(tiling.block) + 2 * rebinned.atom
+    runner.each(functools.partial(_merged, rebinned), map(tiling.region, range(len(tiling))), merged.append, cost)
+    return sum(merged)
+
+
+def _merged(rebinned: Rebinned, region: Region) -> int:
+    taken, cells = np.zeros(regions.extent(region), bool), 0
+    for values, starts, steps, (samples, _, *neurons) in rebinned.groups(region):
+        occupied = values != 0
+        cells += int(np.count_nonzero(occupied))
+        taken[samples, :, *neurons][:, steps] |= np.logical_or.reduceat(occupied, starts, axis=1)
+    return cells - int(np.count_nonzero(taken))

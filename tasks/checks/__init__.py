@@ -1,0 +1,1 @@
+"""What validation looks for. docs/validation.md lists every code."""

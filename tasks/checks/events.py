@@ -1,0 +1,135 @@
+"""Checks on a block of events' indices or times."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage import regions
+from nirflow.storage.array import Values
+from nirflow.storage.document import Path
+from nirflow.storage.findings import Finding, merged
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.regions import Region, Shape
+from nirflow.storage.timing.binned import outside
+from nirflow.tasks.checks.codes import finding
+
+_AT_ONCE = 2**18
+
+
+def place(item: Observable | None, index: Shape) -> str:
+    """Where an element is, in the words that fit its array."""
+    if isinstance(item, Grid):
+        return f" in sample {index[0]}, step {index[1]}, neuron {index[2] if len(index) == 3 else index[2:]}"
+    if isinstance(item, Events):
+        sample = int(np.searchsorted(item.starts, index[0], "right")) - 1
+        index = sample, index[0] - int(item.starts[sample])
+    return f" in sample {index[0]}, position {index[1]}" if item else f" at {list(index)}" if index else ""
+
+
+@dataclass(frozen=True)
+class EventProbe:
+    """Reads the other column only where this one has padding or a fault, unless that is `loaded` already."""
+
+    events: Events | PaddedEvents
+    path: Path
+    column: str
+
+    def __call__(self, region: Region, values: Values, loaded: Mapping[str, Values] | None = None) -> list[Finding]:
+        if self.events.idx.dtype.kind not in "iu" or self.events.time.dtype.kind not in "iuf":
+            return []
+        findings, shape, events = [], regions.extent(region), self.events
+        if isinstance(events, Events) and events.fills and self.column == "time" and region[0].start == 0:
+            fill, stripped = (
+                events.fills.get("time", math.inf),
+                events.n_samples * (events.width or 0) - events.idx.size,
+            )
+            if stripped > 0 and fill != math.inf:
+                findings.append(finding("padding-time", self.path, f"padding has the time {fill}", stripped))
+        for _, _, within in regions.cells(regions.whole(shape), regions.grown((1,) * len(shape), shape, _AT_ONCE)):
+            part = _Part(self.events, region, within, {**(loaded or {}), self.column: values})
+            for code, wrong, problem in part.indices() if self.column == "idx" else part.times():
+                if wrong.any():
+                    at = np.unravel_index(wrong.argmax(), wrong.shape)
+                    where = place(self.events, tuple(int(i) + axis.start for i, axis in zip(at, part.box)))
+                    name = "time" if "time" in code else "idx"
+                    message = f"the {name.replace('idx', 'index')} {part[name][at]}{where} {problem}"
+                    findings.append(finding(code, self.path, message, int(np.count_nonzero(wrong))))
+        return merged(findings)
+
+
+_Faults = Iterator[tuple[str, NDArray[np.bool_], str]]
+
+
+class _Part:
+    def __init__(
+        self, events: Events | PaddedEvents, region: Region, within: Region, loaded: dict[str, Values]
+    ) -> None:
+        self.events, self.region, self.within, self.loaded = events, region, within, loaded
+        self.box = regions.shifted(within, region)
+        self.columns = {name: values[within] for name, values in loaded.items()}
+
+    def __getitem__(self, name: str) -> Values:
+        if name not in self.columns:
+            self.columns[name] = self.events.per_event[name].read(self.box)
+        return self.columns[name]
+
+    def indices(self) -> _Faults:
+        idx, count = self["idx"], self.events.n_neurons
+        if idx.min() >= 0 and idx.max() < count:
+            return
+        padding = idx == self.events.no_event
+        yield "index-range", ~padding & ((idx < 0) | (idx >= count)), f"is not among the {count} neurons"
+        if (unexplained := padding & ~self._trailing()).any():
+            yield "padding-time", unexplained & (self["time"] != np.inf), "belongs to padding, which has none"
+        follows = self._before("idx", 0) == self.events.no_event
+        yield "padding-inside", ~padding & follows & ~self._firsts(), "comes after padding"
+
+    def times(self) -> _Faults:
+        times, events = self["time"], self.events
+        tick = events.time_unit or 1.0 if isinstance(events, Events) else 1.0
+        inside = events.t0 <= float(times.min()) * tick and float(times.max()) * tick <= events.t_max
+        if not inside and -math.inf < events.t0 <= events.t_max < math.inf:
+            with np.errstate(over="ignore"):
+                wide = times.astype(np.float64) * tick
+            suspect = ~((wide >= events.t0) & (wide <= events.t_max)) & ~self._trailing()
+            if suspect.any():
+                suspect &= self["idx"] != events.no_event
+                yield "time-not-finite", suspect & ~np.isfinite(times), "belongs to an event"
+                suspect &= np.isfinite(times)
+                suspect[suspect] = outside(events, times[suspect])
+                yield "time-range", suspect, f"is outside the recording's {events.t0} to {events.t_max} s"
+        earlier = self._before("time", times.flat[0])
+        if (backward := (times < earlier) & ~self._firsts()).any() and (
+            backward := backward & (earlier != np.inf) & ~self._trailing()
+        ).any():
+            yield "time-order", backward & (self["idx"] != events.no_event), "is earlier than the one before it"
+
+    def _before(self, name: str, first: object) -> Values:
+        """The entry before each, across the edge of this part too."""
+        values, (*rows, along) = self[name], self.box
+        before = np.empty_like(values)
+        before[..., 1:], before[..., 0] = values[..., :-1], first
+        if (start := self.within[-1].start) and name in self.loaded:
+            before[..., 0] = self.loaded[name][*self.within[:-1], start - 1]
+        elif along.start and not self._firsts()[..., 0].all():
+            before[..., :1] = self.events.per_event[name].read((*rows, slice(along.start - 1, along.start)))
+        return before
+
+    def _firsts(self) -> NDArray[np.bool_]:
+        """Which entries start a sample."""
+        firsts, along = np.zeros(regions.extent(self.box), bool), self.box[-1]
+        if isinstance(self.events, Events):
+            low, high = np.searchsorted(self.events.starts, [along.start, along.stop])
+            firsts[self.events.starts[low:high] - along.start] = True
+        else:
+            firsts[:, 0] = along.start == 0
+        return firsts
+
+    def _trailing(self) -> NDArray[np.bool_]:
+        """Which entries we know to be the padding that we added."""
+        if isinstance(self.events, Events) or self.events.lengths is None:
+            return np.zeros(regions.extent(self.box), bool)
+        return np.arange(self.box[1].start, self.box[1].stop) >= self.events.lengths[self.box[0], None]

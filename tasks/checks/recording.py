@@ -1,0 +1,79 @@
+"""What can be said of a recording without reading its values."""
+
+import collections
+import difflib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from nirflow.storage.array import Array
+from nirflow.storage.document import Path, is_subrecording, leaves, show
+from nirflow.storage.findings import Finding
+from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.tasks.checks.codes import finding
+from nirflow.tasks.checks.graph import Outline
+
+
+def check_recording(tree: dict[Any, Any], graph: Outline | None) -> list[Finding]:
+    observables = [(path, leaf) for path, leaf in leaves(tree) if not isinstance(leaf, Array)]
+    findings = [found for path, item in observables for found in check_observable(item, path)]
+    counts = collections.Counter(item.n_samples for _, item in observables)
+    for usual, _ in counts.most_common(1):
+        example = next(path for path, item in observables if item.n_samples == usual)
+        for path, item in observables:
+            if item.n_samples != usual:
+                findings.append(
+                    finding("sample-count", path, f"{item.n_samples} samples, but {show(example)} has {usual}")
+                )
+    return findings + (list(_fit(tree, graph, ())) if graph else [])
+
+
+def check_observable(item: Observable, path: Path) -> Iterator[Finding]:
+    if isinstance(item, Grid):
+        if not 0 < item.dt < math.inf:
+            yield finding("bad-dt", path, f"dt is {item.dt}; expected a positive number of seconds")
+        if not math.isfinite(item.t0):
+            yield finding("bad-duration", path, f"t0 is {item.t0}")
+        return
+    if not -math.inf < item.t0 <= item.t_max < math.inf:
+        yield finding("bad-duration", path, f"the recording lasts from {item.t0} to t_max {item.t_max}")
+    if not 0 <= item.n_neurons < math.inf or item.n_neurons % 1:
+        yield finding("bad-neuron-count", path, f"n_neurons is {item.n_neurons}")
+    for name, kinds in (("idx", "iu"), ("time", "iuf")):
+        if item.per_event[name].dtype.kind not in kinds:
+            yield finding("bad-dtype", (*path, name), f"the dtype is {item.per_event[name].dtype}")
+
+
+def _fit(tree: dict[Any, Any], graph: Outline, path: Path) -> Iterator[Finding]:
+    nodes = graph.nodes or {}
+    for name, recorded in tree.items():
+        here = (*path, name)
+        if not isinstance(recorded, dict):
+            continue
+        if name not in nodes:
+            near = "".join(
+                f"; the nearest is {match}" for match in difflib.get_close_matches(str(name), list(map(str, nodes)), 1)
+            )
+            yield finding("not-in-graph", here, f"the graph has no node {name!r}{near}")
+        elif not is_subrecording(recorded):
+            yield from _sizes(recorded, nodes[name], here)
+        elif nodes[name].nodes is None:
+            yield finding(
+                "not-in-graph", here, f"this is the recording of a subgraph, but the node is a {nodes[name].kind}"
+            )
+        else:
+            yield from _fit(recorded, nodes[name], here)
+
+
+def _sizes(observables: dict[Any, Any], node: Outline, path: Path) -> Iterator[Finding]:
+    for name, item in observables.items():
+        if node.gives is None or not isinstance(item, Observable):
+            continue
+        shape = (
+            item.neuron_shape if isinstance(item, Grid) or (isinstance(item, Events) and item.grid_neurons) else None
+        )
+        if item.n_neurons != math.prod(node.gives) or (
+            shape and min(len(shape), len(node.gives)) > 1 and shape != node.gives
+        ):
+            found = shape if shape and len(shape) > 1 else item.n_neurons
+            yield finding("neuron-mismatch", (*path, name), f"{found} neurons, but the {node.kind} has {node.gives}")

@@ -1,0 +1,66 @@
+"""Whether a target already holds a conversion's result: by a record if there is one, else by value."""
+
+from typing import Any
+
+from nirflow.storage.errors import DataError, TargetError
+from nirflow.storage.formats import base
+from nirflow.storage.runner import Runner
+from nirflow.storage.store import audit
+from nirflow.tasks.checks.values import check_values
+from nirflow.tasks.conversion import Conversion, Run
+from nirflow.tasks.diff import is_same
+from nirflow.tasks.plan import content_key
+from nirflow.tasks.validate import enforce
+
+
+def is_recorded(conversion: Conversion, run: Run) -> bool:
+    """Reads no value of the source. If so, the conversion has its outcome."""
+    if in_ledger(conversion, run):
+        return True
+    if not conversion.format.is_store:
+        return False
+    if not run.settings.dry_run:
+        conversion.format.settle(conversion.target, run.settings.overwrite)
+    return conversion.format.occupies(conversion.target) and is_current(conversion, run, run.engine, by_value=False)
+
+
+def in_ledger(conversion: Conversion, run: Run) -> bool:
+    entry = run.ledger.look_up(conversion.target, content_key(conversion, run)) if run.ledger else None
+    return entry is not None and _unchanged(conversion, run, entry)
+
+
+def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool = True) -> bool:
+    """For a target that is occupied. If so, the conversion has its outcome."""
+    settings, target = run.settings, conversion.target
+    try:
+        source, format = base.find(target)
+        if format is not conversion.format:
+            return False
+        existing = base.read(source, format)
+        if format.is_store:
+            store, key = format.store(source), content_key(conversion, run)
+            recorded = key is not None and existing.provenance.get("key") == key
+            if settings.overwrite:  # which is also how a damaged store is repaired
+                same = recorded and not audit.check(store, runner)
+            elif damage := [found for found in audit.check_listing(store) if found.problem != audit.STRAY]:
+                raise TargetError(f"the store here is damaged ({damage[0]}); --overwrite replaces it", target)
+            else:
+                same = recorded or (by_value and is_same(conversion.document, existing, run.engine, runner))
+        else:
+            same = not (settings.overwrite and settings.compression) and is_same(
+                conversion.document, existing, run.engine, runner
+            )
+    except DataError as error:
+        if error.where == conversion.result.source:
+            raise
+        return False  # whatever is there, it cannot be read
+    if same and not format.is_store:
+        conversion.result.findings += check_values(conversion.document, runner, run.engine.largest_block)
+    return same and _unchanged(conversion, run, existing.provenance if format.is_store else conversion.result.record())
+
+
+def _unchanged(conversion: Conversion, run: Run, record: dict[str, Any]) -> bool:
+    conversion.result.adopt(record)
+    enforce(conversion.result.findings, run.settings.strict)
+    conversion.result.outcome = "unchanged"
+    return True

@@ -1,0 +1,1 @@
+"""One module per stage. All register under the entry point group `nirflow.stages`."""
