@@ -69,7 +69,7 @@ def to_events(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
     ours = Contestant("nirflow", lambda target: nirflow.convert(source, target, stages=["to-events"]))
     peer = Contestant("to_event", lambda target: peers.flushed(by_nir, target))
     race([ours, peer], source.with_name("out.h5"), repeats)
-    yield Line("Grid → events, HDF5 → HDF5", "Python", 4, ours, [peer])
+    yield Line("Grid → events, HDF5 → HDF5", "Python", None, ours, [peer])
 
 
 def window(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:

@@ -33,11 +33,18 @@ def cells(region: Region, cell: Shape) -> Iterator[tuple[Shape, Region, Region]]
         return iter([((), (), ())])
     indices, in_cell, in_region = [], [], []
     for part, step in zip(region, cell):
-        touched = range(part.start // step, -(-part.stop // step)) if part.stop > part.start else range(0)
-        spans = [(i * step, max(i * step, part.start), min((i + 1) * step, part.stop)) for i in touched]
+        start, stop = part.start, part.stop
+        touched = range(start // step, -(-stop // step) if stop > start else 0)
+        inner, outer, at = [], [], start
+        for index in touched:
+            origin = index * step
+            end = origin + step if origin + step < stop else stop
+            inner.append(slice(at - origin, end - origin))
+            outer.append(slice(at - start, end - start))
+            at = end
         indices.append(touched)
-        in_cell.append([slice(start - origin, stop - origin) for origin, start, stop in spans])
-        in_region.append([slice(start - part.start, stop - part.start) for _, start, stop in spans])
+        in_cell.append(inner)
+        in_region.append(outer)
     return zip(itertools.product(*indices), itertools.product(*in_cell), itertools.product(*in_region))
 
 

@@ -47,8 +47,8 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
 
     `leading` names the first axis, if it is "sample" or "event".
     """
-    # Samples and events are read at random, so their chunks are small. Float times compress badly in small ones.
-    events = (2**15 if array.dtype.kind == "f" else 2**13) * array.dtype.itemsize
+    # Samples and events are read at random, so their chunks are small. Wide types compress badly in small ones.
+    events = (2**15 if array.dtype.itemsize > 4 else 2**14) * array.dtype.itemsize
     first = {"sample": 64 * KIB, "event": events}.get(leading, _PIECE)
     shape = tuple(max(1, size) for size in array.shape)
     if array.nbytes <= (first if leading else _WHOLE) or not shape:

@@ -17,6 +17,7 @@ from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
 from nirflow.storage.limits import GIB, MIB
 
 _FLUSH_SINGLY = 100  # past this many files and folders, flushing their whole file system is quicker
+_PARTS_AT_ONCE = 512
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # how exFAT and some network mounts refuse a link
 
 _cached = collections.deque[tuple[str, int]]()
@@ -168,8 +169,10 @@ def _write_new(path: str, parts: Sequence[Bytes]) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         size = sum(map(len, parts))
-        for part in parts if size > MIB else [b"".join(parts)]:
-            rest = memoryview(part)
+        for start in range(0, len(parts), _PARTS_AT_ONCE):
+            some = parts[start : start + _PARTS_AT_ONCE]
+            written = os.writev(descriptor, some)
+            rest = memoryview(b"".join(some))[written:] if written < sum(map(len, some)) else b""
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
         if size > MIB // 4:

@@ -49,7 +49,7 @@ class Hdf5Array(Array):
         for number, raw, mask in zip(written, self.source.ranges(spans), skipped):
             _, in_chunk, within = cells[number]
             try:
-                out[within] = np.ndarray(self.block, self.dtype, self._decoded(raw, mask))[in_chunk]
+                _copy(out[within], np.ndarray(self.block, self.dtype, self._decoded(raw, mask))[in_chunk])
             except (deflate.DeflateError, RuntimeError, ValueError):
                 # The library either knows a rare layout that we do not, or says what is wrong.
                 out[within] = self._by_library(regions.shifted(within, region))
@@ -96,6 +96,14 @@ class Hdf5Array(Array):
             where = self.dataset.path.decode(errors="replace") + regions.describe(region)
             raise DataError(f"{where} cannot be read; {error.cause}") from None
         return values
+
+
+def _copy(out: Values, values: Values) -> None:
+    """h5py's chunks are narrow, and NumPy copies a short row much faster as one opaque item."""
+    row = out.shape[-1] * out.itemsize
+    if row <= 256 and out.strides[-1] == out.itemsize:
+        out, values = out.view(f"V{row}"), values.view(f"V{row}")
+    out[...] = values
 
 
 class _Tables:

@@ -36,6 +36,8 @@ def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tu
         return ()
     if column == "time" and dtype.kind == "f":  # times on a grid repeat whole; others share their high bytes
         return Codec("zstd", 2, "noshuffle"), Codec("zstd", 1, "shuffle")
+    if column in ("idx", "time") and dtype.itemsize <= 2:  # small already, and read at random for training
+        return (Codec("lz4", 9, "shuffle"),)
     if column in ("idx", "time", "offsets"):
         return Codec("lz4", 5, "shuffle"), Codec("zstd", 1, "shuffle")
     if dtype.itemsize == 1:
@@ -68,10 +70,10 @@ def decompress(frame: memoryview, out: Values) -> None:
         return
     unshuffled = bytearray(frame)
     unshuffled[2] &= ~_BITSHUFFLED
-    blosc.decompress(unshuffled, out)
+    blosc.decompress(unshuffled, shuffled := np.empty_like(out))  # unlike `out`, this is likely in the cache
     for start in range(0, size, block):
-        planes = out[start : start + block]
+        planes = shuffled[start : start + block]
         if planes[len(planes) // 8 :].max():  # counts or signals, not spikes
             blosc.decompress(frame, out)
             return
-        planes[:] = np.unpackbits(planes[: len(planes) // 8], bitorder="little")
+        out[start : start + block] = np.unpackbits(planes[: len(planes) // 8], bitorder="little")

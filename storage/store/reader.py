@@ -108,20 +108,25 @@ class StoredArray(Array):
             raise self._damage(number, "is missing") from None
 
     def _read_chunks(self, batch: list[tuple[regions.Shape, Region, Values]]) -> None:
-        batch.sort(key=lambda item: item[0])
-        held = np.empty(self.atom, np.uint8)
-        compressed = self.entry.codec is not None
-        for (index, in_chunk, out), data in zip(batch, self.chunks([index for index, _, _ in batch])):
+        """Each chunk is fetched and decoded once, however many of the requests touch it."""
+        uses: dict[regions.Shape, list[tuple[Region, Values]]] = {}
+        for index, in_chunk, out in batch:
+            uses.setdefault(index, []).append((in_chunk, out))
+        held, indices = np.empty(self.atom, np.uint8), sorted(uses)
+        compressed, values = self.entry.codec is not None, held.view(self.dtype) if self._as_stored else held
+        for index, data in zip(indices, self.chunks(indices)):
+            out = uses[index][0][1]
+            direct = self._as_stored and len(uses[index]) == 1 and out.shape == self.block and out.flags.c_contiguous
             try:
                 if data is None:
                     raise ValueError
-                if self._as_stored and out.shape == self.block and out.flags.c_contiguous:
-                    shard.decode(data, compressed, out.reshape(-1).view(np.uint8))
-                else:
-                    shard.decode(data, compressed, held)
-                    out[...] = part(dtypes.from_held(held, self.dtype).reshape(self.block), in_chunk)
+                shard.decode(data, compressed, out.reshape(-1).view(np.uint8) if direct else held)
             except (RuntimeError, ValueError):
                 raise self._damage(self._place(index)[0], "fails its checksum") from None
+            if not direct:
+                chunk = (values if self._as_stored else dtypes.from_held(held, self.dtype)).reshape(self.block)
+                for in_chunk, out in uses[index]:
+                    out[...] = part(chunk, in_chunk)
 
     def _place(self, index: regions.Shape) -> tuple[int, int]:
         """The number of a chunk's shard, and its position in that."""

@@ -48,8 +48,7 @@ class Entry:
         return math.prod(self.tiling.chunk + self.held[1]) * self.held[0].itemsize
 
     def key(self, number: int) -> str:
-        index = self.tiling.index(number) + (0,) * len(self.held[1])
-        return f"{self.path}/c" + "".join(f".{i}" for i in index)
+        return ".".join([f"{self.path}/c", *map(str, self.tiling.index(number) + (0,) * len(self.held[1]))])
 
     def metadata(self) -> bytes:
         dtype, last = self.held

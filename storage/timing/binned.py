@@ -82,7 +82,7 @@ class Binned(Array):
         dtype = np.dtype(counts) if events.value is None else reduced_dtype(events.value.dtype, rule)
         if isinstance(events, Events) and events.grid_dtype and dt == events.dt:
             dtype = np.dtype(events.grid_dtype)  # the grid that they came from, in which none share a step
-        atom = 32 * spans.AT_ONCE + max(column.atom for column in events.per_event.values())
+        atom = 24 * spans.AT_ONCE + max(column.atom for column in events.per_event.values())
         super().__init__((events.n_samples, self.timeline.count, *neurons), dtype, (1, 1, *neurons), atom)
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -95,17 +95,18 @@ class Binned(Array):
 
     def fill(self, samples: Sequence[int], steps: slice, neurons: NDArray[Any] | None, out: Values) -> None:
         """Bin into contiguous `out`. `neurons` are flat indices, each given once; None is all."""
-        flat, done = out.reshape(-1), -1
-        flat[:] = 0
-        reduction = None if self.events.value is None else Reduction(flat, self.rule)
-        for stretch, cells, keep in self.cells(samples, steps, neurons):
-            if reduction:
+        flat = out.reshape(-1)
+        if self.events.value is not None:
+            flat[:] = 0
+            reduction = Reduction(flat, self.rule)
+            for stretch, cells, keep in self.cells(samples, steps, neurons):
                 reduction.add(cells, stretch.columns["value"] if keep is None else stretch.columns["value"][keep])
-            else:
-                count_into(flat, cells, untouched=stretch.spans[0].row > done)
-            done = stretch.spans[-1].row
-        if reduction:
-            reduction.finish()
+            return reduction.finish()
+        zeroed = 0
+        for stretch, cells, _ in self.cells(samples, steps, neurons):
+            reach = (stretch.spans[-1].row + 1) * (flat.size // len(samples))
+            count_into(flat, cells, slice(zeroed, zeroed := reach))
+        flat[zeroed:] = 0
 
     def cells(
         self, samples: Sequence[int], steps: slice, neurons: NDArray[Any] | None

@@ -1,5 +1,6 @@
 """What becomes of events that share a step."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ from numpy.typing import NDArray
 
 from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError, UsageError
+
+_STRIP = 2**19
 
 RULES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -40,11 +43,16 @@ def most_in(dtype: np.dtype[Any]) -> int:
     return 1 if dtype.kind == "b" else 1 << int(np.finfo(dtype).nmant) + 1
 
 
-def count_into(out: Values, cells: NDArray[np.int64], untouched: bool) -> None:
-    """Add one to flat `out` for each of `cells`. `untouched` says that they are all still zero."""
-    if untouched and (cells[1:] > cells[:-1]).all():
-        out[cells] = 1
+def count_into(out: Values, cells: NDArray[np.int64], blank: slice) -> None:
+    """Set the part `blank` of flat `out` to zero, then add one for each of `cells`."""
+    if cells.size and cells[0] >= blank.start and (cells[1:] > cells[:-1]).all():
+        # Strip by strip, so that the ones go where the zeros have just brought `out` into the cache.
+        edges = [*range(blank.start, blank.stop, _STRIP // out.itemsize), blank.stop]
+        for (start, stop), (low, high) in zip(pairwise(edges), pairwise(np.searchsorted(cells, edges).tolist())):
+            out[start:stop] = 0
+            out[cells[low:high]] = 1
         return
+    out[blank] = 0
     cells, counts = np.unique(cells, return_counts=True)
     counts += out[cells].astype(np.int64)
     if (most := int(counts.max(initial=0))) > most_in(out.dtype):

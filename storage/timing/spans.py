@@ -11,8 +11,8 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, PaddedEvents
 from nirflow.storage.regions import Region
 
-AT_ONCE = 2**17
-"""Events. Working on them takes some 60 bytes each."""
+AT_ONCE = 2**18
+"""Events. Working on them takes some 50 bytes each."""
 
 Window = tuple[float, float]
 

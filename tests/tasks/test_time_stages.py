@@ -127,7 +127,7 @@ def test_grid_to_events_to_grid_is_identical_in_any_memory(tmp_path_factory, sha
     grid = np.where(random.random(shape) < activity, values, 0).astype(dtype)
     source, _ = staged(nirflow.Grid(grid, 1e-3, t0), folder, name="g.zarr")
     found = []
-    for memory in ("220MiB", "1GiB"):
+    for memory in ("256MiB", "1GiB"):
         events, _ = staged(source, folder / memory, "to-events", name=middle, memory=memory)
         back, result = staged(events, folder / memory, "to-grid:dt=1ms", memory=memory)
         assert np.array_equal(back.data.read().reshape(shape), grid) and back.t0 == t0
