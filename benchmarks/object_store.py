@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.data import Inputs
 from benchmarks.race import Contestant, race
 from benchmarks.table import Line
-from tests import s3server
+from tests.kit import s3server
 
 
 def s3(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:

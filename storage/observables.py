@@ -23,7 +23,7 @@ DERIVED = {"derived": True}
 
 
 class _Readable(ABC):
-    """Reading, the same for every stored form. docs/reading.md has the details.
+    """Reading, the same for every stored form. docs/python.md has the details.
 
     `samples` and `neurons` are a number, a slice, a list or a mask; neurons are counted flat. `time` is a
     pair of start and stop. Times are seconds, or text such as "250ms".

@@ -35,7 +35,8 @@ import sys, numpy as np, zarr, nirflow
 theirs, ours = sys.argv[1:]
 assert nirflow.verify(theirs).ok and nirflow.diff(theirs, ours) == []
 for name in ("v", "spikes"):
-    assert np.array_equal(zarr.open_group(theirs)["enc_lif"][name][...], nirflow.open(ours)["enc/lif"][name].data.read())
+    expected = nirflow.open(ours)["enc/lif"][name].data.read()
+    assert np.array_equal(zarr.open_group(theirs)["enc_lif"][name][...], expected)
 print(zarr.__version__)
 """
 
@@ -60,7 +61,7 @@ def test_stores_cross_between_python_versions(tmp_path):
     pythons = [sys.executable, tmp_path / "env/bin/python"]
     stores = [tmp_path / "0.zarr", tmp_path / "1.zarr"]
     for python, store in zip(pythons, stores):
-        subprocess.run([python, ROOT / "tests/frozen.py", store], check=True)
+        subprocess.run([python, ROOT / "tests/kit/frozen.py", store], check=True)
     versions = {
         subprocess.check_output([python, "-c", READER, stores[1 - i], stores[i]]) for i, python in enumerate(pythons)
     }

@@ -1,6 +1,6 @@
-"""What the stores in storage/stores hold. A released version's store is never written again.
+"""What the stores in tests/storage/stores hold. A released version's store is never written again.
 
-python tests/frozen.py TARGET  writes one in the current format.
+python tests/kit/frozen.py TARGET  writes one in the current format.
 """
 
 import sys

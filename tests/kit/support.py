@@ -18,7 +18,7 @@ from nirflow.cli import main
 NIRFLOW = str(Path(sys.executable).with_name("nirflow"))
 SOAK = bool(os.environ.get("NIRFLOW_SOAK"))
 """Set by `make soak`, which runs the slowest tests at their full size."""
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def cli(*arguments):
