@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import conversions, object_store, reading
+from benchmarks import conversions, encodings, object_store, reading
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
 
@@ -23,6 +23,7 @@ ROWS = {
         reading.batches,
         reading.to_events,
         reading.window,
+        encodings.encodings,
     )
 }
 

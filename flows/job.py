@@ -14,7 +14,8 @@ from nirflow.storage.formats import base
 from nirflow.tasks.checks.graph import outline_of
 from nirflow.tasks.engine import MEMORY, Engine
 from nirflow.tasks.settings import Settings
-from nirflow.tasks.stages.base import parse
+from nirflow.tasks.stages.delta import as_base
+from nirflow.tasks.stages.specs import stage
 
 _PREFECT = 144 * 2**20  # what Prefect's client adds to this process
 
@@ -32,7 +33,8 @@ class Job(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str
     source: str | list[str] = pydantic.Field(repr=False, min_length=1)
     target: str = pydantic.Field(repr=False)
     to: str | None = None
-    stages: list[str] = []
+    stages: list[str] = pydantic.Field(default=[], repr=False)
+    base: str | None = pydantic.Field(default=None, repr=False)
     graph: str | None = pydantic.Field(default=None, repr=False)
     compression: str | None = None
     strict: bool = False
@@ -53,10 +55,11 @@ class JobFile:
             given = [job.source] if isinstance(job.source, str) else job.source
             self.sources: list[Location] = [locate(source, folder) for source in given]
             self.target = locate(job.target, folder)
-            stages = tuple(map(parse, job.stages))
+            stages = tuple(stage(spec, folder) for spec in job.stages)
+            against = as_base(job.base, folder) if job.base else None
             graph = outline_of(base.read(*base.find(locate(job.graph, folder)))) if job.graph else None
             self.settings = Settings(
-                job.to, stages, job.compression, job.strict, job.overwrite, job.verify, graph=graph
+                job.to, stages, job.compression, job.strict, job.overwrite, job.verify, base=against, graph=graph
             )
             remote = any(place.volume.remote for place in (self.target, *self.sources))
             self.engine = Engine(job.memory, job.workers, remote, _PREFECT)

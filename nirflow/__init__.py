@@ -7,30 +7,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nirflow.api import convert, diff, inspect, open, run, validate, verify, write
+    from nirflow.api import convert, diff, inspect, open, run, stage, validate, verify, write
     from nirflow.dataset import Dataset
     from nirflow.storage.array import Array
     from nirflow.storage.document import Document
     from nirflow.storage.errors import DamageError, DataError, NirflowError, StorageError, TargetError, UsageError
     from nirflow.storage.findings import Finding
     from nirflow.storage.observables import Events, Grid, PaddedEvents
+    from nirflow.storage.plugins import register
     from nirflow.tasks.conversion import Progress
     from nirflow.tasks.report import BatchError, Report, Result
+    from nirflow.tasks.stages.base import ArrayStage
+    from nirflow.tasks.stages.chain import Pipeline
 
 _HOMES = {
-    "api": ("convert", "diff", "inspect", "open", "run", "validate", "verify", "write"),
+    "api": ("convert", "diff", "inspect", "open", "run", "stage", "validate", "verify", "write"),
     "dataset": ("Dataset",),
     "storage.array": ("Array",),
     "storage.document": ("Document",),
     "storage.errors": ("DamageError", "DataError", "NirflowError", "StorageError", "TargetError", "UsageError"),
     "storage.findings": ("Finding",),
     "storage.observables": ("Events", "Grid", "PaddedEvents"),
+    "storage.plugins": ("register",),
+    "tasks.stages.base": ("ArrayStage",),
+    "tasks.stages.chain": ("Pipeline",),
     "tasks.conversion": ("Progress",),
     "tasks.report": ("BatchError", "Report", "Result"),
 }
 
 __all__ = [
     "Array",
+    "ArrayStage",
     "BatchError",
     "DamageError",
     "DataError",
@@ -41,6 +48,7 @@ __all__ = [
     "Grid",
     "NirflowError",
     "PaddedEvents",
+    "Pipeline",
     "Progress",
     "Report",
     "Result",
@@ -51,7 +59,9 @@ __all__ = [
     "diff",
     "inspect",
     "open",
+    "register",
     "run",
+    "stage",
     "validate",
     "verify",
     "write",

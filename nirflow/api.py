@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from nirflow.storage.document import Document
+from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import UsageError
 from nirflow.storage.files.location import Location, Place, locate
-from nirflow.storage.formats import base
+from nirflow.storage.formats import base as formats
 from nirflow.tasks import pipeline
 from nirflow.tasks.checks.graph import Outline, outline_of
 from nirflow.tasks.conversion import Progress
@@ -18,7 +19,9 @@ from nirflow.tasks.diff import Difference, differences
 from nirflow.tasks.engine import MEMORY, Engine
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.settings import Settings
-from nirflow.tasks.stages.base import Stage, parse
+from nirflow.tasks.stages import specs
+from nirflow.tasks.stages.base import Stage
+from nirflow.tasks.stages.delta import as_base
 from nirflow.tasks.summary import summarise
 from nirflow.tasks.validate import validate_all
 from nirflow.tasks.verify import verify_stores
@@ -26,9 +29,17 @@ from nirflow.tasks.verify import verify_stores
 Target = Place | IO[bytes]
 
 
-def open(url: Place) -> Document:
-    """The document at a path or URL, in any format. Large arrays are read only when asked for."""
-    return base.read(*base.find(locate(url)))
+def open(url: Place, base: Any = None) -> Document:
+    """The document at a path or URL, in any format. Large arrays are read only when asked for.
+
+    `base` is what a store made by the stage `delta` was taken against.
+    """
+    return with_bases(formats.read(*formats.find(locate(url))), _bases(base))
+
+
+def stage(spec: Any, **options: Any) -> Stage:
+    """A stage from its name or specification, a function, a Keras layer or an OpenFL transformer."""
+    return specs.stage(spec, **options)
 
 
 def write(obj: Any, url: Target, **options: Any) -> Result:
@@ -41,7 +52,8 @@ def convert(
     dst: Target,
     *,
     to: str | None = None,
-    stages: Sequence[str | Stage] = (),
+    stages: Sequence[Any] = (),
+    base: Any = None,
     graph: Place | None = None,
     compression: str | None = None,
     strict: bool = False,
@@ -64,15 +76,25 @@ def convert(
     places = [item for item in sources if isinstance(item, Location)]
 
     def into(target: Location, to: str | None) -> Report:
-        parsed = tuple(map(parse, [stages] if isinstance(stages, str) else stages))
-        settings = Settings(to, parsed, compression, strict, overwrite, verify, dry_run, _outline(graph))
+        parsed = tuple(map(specs.stage, stages if isinstance(stages, list | tuple) else [stages]))
+        settings = Settings(
+            to,
+            parsed,
+            compression,
+            strict,
+            overwrite,
+            verify,
+            dry_run,
+            next(iter(_bases(base)), None),
+            graph=_outline(graph),
+        )
         engine = _engine(memory, workers, target, *places)
         return pipeline.convert(sources, target, settings, engine, progress or Progress())
 
     if isinstance(dst, str | os.PathLike | Location):
         report = into(locate(dst), to)
     else:
-        format = base.named(to) if to else _usual_format(sources[0])
+        format = formats.named(to) if to else _usual_format(sources[0])
         if format.name == "zarr" or len(sources) > 1:
             raise UsageError("an open file takes one document, in a format that is a single file")
         # Drafted in full first, so that any stream will do and a failure leaves it untouched.
@@ -92,6 +114,7 @@ def validate(
     src: Place | Sequence[Place] | Any,
     graph: Place | Any = None,
     *,
+    base: Any = None,
     memory: str | int = MEMORY,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -103,13 +126,14 @@ def validate(
     given = list(src) if isinstance(src, list | tuple) else [src]
     sources = [locate(item) if isinstance(item, str | os.PathLike | Location) else _document(item) for item in given]
     engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
-    return validate_all(sources, _outline(graph), engine, progress or Progress())
+    return validate_all(sources, _outline(graph), next(iter(_bases(base)), None), engine, progress or Progress())
 
 
 def verify(
     store: Place,
     against: Place | None = None,
     *,
+    base: Any = None,
     memory: str | int = MEMORY,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -121,16 +145,18 @@ def verify(
     """
     stores, sources = locate(store), None if against is None else locate(against)
     engine = _engine(memory, workers, stores, sources or stores)
-    report = verify_stores(stores, sources, engine, progress or Progress())
+    report = verify_stores(stores, sources, _bases(base), engine, progress or Progress())
     if check:
         report.raise_failures()
     return report
 
 
-def diff(a: Place, b: Place, *, memory: str | int = MEMORY, workers: int | None = None) -> list[Difference]:
+def diff(
+    a: Place, b: Place, *, base: Any = None, memory: str | int = MEMORY, workers: int | None = None
+) -> list[Difference]:
     """How two documents differ in structure or in any bit of a value, whatever their formats."""
-    engine = _engine(memory, workers, locate(a), locate(b))
-    return differences(open(a), open(b), engine, engine)
+    engine, base = _engine(memory, workers, locate(a), locate(b)), base if base is None else as_base(base)
+    return differences(open(a, base), open(b, base), engine, engine)
 
 
 def inspect(url: Place) -> dict[str, Any]:
@@ -154,6 +180,10 @@ def _document(obj: Any) -> Document:
     return as_document(obj)
 
 
+def _bases(given: Any) -> list[Base]:
+    return [] if given is None else [as_base(given)]
+
+
 def _outline(graph: Place | Any) -> Outline | None:
     if graph is None:
         return None
@@ -164,6 +194,6 @@ def _engine(memory: str | int, workers: int | None, *places: Location) -> Engine
     return Engine(memory, workers, remote=any(place.volume.remote for place in places))
 
 
-def _usual_format(source: Location | Document) -> base.Format:
+def _usual_format(source: Location | Document) -> formats.Format:
     kind = (source if isinstance(source, Document) else open(source)).kind
-    return base.named({"graph": "nir", "recording": "h5"}.get(kind, "zarr.zip"))
+    return formats.named({"graph": "nir", "recording": "h5"}.get(kind, "zarr.zip"))

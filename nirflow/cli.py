@@ -42,6 +42,9 @@ def command(function: Command) -> click.Command:
 
     @functools.wraps(function)
     def guarded(as_json: bool, debug: bool, **arguments: Any) -> None:
+        from nirflow.storage import helpers
+
+        helpers.anticipate("nirflow.storage.hdf5.contained")
         from nirflow.terminal import Terminal, one_line
 
         terminal = Terminal(as_json, debug)
@@ -72,7 +75,8 @@ def command(function: Command) -> click.Command:
 def resources(function: Command) -> Command:
     memory = click.option("--memory", default="1GiB", show_default=True, help="Peak memory to stay under.")
     workers = click.option("--workers", type=click.IntRange(min=1), help="Parallel tasks.  [default: all cores]")
-    return memory(workers(function))
+    base = click.option("--base", metavar="SRC", help="What a store made by the stage delta was taken against.")
+    return base(memory(workers(function)))
 
 
 @command
@@ -157,4 +161,13 @@ def diff(terminal: Any, a: str, b: str, **options: Any) -> bool:
 def inspect(terminal: Any, src: str) -> bool:
     """Show what a file or store holds."""
     terminal.summary(nirflow.inspect(src))
+    return True
+
+
+@command
+def stages(terminal: Any) -> bool:
+    """List the installed stages, with their options."""
+    from nirflow.tasks.stages.specs import described
+
+    terminal.stages(described())
     return True

@@ -56,10 +56,14 @@ class Terminal:
             target = f" {arrow} {result.target}" if result.target and result.outcome != "skipped" else ""
             say(f"{result.outcome} {result.source}{target}{_details(result)}")
         for stage in result.stages:
-            for path, counts in stage["applied"].items():
-                say(f"  {stage['name']} {path}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+            for path, figures in stage["applied"].items():
+                say(
+                    f"  {stage['name']} {path}: {', '.join(_figure(*item) for item in figures.items())}".removesuffix(
+                        ": "
+                    )
+                )
         if not result.full_copy and result.outcome != "failed":
-            say("  not a full copy: the source cannot be made from it again")
+            say("  not a full copy: the source cannot be made again from this alone")
         for line in [*result.findings, *(result.problems if len(result.problems) > 1 else [])]:
             say(f"  {line}")
 
@@ -81,6 +85,18 @@ class Terminal:
             return
         for line in list(map(str, differences)) or ["identical"]:
             say(line)
+
+    def stages(self, stages: list[dict[str, Any]]) -> None:
+        if self.as_json:
+            print(json.dumps(stages, indent=2, default=str))
+            return
+        for stage in stages:
+            sort = {True: "lossy ", False: "lossless ", None: ""}[stage["lossy"]] + stage["sort"]
+            say(f"{stage['name']} ({sort}): {stage['summary']}")
+            say(
+                "  "
+                + ", ".join(name if usual is None else f"{name}={usual}" for name, usual in stage["options"].items())
+            )
 
     def summary(self, summary: dict[str, Any]) -> None:
         if self.as_json:
@@ -139,6 +155,16 @@ def _details(result: Result) -> str:
     resumed = f", {show_size(result.resumed_bytes)} of values resumed" if result.resumed_bytes else ""
     verified = ", verified" if result.verified else ""
     return f" ({show_size(result.source_bytes)} -> {show_size(result.target_bytes)}{resumed}{verified})"
+
+
+def _figure(name: str, value: Any) -> str:
+    if isinstance(value, int):
+        return f"{value:,} {name}"
+    return (
+        f"{name} {value:.3g}"
+        if isinstance(value, float)
+        else f"{name} {_shape(value) if isinstance(value, list) else value}"
+    )
 
 
 def _plan(nbytes: int, objects: int, memory: int) -> str:

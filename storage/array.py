@@ -159,6 +159,18 @@ class Flattened(Array):
             out[...] = self.inner.read(box).reshape(*out.shape[:2], -1)[..., skipped : skipped + out.shape[2]]
 
 
+class Allowance:
+    """Bytes that several may keep between them."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.left = nbytes
+
+    def take(self, nbytes: int) -> bool:
+        fits = nbytes <= self.left
+        self.left -= nbytes * fits
+        return fits
+
+
 def as_array(value: Any, name: str) -> Array:
     """Any library's array of numbers or text, without a copy."""
     if isinstance(value, Array):

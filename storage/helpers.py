@@ -50,6 +50,13 @@ def call(function: str, *arguments: Any, answer: Answer | None = None) -> Any:
         _stop_idle()  # an earlier call may be to blame, so this one gets a fresh helper
 
 
+def anticipate(module: str) -> None:
+    """Start a helper and have it import a module, while this process loads its own."""
+    with _pool.changed:
+        if not (_pool.idle or _pool.busy):
+            _pool.idle.append(_Helper(module))
+
+
 def allow(helpers: int) -> None:
     """Set how many helpers may be alive at once."""
     _pool.resize(helpers)
@@ -108,11 +115,11 @@ def _receive(pipe: IO[bytes]) -> Any:
 
 
 class _Helper:
-    def __init__(self) -> None:
+    def __init__(self, module: str = __name__) -> None:
         # Our own import path, and not the working folder, which may hold anybody's files.
         path = os.pathsep.join(entry for entry in sys.path if entry)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", "from nirflow.storage.helpers import serve; serve()"],
+            [sys.executable, "-P", "-c", f"import {module}, {__name__}; {__name__}.serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},

@@ -3,9 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from nirflow.storage import buffers
 from nirflow.storage.array import SLAB, Array, Values
 from nirflow.storage.document import Path
 from nirflow.storage.files.location import Location
@@ -69,10 +71,13 @@ class Block:
     def nbytes(self) -> int:
         return math.prod(extent(self.piece.tiling.region(self.number))) * self.piece.array.dtype.itemsize
 
-    def load(self) -> tuple[Values, list[Finding]]:
+    @contextmanager
+    def loaded(self) -> Iterator[tuple[Values, list[Finding]]]:
+        """Its values, on loan, and what the probe finds in them."""
         region = self.piece.tiling.region(self.number)
-        values = self.piece.array.read(region)
-        return values, self.probe(region, values) if self.probe else []
+        with buffers.borrowed(extent(region), self.piece.array.dtype) as values:
+            self.piece.array.read_into(region, values)
+            yield values, self.probe(region, values) if self.probe else []
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nirflow.storage.encoded import with_bases
 from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.formats import base
 from nirflow.storage.runner import Runner
@@ -36,7 +37,7 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
         source, format = base.find(target)
         if format is not conversion.format:
             return False
-        existing = base.read(source, format)
+        existing = with_bases(base.read(source, format), settings.bases)
         if format.is_store:
             store, key = format.store(source), content_key(conversion, run)
             recorded = key is not None and existing.provenance.get("key") == key

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array, Flattened, InMemory, same_bits
+from nirflow.storage.array import Array, Flattened, InMemory, Values, same_bits
+from nirflow.storage.buffers import borrowed
 from nirflow.storage.document import EXTRAS, Document, Path, show
 from nirflow.storage.observables import EventList, Events, Grid, PaddedEvents, content
 from nirflow.storage.padding import padded, unpadded
-from nirflow.storage.regions import Region
+from nirflow.storage.regions import Region, extent
 from nirflow.storage.runner import Runner
 from nirflow.storage.tiling import tile
 from nirflow.storage.writing import Piece
@@ -151,7 +152,13 @@ class _Comparison:
 
 def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:
     a, b, region = item
-    left, right = a.read(region), b.read(region)
+    with borrowed(extent(region), a.dtype) as left, borrowed(extent(region), b.dtype) as right:
+        a.read_into(region, left)
+        b.read_into(region, right)
+        return _mismatch(left, right, region)
+
+
+def _mismatch(left: Values, right: Values, region: Region) -> _Mismatch | None:
     if left.dtype.kind != "O" and left.nbytes % 8 == 0:  # the usual case, eight bytes at a time
         words = [values.reshape(-1).view(np.uint64) for values in (left, right)]
         if np.array_equal(words[0], words[1]):

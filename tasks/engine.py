@@ -4,11 +4,11 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nirflow.storage import helpers
+from nirflow.storage import buffers, helpers
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import Inline, R, T
@@ -66,7 +66,12 @@ class Engine:
         return self.memory - self.room(self.memory) + min(tasks, self._slots(cost)) * self._full(cost)
 
     def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
-        items = iter(items)
+        try:
+            self._each(work, iter(items), take, cost)
+        finally:
+            buffers.release()
+
+    def _each(self, work: Callable[[T], R], items: Iterator[T], take: Callable[[R], object], cost: int) -> None:
         window = list(itertools.islice(items, _WINDOW))
         slots = self._slots(cost)
         if len(window) < 2:

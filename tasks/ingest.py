@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from nirflow.storage.document import Document
+from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
@@ -33,7 +34,7 @@ def gather(sources: Sequence[Location | Document], target: Location | None) -> t
 def ingest(batch: Batch, run: Run) -> None:
     def read(conversion: Conversion) -> Conversion:
         with conversion.attempt():
-            open_source(conversion, run.progress, stores_only=run.format is None)
+            open_source(conversion, run.progress, run.settings.base, stores_only=run.format is None)
         return conversion
 
     def aim(conversion: Conversion) -> None:
@@ -44,7 +45,7 @@ def ingest(batch: Batch, run: Run) -> None:
     run.engine.each(read, pending(batch), aim, cost=0)
 
 
-def open_source(conversion: Conversion, progress: Progress, stores_only: bool = False) -> None:
+def open_source(conversion: Conversion, progress: Progress, against: Base | None, stores_only: bool = False) -> None:
     """Skips what a search found and is not meant."""
     if (found := conversion.found) is None:
         return None
@@ -58,7 +59,7 @@ def open_source(conversion: Conversion, progress: Progress, stores_only: bool = 
         return conversion.skip(error.cause)
     if stores_only and found.searched and not format.is_store:
         return conversion.skip("not a store")
-    conversion.source, conversion.document = source, base.read(source, format)
+    conversion.source, conversion.document = source, with_bases(base.read(source, format), [against] if against else [])
     if format.is_store:
         store = format.store(source)
         conversion.identity = hashlib.sha256(store.root).hexdigest()

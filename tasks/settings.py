@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from nirflow.storage.encoded import Base
 from nirflow.storage.errors import UsageError
-from nirflow.storage.formats import base
+from nirflow.storage.formats import base as formats
 from nirflow.storage.hdf5.compression import Compression
 from nirflow.tasks.checks.graph import Outline
 from nirflow.tasks.stages.base import Stage
@@ -21,15 +22,22 @@ class Settings:
     overwrite: bool = False
     verify: bool = False
     dry_run: bool = False
+    base: Base | None = None
+    """What sources that are stored as differences were taken against."""
     graph: Outline | None = None
     """Of the graph that recordings should fit."""
 
     def __post_init__(self) -> None:
         if self.to is not None:
-            to = SOURCE if self.to.lower() == SOURCE else base.named(self.to).name
+            to = SOURCE if self.to.lower() == SOURCE else formats.named(self.to).name
             object.__setattr__(self, "to", to)
         Compression.parse(self.compression)
 
-    def check_fits(self, format: base.Format) -> None:
+    @property
+    def bases(self) -> list[Base]:
+        """Those that a target may need to be read back."""
+        return [base for stage in self.stages if isinstance(base := getattr(stage, "base", None), Base)]
+
+    def check_fits(self, format: formats.Format) -> None:
         if self.compression and format.is_store:
             raise UsageError("compression is a choice for HDF5 targets; a store picks its codecs by the kind of data")

@@ -21,7 +21,7 @@ def share(batch: Batch, run: Run, work: GroupWork) -> None:
     small = [conversion for conversion in batch if conversion.document.nbytes <= limit]
     large = [conversion for conversion in batch if conversion.document.nbytes > limit]
     # On a disk, the time for small documents is spent in Python, where threads would only take turns.
-    in_helpers = not engine.remote and len(small) >= _WORTH_PROCESSES and engine.helpers > 1
+    in_helpers = not engine.remote and len(small) >= _WORTH_PROCESSES and engine.helpers > 1 and not run.settings.stages
     count = len(small) if engine.remote else engine.helpers if in_helpers else 1
 
     def do(group: Batch) -> None:

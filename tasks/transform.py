@@ -1,54 +1,51 @@
-"""Step 3: apply the pipeline of stages, lazily. Values change as the write step reads them."""
+"""Step 3: apply the pipeline of stages. They read to plan and measure; values change as the write step reads them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from nirflow.storage.document import Document, Path, show
-from nirflow.storage.errors import DataError
-from nirflow.storage.findings import Finding
-from nirflow.storage.runner import Runner
+from nirflow.storage.array import Allowance
+from nirflow.storage.document import Document
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.conversion import Batch, Run, pending
 from nirflow.tasks.current import is_recorded
-from nirflow.tasks.stages.base import Context, Stage
+from nirflow.tasks.stages.base import Applied, ArrayStage, Context, Stage
+from nirflow.tasks.validate import check_structure
 
 
 def transform(batch: Batch, run: Run) -> None:
+    room = Allowance(run.engine.largest_block)
     for conversion in pending(batch) if run.settings.stages else ():
         with conversion.attempt():
-            if not is_recorded(conversion, run):  # planning a stage may read all the data
-                result = conversion.result
-                stages, engine = run.settings.stages, run.engine
-                conversion.document, result.stages, findings = applied(
-                    conversion.document, stages, engine, engine.largest_block
-                )
-                result.findings += findings
-                result.full_copy = not any(stage["lossy"] and stage["applied"] for stage in result.stages)
+            if is_recorded(conversion, run):
+                continue
+            result, context = conversion.result, Context(run.engine, room)
+            conversion.document, result.stages = applied(conversion.document, run.settings.stages, context)
+            if conversion.document.kind == "graph":  # the store's findings are of the graph that it holds
+                result.findings = check_structure(conversion.document, None)
+            result.findings += context.findings
+            result.full_copy = all(_keeps_all(stage, conversion.format.is_store) for stage in result.stages)
 
 
-def applied(
-    document: Document, stages: Sequence[Stage], runner: Runner, largest: int
-) -> tuple[Document, list[dict[str, Any]], list[Finding]]:
-    """The new document, what each stage did where, and what they found."""
-    records, findings = [], list[Finding]()
-    for stage in stages:
-        done: dict[str, Any] = {}
+def applied(document: Document, stages: Sequence[Stage], context: Context) -> tuple[Document, list[dict[str, Any]]]:
+    """The new document, and each stage's record of what it did where."""
+    records: list[dict[str, Any]] = [stage.to_json() | {"lossy": stage.lossy, "applied": Applied()} for stage in stages]
+    for chained, group in itertools.groupby(zip(stages, records), lambda pair: pair[0].stored):
+        members = list(group)
+        if chained:
+            from nirflow.tasks.stages.framed import run_chain
 
-        def change(path: Path, leaf: Any, stage: Stage = stage, done: dict[str, Any] = done) -> Any:
-            if not (stage.takes(leaf) and stage.aims_at(path)):
-                return leaf
-            context = Context(show(path), runner, largest, findings=findings)
-            try:
-                changed = stage.apply(leaf, context)
-            except DataError as error:
-                raise error if error.where else DataError(f"{stage.name} on {show(path)}: {error.cause}") from None
-            if changed is not leaf:
-                done[show(path)] = context.counts
-            return changed
+            encodings = [stage for stage, _ in members if isinstance(stage, ArrayStage)]
+            document = run_chain(encodings, document, context, [record["applied"] for _, record in members])
+        for stage, record in () if chained else members:
+            document = stage.run(document, context, record["applied"])
+    for stage, record in zip(stages, records):
+        if stage.on and not record["applied"]:
+            context.findings.append(finding("stage-unused", (stage.on,), f"{stage.name} found nothing to change there"))
+    return document, records
 
-        matched = any(stage.takes(leaf) and stage.aims_at(path) for path, leaf in document.leaves())
-        if stage.on and not matched and document.kind == "recording":
-            findings.append(finding("stage-unused", (stage.on,), f"{stage.name} found nothing to work on there"))
-        document = document.mapped(change)
-        records.append(stage.to_json() | {"lossy": stage.lossy, "applied": done})
-    return document, records, findings
+
+def _keeps_all(record: dict[str, Any], is_store: bool) -> bool:
+    """A difference is no copy without its base; a function whose output goes beside its input drops nothing."""
+    drops = (record["lossy"] and "into" not in record["options"]) or (record["name"] == "delta" and is_store)
+    return not (drops and record["applied"])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from nirflow.storage.document import Document
+from nirflow.storage.encoded import Base
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.findings import Finding, merged
@@ -30,7 +31,7 @@ def validate(batch: Batch, run: Run) -> None:
 
 
 def validate_all(
-    sources: Sequence[Location | Document], graph: Outline | None, engine: Engine, progress: Progress
+    sources: Sequence[Location | Document], graph: Outline | None, base: Base | None, engine: Engine, progress: Progress
 ) -> Report:
     started, results = time.perf_counter(), []
     waiting = gather(sources, None)[0][::-1]
@@ -38,7 +39,7 @@ def validate_all(
     while waiting:
         item = waiting.pop()
         with item.attempt():
-            open_source(item, progress)
+            open_source(item, progress, base)
             if item.result.outcome is None:
                 item.result.kind, item.result.findings = item.document.kind, check_structure(item.document, graph)
                 item.result.findings += check_values(item.document, engine, engine.largest_block)

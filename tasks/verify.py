@@ -2,8 +2,10 @@
 
 import time
 
+from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
-from nirflow.storage.errors import DamageError, DataError
+from nirflow.storage.encoded import Base, with_bases
+from nirflow.storage.errors import DamageError, DataError, UsageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.runner import Runner
@@ -16,7 +18,9 @@ from nirflow.tasks.engine import Engine
 from nirflow.tasks.ingest import open_source
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.sharing import share
-from nirflow.tasks.stages.base import make
+from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.delta import Delta
+from nirflow.tasks.stages.specs import from_record
 from nirflow.tasks.transform import applied
 
 
@@ -29,10 +33,12 @@ def verify(batch: Batch, run: Run) -> None:
 def _read_back(group: Batch, run: Run, runner: Runner) -> None:
     for conversion in group:
         with conversion.attempt():
-            _check(conversion.target, conversion.document, conversion.result, run.engine, runner)
+            _check(conversion.target, conversion.document, conversion.result, run.settings.bases, run.engine, runner)
 
 
-def verify_stores(stores: Location, against: Location | None, engine: Engine, progress: Progress) -> Report:
+def verify_stores(
+    stores: Location, against: Location | None, bases: list[Base], engine: Engine, progress: Progress
+) -> Report:
     started = time.perf_counter()
     pairs = _pairs(discover(stores), discover(against, leave_out=stores) if against else None)
     progress.expect(len(pairs), 0)
@@ -42,7 +48,7 @@ def verify_stores(stores: Location, against: Location | None, engine: Engine, pr
         assert named is not None
         item = Conversion(None, str(named.location))
         with item.attempt():
-            _verify_pair(item, store, source, against is not None, engine)
+            _verify_pair(item, store, source, against is not None, bases, engine)
         results.append(item.result)
         progress.finish(item.result)
     if all(result.outcome == "skipped" for result in results):
@@ -69,9 +75,11 @@ def _pairs(stores: list[Found], sources: list[Found] | None) -> list[tuple[Found
     return pairs + [(store, None) for store in stores if store.location not in paired]
 
 
-def _verify_pair(item: Conversion, store: Found | None, source: Found | None, against: bool, engine: Engine) -> None:
+def _verify_pair(
+    item: Conversion, store: Found | None, source: Found | None, against: bool, bases: list[Base], engine: Engine
+) -> None:
     item.found = source or store
-    open_source(item, Progress(), stores_only=source is None)
+    open_source(item, Progress(), None, stores_only=source is None)
     if item.result.outcome:
         return
     if store is None:
@@ -80,24 +88,21 @@ def _verify_pair(item: Conversion, store: Found | None, source: Found | None, ag
         item.result.target, item.result.source = item.result.source, str(source.location)
     elif against and not store.searched:
         raise DataError("none of the sources has this store's name")
-    _check(store.location, item.document if source else None, item.result, engine, engine, replay=True)
+    with damaged_record():
+        item.result.adopt(with_bases(base.read(*base.find(store.location)), bases).provenance | {"findings": []})
+    document = _replayed(item.document, item.result, bases, engine) if source else None
+    _check(store.location, document, item.result, bases, engine, engine)
     item.result.outcome = "verified"
     item.result.reason = "checked against its record only: it has no source" if against and not source else None
     return
 
 
 def _check(
-    target: Location, source: Document | None, result: Result, engine: Engine, runner: Runner, replay: bool = False
+    target: Location, source: Document | None, result: Result, bases: list[Base], engine: Engine, runner: Runner
 ) -> None:
-    """With `replay`, the source first goes through the stages that the store says it did."""
     opened, format = base.find(target)
-    written = base.read(opened, format)
+    written = with_bases(base.read(opened, format), bases)
     store = format.store(opened) if format.is_store or source is None else None
-    if replay:
-        with damaged_record():
-            result.adopt(written.provenance | {"findings": []})
-            stages = [make(stage["name"], stage["options"]) for stage in result.stages]
-        source = source if source is None else applied(source, stages, runner, engine.largest_block)[0]
     problems: list[object] = []
     if store and (source is None or audit.check_listing(store)):
         problems += audit.check(store, runner)
@@ -114,3 +119,14 @@ def _check(
         more = f", and {len(problems) - 1:,} more" if len(problems) > 1 else ""
         raise DamageError(f"it {what}: {problems[0]}{more}", target)
     result.verified = True
+
+
+def _replayed(source: Document, result: Result, bases: list[Base], engine: Engine) -> Document:
+    """The source after the stages that its store says it went through."""
+    try:
+        stages = [from_record(record) for record in result.stages]
+    except (LookupError, TypeError, UsageError) as error:
+        raise DataError(f"its stages cannot be run again to compare it with its source: {error}") from None
+    given = {base.hash: base for base in bases}
+    stages = [Delta(base=given[s.base], on=s.on) if isinstance(s, Delta) and s.base in given else s for s in stages]
+    return applied(source, stages, Context(engine, Allowance(engine.largest_block)))[0]

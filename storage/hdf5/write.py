@@ -118,22 +118,20 @@ def _filters(compression: Compression, piece: Piece) -> dict[str, Any]:
 
 
 def _encode(compression: Compression, blocks: list[Block]) -> list[_Encoded]:
-    encoded = []
-    for block in blocks:
-        values, findings = block.load()
-        tiling = block.piece.tiling
-        region = tiling.region(block.number)
-        parts: list[tuple[regions.Region, Any]] = [(region, values)]
-        if compression.name == "gzip" and region:
-            level = compression.level
-            if level is None:  # on noisy signals, trying harder gains nothing
-                level = fastest_adequate((1, 4), deflate.zlib_compress, values, slack=0.01)
-            parts = [
-                (regions.shifted(within, region), deflate.zlib_compress(chunk, level))
-                for _, within, chunk in chunks_of(values, tiling.chunk)
-            ]
-        encoded.append(_Encoded(block.position, values.nbytes, parts, findings))
-    return encoded
+    return [_encode_block(compression, block) for block in blocks]
+
+
+def _encode_block(compression: Compression, block: Block) -> _Encoded:
+    tiling, level = block.piece.tiling, compression.level
+    region = tiling.region(block.number)
+    with block.loaded() as (values, findings):
+        if compression.name != "gzip" or not region:
+            return _Encoded(block.position, values.nbytes, [(region, values.copy())], findings)
+        if level is None:  # on noisy signals, trying harder gains nothing
+            level = fastest_adequate((1, 4), deflate.zlib_compress, values, slack=0.01)
+        chunks = chunks_of(values, tiling.chunk)
+        parts = [(regions.shifted(within, region), deflate.zlib_compress(data, level)) for _, within, data in chunks]
+        return _Encoded(block.position, values.nbytes, parts, findings)
 
 
 class _Disk(io.FileIO):

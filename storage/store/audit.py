@@ -8,6 +8,7 @@ import numpy as np
 from nirflow.storage import limits, regions
 from nirflow.storage.array import Array
 from nirflow.storage.document import Document, show
+from nirflow.storage.encoded import Encoded
 from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Observable
 from nirflow.storage.runner import Runner
@@ -37,19 +38,24 @@ class _Column:
     array: StoredArray
     name: str
     observable: Observable | None
+    encoded: Encoded | None
+    """What the array holds the codes of."""
 
     def damage(self, number: int, problem: str, rows: tuple[int, int] | None = None) -> Damage:
         if rows is None and self.array.shape:
             part = self.array.entry.tiling.region(number)[0]
             rows = part.start, part.stop
+        if rows and self.encoded:
+            first, last = (self.encoded.frames.region(row) for row in (rows[0], rows[1] - 1))
+            rows = (first[0].start, last[0].stop) if first else None
         unit = "rows" if self.observable is None else "samples"
         if rows and isinstance(events := self.observable, Events):
             try:
                 if self.array is events.offsets:
                     rows = max(0, rows[0] - 1), min(rows[1], events.n_samples)
                 else:
-                    first, last = np.searchsorted(events.starts, [rows[0], rows[1] - 1], "right") - 1
-                    rows = int(first), int(last) + 1
+                    low, high = np.searchsorted(events.starts, [rows[0], rows[1] - 1], "right") - 1
+                    rows = int(low), int(high) + 1
             except DataError:
                 unit = "events"
         return Damage(self.array.entry.key(number), problem, self.name, rows, unit)
@@ -124,7 +130,8 @@ def _columns(document: Document) -> list[_Column]:
     for path, leaf in document.leaves():
         named = {"": leaf} if isinstance(leaf, Array) else leaf.columns
         for name, array in named.items():
+            encoded, array = (array, array.codes) if isinstance(array, Encoded) else (None, array)
             if isinstance(array, StoredArray):
                 shown = show((*path, name) if isinstance(leaf, Events) else path)
-                columns.append(_Column(array, shown, None if isinstance(leaf, Array) else leaf))
+                columns.append(_Column(array, shown, None if isinstance(leaf, Array) else leaf, encoded))
     return columns

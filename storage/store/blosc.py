@@ -30,10 +30,15 @@ class Codec(NamedTuple):
     shuffle: str
 
 
+FOR_CODES = Codec("zstd", 1, "noshuffle")
+
+
 def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tuple[Codec, ...]:
     """The settings worth trying on this kind of data, from fast to thorough."""
     if chunk_bytes < 512:
         return ()
+    if column == "codes":
+        return (FOR_CODES,)
     if column == "time" and dtype.kind == "f":  # times on a grid repeat whole; others share their high bytes
         return Codec("zstd", 2, "noshuffle"), Codec("zstd", 1, "shuffle")
     if column in ("idx", "time") and dtype.itemsize <= 2:  # small already, and read at random for training

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage import limits
+from nirflow.storage import encoded, limits
 from nirflow.storage.array import Array, InMemory
 from nirflow.storage.document import Path, Subrecording
 from nirflow.storage.observables import Events, Grid, Observable, content
@@ -37,6 +38,7 @@ class Describer:
     def __init__(self) -> None:
         self.placed: list[Placed] = []
         self.node_types: dict[str, str] = {}
+        self.encodings: dict[str, list[str]] = {}
 
     def describe(self, value: Any, path: Path, key: str, names: Sequence[str] | None = None) -> Any:
         """`key` is the folder for arrays in `value`. `names` are those of its members, if already chosen."""
@@ -73,6 +75,12 @@ class Describer:
         return {"grid" if isinstance(observable, Grid) else "events": described}
 
     def _place(self, placed: Placed) -> Any:
+        array = placed.array
+        if isinstance(array, encoded.Encoded) and array.fresh:  # a group, so that nobody takes codes for values
+            self.encodings[placed.key] = [step["name"] for step in array.steps]
+            codes = self._place(Placed(join(placed.key, "codes"), placed.path, array.codes, None, "codes"))
+            form = {"shape": list(array.shape), "dtype": dtypes.to_json(array.dtype), "path": _scalar(array.path)}
+            return {"encoded": form | {"steps": array.steps, "codes": codes}}
         self.placed.append(placed)
         return {"array": len(self.placed) - 1}
 
@@ -123,6 +131,13 @@ def restore(described: Any, arrays: Sequence[Array], depth: int = 0) -> Any:
                 raise ValueError(f"a field of {tag} has the wrong type")
             bounds = getattr(given.get("time"), "bounds", None)
             return _OBSERVABLES[tag](**given | ({"bounds": bounds} if bounds else {}))
+        case "encoded":
+            steps = [
+                {"name": str(s["name"]), "version": int(s["version"]), "options": dict(s["options"])}
+                for s in body["steps"]
+            ]
+            shape, dtype = tuple(map(operator.index, body["shape"])), dtypes.from_json(body["dtype"])
+            return encoded.Encoded(shape, dtype, arrays[body["codes"]["array"]], steps, str(inner(body["path"])))
         case "text":
             dtype = dtypes.from_json(body["dtype"])
             items = [inner(item) for item in body["items"]]

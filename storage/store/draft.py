@@ -63,6 +63,8 @@ class Layout:
             group = placed.key.rpartition("/")[0]
             if isinstance(placed.observable, Events):
                 self.groups[group] = attributes
+            if group in describer.encodings:
+                self.groups[group] = {"encoded_by": describer.encodings[group], "read_with": "nirflow"}
             while group:
                 kind = describer.node_types.get(group)
                 self.groups.setdefault(group, {"type": kind} if kind else {})
@@ -85,13 +87,12 @@ class Layout:
 
 
 def encode(block: Block) -> tuple[list[Bytes], Receipt]:
-    values, findings = block.load()
-    piece = block.piece
-    typesize = dtypes.held_as(values.dtype)[0].itemsize
-    parts, digest = shard.encode(
-        dtypes.to_held(values), piece.tiling.block, piece.tiling.chunk, typesize, _codecs(piece)
-    )
-    return parts, Receipt(block.position, block.number, sum(map(len, parts)), digest, findings, _bounds(piece, values))
+    piece, tiling = block.piece, block.piece.tiling
+    typesize = dtypes.held_as(piece.array.dtype)[0].itemsize
+    with block.loaded() as (values, findings):
+        parts, digest = shard.encode(dtypes.to_held(values), tiling.block, tiling.chunk, typesize, _codecs(piece))
+        bounds = _bounds(piece, values)
+    return parts, Receipt(block.position, block.number, sum(map(len, parts)), digest, findings, bounds)
 
 
 def _codecs(piece: Piece) -> tuple[blosc.Codec, ...]:

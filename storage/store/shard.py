@@ -42,13 +42,13 @@ def encode(
     parts: list[Bytes] = []
     if shard == chunk:
         ((_, _, data),) = chunks_of(block, chunk)
-        parts = _checksummed(compress(data, codec) if codec else data)
+        parts = _checksummed(compress(data, codec) if codec else bytes(data))
         return parts, digest(parts[1])
     grid = regions.count(shard, chunk)
     index, checksums = np.full((*grid, 2), _ABSENT, "<u8"), np.zeros(grid, "<u4")
     offset = 0
     for at, _, data in chunks_of(block, chunk):
-        packed, checksum = _checksummed(compress(data, codec) if codec else data)
+        packed, checksum = _checksummed(compress(data, codec) if codec else bytes(data))
         index[at] = offset, len(packed) + 4
         checksums[at] = int.from_bytes(checksum, "little")
         parts += packed, checksum

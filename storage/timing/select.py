@@ -75,7 +75,7 @@ def grid(
         array, steps = as_grid(item, dt, rule, clip, counts)
         if problem := coarse(item, steps):
             warnings.warn(problem, stacklevel=4)
-        return _read(array, _picked(samples, item.n_samples, "sample"), _within(steps, time, array.shape[1]), neurons)
+        return _read(array, chosen(samples, item.n_samples, "sample"), within(steps, time, array.shape[1]), neurons)
 
     try:
         return read(np.uint8)
@@ -93,17 +93,17 @@ def to_dask(
     array = array if neurons is None else Flattened(array)
     chunks = tile(array, 64 * MIB, "sample").block
     lazy = dask.array.from_array(array, chunks, name=False, fancy=False, meta=np.empty((0,) * array.ndim, array.dtype))
-    lazy = lazy[:, _within(steps, time, array.shape[1])]
+    lazy = lazy[:, within(steps, time, array.shape[1])]
     for axis, pick, name in ((0, samples, "sample"), (2, neurons, "neuron")):
         if pick is not None:
-            index = pick if isinstance(pick, slice) else np.array(_picked(pick, array.shape[axis], name), int)
+            index = pick if isinstance(pick, slice) else np.array(chosen(pick, array.shape[axis], name), int)
             lazy = lazy[(slice(None),) * axis + (index,)]
     return lazy
 
 
 def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: Seconds, counts: bool | None) -> Spikes:
-    picked = _picked(samples, item.n_samples, "sample")
-    window = _seconds(time)
+    picked = chosen(samples, item.n_samples, "sample")
+    window = in_seconds(time)
     if isinstance(item, Grid):
         read = functools.partial(_cells, item, window)
         size = item.data.nbytes // max(1, item.n_samples)
@@ -119,7 +119,7 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
             repeats = value.pop().real.astype(np.int64)
             idx, times, offsets = idx.repeat(repeats), times.repeat(repeats), np.append(0, repeats.cumsum())[offsets]
     if neurons is not None:
-        keep = np.isin(idx, _picked(neurons, int(item.n_neurons), "neuron"))
+        keep = np.isin(idx, chosen(neurons, int(item.n_neurons), "neuron"))
         offsets = np.append(0, keep.cumsum())[offsets]
         idx, times, value = idx[keep], times[keep], [column[keep] for column in value]
     if (per_second := 1 / seconds(unit)) != 1:
@@ -132,38 +132,38 @@ def _read(array: Array, samples: Sequence[int], steps: slice, neurons: Pick) -> 
     wanted = order = None
     if neurons is not None:
         wanted, order = np.unique(
-            np.array(_picked(neurons, math.prod(array.shape[2:]), "neuron"), int), return_inverse=True
+            np.array(chosen(neurons, math.prod(array.shape[2:]), "neuron"), int), return_inverse=True
         )
     out = np.empty((len(samples), length, *(array.shape[2:] if wanted is None else wanted.shape)), array.dtype)
 
-    def fill(rows: slice, within: slice) -> None:
-        part = slice(steps.start + within.start, steps.start + within.stop)
+    def fill(rows: slice, part: slice) -> None:
+        taken = slice(steps.start + part.start, steps.start + part.stop)
         if isinstance(array, Binned):
-            array.fill(samples[rows], part, wanted, out[rows, within])
+            array.fill(samples[rows], taken, wanted, out[rows, part])
         else:
-            _gather(array, samples[rows], part, wanted, out[rows, within])
+            gather(array, samples[rows], taken, wanted, out[rows, part])
 
     if out.size and len(samples) == 1 and (not isinstance(array, Binned) or getattr(array.events, "bounds", None)):
-        _shared(lambda within: fill(slice(0, 1), within), length, out.nbytes // length)
+        _shared(lambda part: fill(slice(0, 1), part), length, out.nbytes // length)
     elif out.size:
         _shared(lambda rows: fill(rows, slice(0, length)), len(samples), out.nbytes // len(samples))
     return out if order is None or (order[1:] > order[:-1]).all() else out[:, :, order]
 
 
-def _gather(array: Array, samples: Sequence[int], steps: slice, neurons: NDArray[Any] | None, out: Values) -> None:
+def gather(array: Array, samples: Sequence[int], steps: slice, neurons: NDArray[Any] | None, out: Values) -> None:
     """Read each run of samples, and of neurons each group that shares chunks."""
-    runs = _runs(samples)
+    groups = runs(samples)
     if neurons is None:
-        array.read_each([((taken, steps, *regions.whole(array.shape[2:])), out[rows]) for rows, taken in runs])
+        array.read_each([((taken, steps, *regions.whole(array.shape[2:])), out[rows]) for rows, taken in groups])
         return
     array = Flattened(array) if array.ndim > 3 else array
     breaks = np.flatnonzero(np.diff(neurons // array.block[2]) > 1) + 1
     for columns, group in zip(np.split(np.arange(len(neurons)), breaks), np.split(neurons, breaks)):
         span = slice(int(group[0]), int(group[-1]) + 1)
-        for rows, taken in runs:
-            for box, within in array.slabs((taken, steps, span)):
+        for rows, taken in groups:
+            for box, place in array.slabs((taken, steps, span)):
                 here = (group >= box[2].start) & (group < box[2].stop)
-                out[rows][within[0], within[1], columns[here]] = array.read(box)[:, :, group[here] - box[2].start]
+                out[rows][place[0], place[1], columns[here]] = array.read(box)[:, :, group[here] - box[2].start]
 
 
 def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
@@ -179,7 +179,7 @@ def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
             end = min(begin + stretch, first + length)
             values = np.empty((len(some), end - begin, item.n_neurons), array.dtype)
             if values.size:
-                _gather(array, some, slice(begin, end), None, values)
+                gather(array, some, slice(begin, end), None, values)
             cells, value = occupied(values)
             found = np.diff(np.searchsorted(cells, np.arange(len(some) + 1) * (end - begin) * width))
             lengths[start : start + at_once] += found
@@ -192,17 +192,11 @@ def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
 
 def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence[int]) -> _Parts:
     tick = item.time_unit if isinstance(item, Events) else None
-    start, stop = window[0], window[1] if window[1] < item.t_max else math.inf  # the end itself is in the recording
-    span = max(min(stop, item.t_max) - max(start, item.t0), 1e-12)
     lengths = np.zeros(len(samples), np.int64)
     values = [] if item.value is None else [np.empty(0, item.value.dtype)]
     parts: list[tuple[Values, ...]] = [(np.empty(0, np.int64), np.empty(0), *values)]
-    for stretch in spans.stretches(item, samples, (start - span / 8, stop + span / 8)):
-        idx, times = stretch.columns["idx"], stretch.columns["time"]
-        keep = idx != item.no_event
-        for edge, after in ((start, True), (stop, False)):
-            if math.isfinite(edge):
-                keep &= (Steps(span, edge).of(times, tick) >= 0) == after
+    for stretch in spans.stretches(item, samples, widened(item, window)):
+        idx, times, keep = stretch.columns["idx"], stretch.columns["time"], in_window(item, stretch, window)
         lengths += np.bincount(stretch.rows()[keep], minlength=len(samples))
         wide = times[keep].astype(np.float64)
         values = [] if item.value is None else [stretch.columns["value"][keep]]
@@ -210,7 +204,31 @@ def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence
     return lengths, parts
 
 
-def _picked(pick: Pick, size: int, name: str) -> Sequence[int]:
+def in_window(item: Events | PaddedEvents, stretch: spans.Stretch, window: spans.Window) -> NDArray[np.bool_]:
+    """Which entries are events from the window's start up to its stop. Both are edges, as those of a step are."""
+    keep, tick = stretch.columns["idx"] != item.no_event, item.time_unit if isinstance(item, Events) else None
+    for edge, after in zip(_open_ended(item, window), (True, False)):
+        if math.isfinite(edge):
+            keep &= (Steps(_length(item, window), edge).of(stretch.columns["time"], tick) >= 0) == after
+    return np.asarray(keep)
+
+
+def widened(item: Events | PaddedEvents, window: spans.Window) -> spans.Window:
+    """By more than any tolerance."""
+    start, stop = _open_ended(item, window)
+    return start - _length(item, window) / 8, stop + _length(item, window) / 8
+
+
+def _open_ended(item: Events | PaddedEvents, window: spans.Window) -> spans.Window:
+    """The end itself is in the recording."""
+    return window[0], window[1] if window[1] < item.t_max else math.inf
+
+
+def _length(item: Events | PaddedEvents, window: spans.Window) -> float:
+    return max(float(min(window[1], item.t_max) - max(window[0], item.t0)), 1e-12)
+
+
+def chosen(pick: Pick, size: int, name: str) -> Sequence[int]:
     if pick is None or isinstance(pick, slice):
         return range(size)[pick or slice(None)]
     indices = np.atleast_1d(pick)
@@ -223,7 +241,7 @@ def _picked(pick: Pick, size: int, name: str) -> Sequence[int]:
     return [index % size for index in indices.tolist()]
 
 
-def _seconds(time: Window) -> spans.Window:
+def in_seconds(time: Window) -> spans.Window:
     if time is not None and (not isinstance(time, tuple | list) or len(time) != 2):
         raise UsageError(f'time is a pair of start and stop, such as (0.1, "250ms"); found {time!r}')
     start, stop = time or (None, None)
@@ -233,22 +251,22 @@ def _seconds(time: Window) -> spans.Window:
     return window
 
 
-def _within(steps: Steps, time: Window, count: int) -> slice:
+def within(steps: Steps, time: Window, count: int) -> slice:
     """The steps that a window touches."""
-    start, stop = _seconds(time)
+    start, stop = in_seconds(time)
     first = 0 if start == -math.inf else min(max(int(steps.of(np.array([start]))[0]), 0), count)
     last = count if stop == math.inf else min(steps.until(stop), count)
     return slice(first, max(first, last) if start < stop else first)
 
 
-def _runs(samples: Sequence[int]) -> list[tuple[slice, slice]]:
+def runs(samples: Sequence[int]) -> list[tuple[slice, slice]]:
     """Consecutive samples: their places in `samples`, and in the array."""
-    runs, start = [], 0
+    found, start = [], 0
     for at in range(1, len(samples) + 1):
         if at == len(samples) or samples[at] != samples[at - 1] + 1:
-            runs.append((slice(start, at), slice(samples[start], samples[at - 1] + 1)))
+            found.append((slice(start, at), slice(samples[start], samples[at - 1] + 1)))
             start = at
-    return runs
+    return found
 
 
 def _shared(work: Callable[[slice], R], count: int, nbytes: int) -> list[R]:

@@ -51,6 +51,10 @@ class Stretch:
 
 def stretches(events: Events | PaddedEvents, samples: Sequence[int], window: Window | None = None) -> Iterator[Stretch]:
     """In order, with any padding. With a `window` in seconds, some of what lies outside it is left out."""
+    return (read(events, group) for group in grouped(events, samples, window))
+
+
+def grouped(events: Events | PaddedEvents, samples: Sequence[int], window: Window | None) -> Iterator[list[Span]]:
     spans: list[Span] = []
     held = 0
     for row, sample in enumerate(samples):
@@ -58,12 +62,12 @@ def stretches(events: Events | PaddedEvents, samples: Sequence[int], window: Win
             for start in range(first, last, AT_ONCE):
                 stop = min(start + AT_ONCE, last)
                 if spans and held + stop - start > AT_ONCE:
-                    yield read(events, spans)
+                    yield spans
                     spans, held = [], 0
                 spans.append(Span(row, sample, start, stop))
                 held += stop - start
     if spans:
-        yield read(events, spans)
+        yield spans
 
 
 def read(events: Events | PaddedEvents, spans: list[Span]) -> Stretch:

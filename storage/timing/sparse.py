@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage import regions
-from nirflow.storage.array import Array, Flattened, InMemory, Values
+from nirflow.storage.array import Allowance, Array, Flattened, InMemory, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.regions import Region
@@ -91,7 +91,6 @@ class _Tiles:
         self.tile = (self.tile[0], min(self.tile[1], max(1, steps)), self.width)
         self.atom = self.data.atom + math.prod(self.tile) * (self.data.dtype.itemsize + 24) // 2
         self.kept: dict[tuple[int, int], _Found] = {}
-        self.room = largest
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"kept": {}}
@@ -110,7 +109,7 @@ class _Tiles:
         return _Found(cells.astype(np.min_scalar_type(math.prod(self.tile))), values, rows)
 
 
-def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int) -> Events:
+def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, room: Allowance) -> Events:
     """Reads the grid once to count. Times are the steps' numbers, which no rounding can move."""
     steps, tiles, tally = own_steps(grid), _Tiles(grid, largest), Tally()
     bands, stretches, _ = regions.count(tiles.data.shape, tiles.tile)
@@ -122,8 +121,8 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int) -> 
         if found.values is not None:
             tally.add(found.values)
             sums[place] = np.diff(found.ends()[found.rows]) if tally.wrong is None else 0
-        if found.nbytes <= tiles.room:
-            tiles.kept[at], tiles.room = found, tiles.room - found.nbytes
+        if room.take(found.nbytes):
+            tiles.kept[at] = found
 
     places = ((band, stretch) for band in range(bands) for stretch in range(stretches))
     runner.each(functools.partial(_survey, tiles), places, take, 2 * tiles.atom)

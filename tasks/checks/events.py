@@ -78,7 +78,7 @@ class _Part:
 
     def indices(self) -> _Faults:
         idx, count = self["idx"], self.events.n_neurons
-        if idx.min() >= 0 and idx.max() < count:
+        if idx.dtype.isnative and idx.view(f"u{idx.itemsize}").max() < min(count, 2 ** (8 * idx.itemsize - 1)):
             return
         padding = idx == self.events.no_event
         yield "index-range", ~padding & ((idx < 0) | (idx >= count)), f"is not among the {count} neurons"
@@ -90,6 +90,8 @@ class _Part:
     def times(self) -> _Faults:
         times, events = self["time"], self.events
         tick = events.time_unit or 1.0 if isinstance(events, Events) else 1.0
+        if isinstance(events, Events) and self._in_order(events, tick):
+            return
         inside = events.t0 <= float(times.min()) * tick and float(times.max()) * tick <= events.t_max
         if not inside and -math.inf < events.t0 <= events.t_max < math.inf:
             with np.errstate(over="ignore"):
@@ -106,6 +108,20 @@ class _Part:
             backward := backward & (earlier != np.inf) & ~self._trailing()
         ).any():
             yield "time-order", backward & (self["idx"] != events.no_event), "is earlier than the one before it"
+
+    def _in_order(self, events: Events, tick: float) -> bool:
+        """The usual case, in one pass: times rise within each sample, so only its ends can be out of range."""
+        times, (along,) = self["time"], self.box
+        drops = np.flatnonzero(~(times[1:] >= times[:-1])) + 1
+        firsts = events.starts[np.searchsorted(events.starts, drops + along.start)] - along.start
+        ends = times[np.concatenate([drops, drops - 1, [0, -1]])].astype(float) * tick
+        if not (np.array_equal(drops, firsts) and events.t0 <= ends.min() and ends.max() <= events.t_max):
+            return False
+        if events.starts[np.searchsorted(events.starts, along.start)] == along.start:
+            return True
+        at = self.within[0].start
+        before = self.loaded["time"][at - 1] if at else events.time[along.start - 1]
+        return bool(before <= times[0])
 
     def _before(self, name: str, first: object) -> Values:
         """The entry before each, across the edge of this part too."""

@@ -157,12 +157,14 @@ def _flatten(node: Node, kind: str) -> Ports:
     return Ports(_integers(node, "input_type", None, 0) if "input_type" in node else None, gives)
 
 
+ELEMENTWISE = ("CubaLI", "CubaLIF", "Delay", "I", "IF", "LI", "LIF", "Scale", "Threshold")
+
 RULES: dict[str, Callable[[Node, str], Ports]] = {
     **dict.fromkeys(("Input", "Output"), _port),
     **dict.fromkeys(("Affine", "Linear"), _dense),
     **dict.fromkeys(("Conv1d", "Conv2d"), _convolution),
     **dict.fromkeys(("AvgPool2d", "SumPool2d"), _pool),
-    **dict.fromkeys(("CubaLI", "CubaLIF", "Delay", "I", "IF", "LI", "LIF", "Scale", "Threshold"), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     "Flatten": _flatten,
 }
 """All but NIRGraph, whose ports are those of its Input and its Output."""

@@ -25,6 +25,8 @@ _POSITIVE = ("tau", "tau_mem", "tau_syn")
 
 def probe_for(document: Document, piece: Piece) -> Probe | None:
     item = piece.observable
+    if piece.column == "codes" or getattr(piece.array, "fresh", False):  # checked while they were encoded
+        return None
     if item is not None and not isinstance(item, Grid) and piece.column != "value":
         return EventProbe(item, piece.path, piece.column) if piece.column != "offsets" else None
     if piece.path[:1] == (EXTRAS,) or str(piece.path[0]).startswith("/"):

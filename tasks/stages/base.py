@@ -1,32 +1,43 @@
-"""What a stage is, and how one is made from a specification such as "to-grid:dt=100us,on=*/spikes"."""
+"""What a stage is. docs/stages.md shows how to write one."""
 
 import dataclasses
-import difflib
 import fnmatch
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
-from nirflow.storage.document import Path, show
-from nirflow.storage.errors import UsageError
+import numpy as np
+
+from nirflow.storage.array import Allowance, Values
+from nirflow.storage.document import Document, Path, show
+from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding
-from nirflow.storage.runner import Runner
+from nirflow.storage.frames import Frame
+from nirflow.tasks.engine import Engine
+
+INTERNAL = {"internal": True}
+"""Marks a field that is no option."""
+
+Scan = Callable[[Callable[[Values], Any], Callable[[Any], object]], None]
+"""One pass over an array: a function to run on each frame, and one that takes the results in order."""
+
+_FORMS = ("{}", "*/{}", "{}/*", "*/{}/*")
 
 
 @dataclass
 class Context:
-    """What a stage has to work with on one array or observable, and where it reports."""
+    """What stages have to work with, and where they report."""
 
-    path: str
-    runner: Runner
-    largest: int
-    """The most bytes that a stage should take at a time, or keep."""
-    counts: dict[str, int] = field(default_factory=dict)
-    """What the report should say of it, such as how many events were merged."""
+    engine: Engine
+    room: Allowance
+    """For keeping what a planning pass has found, so that writing need not find it again."""
     findings: list[Finding] = field(default_factory=list)
+
+
+Applied = dict[str, dict[str, Any]]
+"""By path, the figures for the report on what a stage did."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,66 +48,109 @@ class Stage(ABC):
     version: ClassVar[int] = 1
     """Raised whenever the same options would give another result."""
     lossy: ClassVar[bool]
+    stored: ClassVar[bool] = False
+    """Whether it is an encoding: recorded in the store, and undone on reading."""
     on: str | None = None
 
     @abstractmethod
-    def takes(self, leaf: Any) -> bool:
-        """Whether it applies to this sort of array or observable."""
-
-    @abstractmethod
-    def apply(self, leaf: Any, context: Context) -> Any:
-        """What takes its place: lazy, though this may read the data once to plan."""
+    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+        """The new document. It is lazy, though this may read the data to plan."""
 
     def aims_at(self, path: Path) -> bool:
-        """A pattern may also name a node, or the end of a path."""
-        return self.on is None or any(fnmatch.fnmatchcase(show(path), form.format(self.on)) for form in _FORMS)
+        """A pattern may match the whole path, or any run of its parts; `+` joins several."""
+        patterns = (form.format(one) for one in (self.on or "*").split("+") for form in _FORMS)
+        return any(fnmatch.fnmatchcase(show(path), pattern) for pattern in patterns)
+
+    def options(self) -> dict[str, Any]:
+        """As JSON values."""
+        named = ((item.name, getattr(self, item.name)) for item in dataclasses.fields(self) if not item.metadata)
+        return {name: value for name, value in named if value is not None}
 
     def to_json(self) -> dict[str, Any]:
-        options = {name: value for name, value in vars(self).items() if value is not None}
-        return {"name": self.name, "version": self.version, "options": options}
+        return {"name": self.name, "version": self.version, "options": self.options()}
+
+    @classmethod
+    def from_record(cls, options: dict[str, Any]) -> Self:
+        """From options that a store names. These must cause no import, and open no file."""
+        return cls(**options)
 
 
-_FORMS = ("{}", "*/{}", "{}/*")
+@dataclass(frozen=True, kw_only=True)
+class LeafStage(Stage):
+    """Changes arrays or observables one by one."""
+
+    @abstractmethod
+    def takes(self, leaf: Any) -> bool:
+        """Whether it applies to this sort of leaf."""
+
+    @abstractmethod
+    def apply(self, leaf: Any, path: Path, context: Context, figures: dict[str, Any]) -> Any: ...
+
+    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+        def change(path: Path, leaf: Any) -> Any:
+            if not (self.takes(leaf) and self.aims_at(path)):
+                return leaf
+            figures: dict[str, Any] = {}
+            with blaming(self.name, show(path)):
+                changed = self.apply(leaf, path, context, figures)
+            if changed is not leaf:
+                applied[show(path)] = figures
+            return changed
+
+        return document.mapped(change)
 
 
-@functools.cache
-def installed() -> dict[str, EntryPoint]:
-    found: dict[str, EntryPoint] = {}
-    for entry in entry_points(group="nirflow.stages"):
-        if found.setdefault(entry.name, entry) is not entry:
-            raise UsageError(f"two installed packages register the stage {entry.name!r}")
-    return found
+@dataclass(frozen=True, kw_only=True)
+class ArrayStage(Stage):
+    """Works on a NumPy array, or on the frames of a larger one. By default it is an encoding."""
+
+    stored: ClassVar[bool] = True
+    gives_values: ClassVar[bool] = False
+    """Whether its output still approximates its input, so that a lossy stage may follow."""
+    statistics: Any = field(default=None, repr=False, compare=False, metadata=INTERNAL)
+    frame: Frame = field(default=Frame(), repr=False, compare=False, metadata=INTERNAL)
+
+    @abstractmethod
+    def forward(self, data: Any) -> tuple[Any, Any]:
+        """The output, an array or bytes, and the metadata that `backward` needs. Leaves `data` unchanged."""
+
+    @abstractmethod
+    def backward(self, data: Any, metadata: Any) -> Any:
+        """Leaves both unchanged."""
+
+    def gather(self, scan: Scan) -> Any:
+        """What every frame needs to know of the whole array, in bounded memory. `gathered` gives it back."""
+
+    def gathered(self, data: Values) -> Any:
+        """In `forward`: the statistics of the array that `data` is a frame of, or else of `data` itself."""
+        return (
+            self.gather(lambda work, take: _nothing(take(work(data)))) if self.statistics is None else self.statistics
+        )
+
+    def at(self, frame: Frame) -> Self:
+        return replace(self, frame=frame)
+
+    def parts(self, before_loss: bool) -> list["ArrayStage"]:
+        """The stages that it stands for, given whether a lossy one comes later."""
+        return [self]
+
+    def random(self, seed: int) -> np.random.PCG64:
+        """Bits for this frame of this array. Their raw stream is the same in every NumPy."""
+        return np.random.PCG64([seed, self.frame.number, *self.frame.path.encode("utf-8", "replace")])
+
+    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+        from nirflow.tasks.stages.framed import run_chain
+
+        return run_chain([self], document, context, [applied])
 
 
-def make(name: str, options: Mapping[str, Any]) -> Stage:
-    """Only an installed stage can be named, so a name from a file never causes an import of its choosing."""
-    if name not in installed():
-        raise UsageError(f"unknown stage {name!r}; the stages are {', '.join(installed())}")
-    kind = installed()[name].load()
-    known = [item.name for item in dataclasses.fields(kind)]
-    for option in options.keys() - set(known):
-        near = "".join(f"did you mean {match}? " for match in difflib.get_close_matches(option, known, 1))
-        raise UsageError(f"the stage {name} has no option {option!r}; {near}its options are {', '.join(known)}")
-    stage: Stage = kind(**options)
-    return stage
+def _nothing(_: object) -> None:
+    return None
 
 
-def parse(spec: str | Stage) -> Stage:
-    if isinstance(spec, Stage):
-        return spec
-    name, _, rest = (part.strip() for part in spec.partition(":"))
-    options: dict[str, str] = {}
-    for pair in filter(str.strip, rest.split(",")):
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        if not equals or key.lower() in options:
-            raise UsageError(f"in the stage {spec!r}, {pair!r} is not a new key=value; decimals take a point")
-        options[key.lower()] = value
-    return make(name.lower(), options)
-
-
-def flag(value: Any, option: str) -> bool:
-    """An option that is true or false, however it was typed."""
-    spelled = str(value).lower()
-    if spelled not in ("true", "yes", "1", "false", "no", "0"):
-        raise UsageError(f"{option} is true or false, found {value!r}")
-    return spelled in ("true", "yes", "1")
+@contextmanager
+def blaming(stage: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise error if error.where else DataError(f"{stage} on {path}: {error.cause}") from error.__cause__

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.padding import unpadded
@@ -12,14 +13,14 @@ from nirflow.storage.timing import select
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import Rebinned
 from nirflow.storage.timing.reduce import check_rule, count_dtype
-from nirflow.storage.timing.steps import Steps, seconds
+from nirflow.storage.timing.steps import Seconds, Steps, seconds
 from nirflow.storage.timing.survey import survey_events, survey_grid
 from nirflow.tasks.checks.codes import finding
-from nirflow.tasks.stages.base import Context, Stage, flag
+from nirflow.tasks.stages.base import Context, LeafStage
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToGrid(Stage):
+class ToGrid(LeafStage):
     """Events to a grid with steps of `dt`, or a grid to another `dt`.
 
     Events that share a step are counted, and values are combined by `reduce`. An event outside the
@@ -28,33 +29,32 @@ class ToGrid(Stage):
 
     name = "to-grid"
     lossy = True
-    dt: float | None = None
+    dt: Seconds | None = None
     reduce: str = "sum"
     clip: bool = False
 
     def __post_init__(self) -> None:
         check_rule(self.reduce)
-        object.__setattr__(self, "clip", flag(self.clip, "clip"))
         if self.dt is not None:
             object.__setattr__(self, "dt", Steps(seconds(self.dt)).dt)
 
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Events | PaddedEvents) or (isinstance(leaf, Grid) and self.dt is not None)
 
-    def apply(self, leaf: Observable, context: Context) -> Grid:
+    def apply(self, leaf: Observable, path: Path, context: Context, figures: dict[str, Any]) -> Grid:
         if isinstance(leaf, PaddedEvents):
-            leaf = unpadded(leaf, context.runner)
+            leaf = unpadded(leaf, context.engine)
         try:
             array, steps = select.as_grid(leaf, self.dt, self.reduce, self.clip, np.uint8)
         except UsageError as error:
             raise DataError(error.cause) from None
         if problem := select.coarse(leaf, steps):
-            context.findings.append(finding("coarse-time", (context.path,), problem))
+            context.findings.append(finding("coarse-time", path, problem))
         if isinstance(array, Rebinned):
-            context.counts["merged"] = survey_grid(array, context.runner, context.largest)
+            figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)
         elif isinstance(array, Binned) and isinstance(leaf, Events):
-            found = survey_events(array, context.runner)
-            context.counts.update(events=found.events, merged=found.merged, clipped=found.clipped)
+            found = survey_events(array, context.engine)
+            figures.update(events=found.events, merged=found.merged, clipped=found.clipped)
             array = Binned(
                 replace(leaf, bounds=found.bounds), steps.dt, self.reduce, self.clip, count_dtype(found.most)
             )

@@ -11,7 +11,9 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_snippets_run_and_write_sound_stores(page, tmp_path, monkeypatch):
     simulate.main(tmp_path)
     monkeypatch.chdir(tmp_path)

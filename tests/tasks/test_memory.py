@@ -43,6 +43,22 @@ def test_ten_times_the_limit_converts_within_it(shape, chunks, tmp_path):
         path.unlink(missing_ok=True)
 
 
+def test_quantize_runs_within_the_limit_on_ten_times_as_much(tmp_path):
+    chunks, limit = (48, 32, 16), 176 * 2**20
+    source = repeated(
+        tmp_path / "in.h5", (1824, 1000, 256), chunks, (simulate.layer(*chunks)[0] > 0.9).astype("f4") / 3
+    )
+    assert nirflow.open(source).nbytes > 10 * limit
+    assert (
+        peak_memory(
+            NIRFLOW, "convert", source, tmp_path / "t.zarr", "--stage", "quantize:max_error=0.01", "--memory", limit
+        )
+        < limit
+    )
+    last = [nirflow.open(url)["lif"]["x"].grid(samples=-1) for url in (source, tmp_path / "t.zarr")]
+    assert 0 < np.abs(last[0] - last[1]).max() <= 0.01
+
+
 def test_one_long_sample_of_events_converts_within_the_limit(tmp_path):
     count = 20_000_000
     events = nir.EventData(np.arange(count)[None] % 251, np.arange(count)[None] // 50 * 1e-3, 251, 400.0)

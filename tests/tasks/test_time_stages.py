@@ -170,7 +170,7 @@ def test_the_command_line_reports_what_stages_did_and_verify_replays_them(record
     assert result.output.splitlines()[1:] == [
         f"  to-events lif1/spikes: {spikes.sum():,} events",
         f"  to-grid output/spikes: {spikes.sum():,} events, {merged} merged, 0 clipped",
-        "  not a full copy: the source cannot be made from it again",
+        "  not a full copy: the source cannot be made again from this alone",
     ]
     assert (
         cli("convert", recording_file, tmp_path / "t.zarr", *stages).output.splitlines()[1:]
@@ -196,7 +196,7 @@ def test_exported_events_are_what_nir_makes_itself(recording_file, tmp_path):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("to-evnts", "the stages are to-events, to-grid"),
+        ("to-evnts", "to-events, to-grid"),
         ("to-grid:td=1ms", "its options are on, dt"),
         ("to-grid:dt=-1", "positive"),
         ("to-grid:dt=0,5ms", "decimals take a point"),

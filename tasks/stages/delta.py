@@ -1,0 +1,102 @@
+"""The stage `delta`."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from nirflow.storage.array import Array, InMemory, Values
+from nirflow.storage.document import Document
+from nirflow.storage.encoded import Base
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.files.location import Location, locate
+from nirflow.storage.formats import base as formats
+from nirflow.tasks.stages.base import INTERNAL, ArrayStage
+from nirflow.tasks.stages.numbers import form, formed, real
+
+
+def as_base(given: Any, folder: str = "") -> Base:
+    """From a path or URL, anything that `write` takes, or for a pipeline on one array, an array."""
+    if isinstance(given, Base):
+        return given
+    if isinstance(given, str | os.PathLike | Location):
+        return Base(formats.read(*formats.find(locate(given, folder))))
+    if isinstance(given, np.ndarray):
+        return Base(Document("tensors", {"": InMemory(given)}))
+    from nirflow.storage.nir_objects import as_document
+
+    return Base(as_document(given))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta(ArrayStage):
+    """The difference from the same array in a `base` document, which readers have to give again.
+
+    It is exact, as a difference of bit patterns. Before a lossy stage it is one of values.
+    """
+
+    name = "delta"
+    lossy = False
+    gives_values = True
+    base: Any
+    folder: str = field(default="", metadata=INTERNAL)
+    pinned: bool = field(default=False, metadata=INTERNAL)
+    """Set if `base` is only the hash that a store names."""
+
+    def __post_init__(self) -> None:
+        if not self.pinned:
+            object.__setattr__(self, "base", as_base(self.base, self.folder))
+
+    @classmethod
+    def from_record(cls, options: dict[str, Any]) -> Self:
+        return cls(base=str(options["base"]), on=options.get("on"), pinned=True)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"base": self.base if self.pinned else self.base.hash}
+
+    def parts(self, before_loss: bool) -> list[ArrayStage]:
+        return [_Arithmetic(base=self.base, on=self.on) if before_loss else self]
+
+    def array(self, path: str) -> Array | None:
+        return None if self.pinned else self.base.arrays.get(path)
+
+    def matches(self, path: str, values: Array) -> bool:
+        if self.pinned:
+            raise DataError(f"this store is a difference from a base document, {self.base[:16]}; give that as base")
+        other = self.array(path)
+        return other is not None and (other.shape, other.dtype) == (values.shape, values.dtype)
+
+    def forward(self, data: Any) -> tuple[Values, Any]:
+        change = _words(np.asarray(data)) - _words(self._base(data))
+        sign = (change.view(f"i{change.itemsize}") >> 8 * change.itemsize - 1).view(change.dtype)
+        return change << 1 ^ sign, {}  # small changes of either sign become small numbers
+
+    def backward(self, data: Any, metadata: Any) -> Values:
+        base = self._base()
+        if metadata:
+            return formed(real(base, finite=False) + data.reshape(-1), metadata)
+        words = _words(base) + (data >> 1 ^ -(data & 1))
+        return np.asarray(words).view(base.dtype).reshape(base.shape)
+
+    def _base(self, like: Any = None) -> Values:
+        array = self.frame.base or self.array(self.frame.path)
+        if array is None:
+            raise UsageError("on one array, delta takes an array as its base")
+        values = array.read(self.frame.region)
+        if like is not None and (np.shape(like), getattr(like, "dtype", None)) != (values.shape, values.dtype):
+            raise DataError(f"delta needs values like its base's, {values.dtype} {values.shape}; put it first")
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Arithmetic(Delta):
+    lossy = True
+
+    def forward(self, data: Any) -> tuple[Values, Any]:
+        return (real(data, finite=False) - real(self._base(data))).reshape(np.shape(data)), form(data)
+
+
+def _words(values: Values) -> Values:
+    size = values.itemsize if values.itemsize in (1, 2, 4, 8) else 1
+    return np.ascontiguousarray(values).reshape(-1).view(f"u{size}")

@@ -1,0 +1,143 @@
+"""The edit `select`."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nirflow.storage.array import Array
+from nirflow.storage.document import Document, Path, show
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.observables import Grid, Observable, PaddedEvents
+from nirflow.storage.padding import unpadded
+from nirflow.storage.timing import picked, select
+from nirflow.tasks.checks.codes import finding
+from nirflow.tasks.stages.base import Applied, Context, Stage, blaming
+
+
+@dataclass(frozen=True, kw_only=True)
+class Select(Stage):
+    """Keeps part of a recording: `nodes` and `observables` by name, and `samples`, `time` and `neurons`.
+
+    Names may be patterns. Numbers are written as in `0:64+100`, and a window as in `0s:250ms`.
+    """
+
+    name = "select"
+    lossy = True
+    nodes: Any = None
+    observables: Any = None
+    samples: Any = None
+    time: Any = None
+    neurons: Any = None
+
+    def __post_init__(self) -> None:
+        for option in ("nodes", "observables", "samples", "time", "neurons"):
+            if (value := getattr(self, option)) is not None:
+                object.__setattr__(self, option, _as_text(value, ":" if option == "time" else "+"))
+        select.in_seconds(self._window())
+        for option in (self.samples, self.neurons):
+            _ranges(option or "")
+
+    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+        if document.kind != "recording":
+            return document
+        observables = [path for path, leaf in document.leaves() if not isinstance(leaf, Array)]
+        for option, names in (
+            ("nodes", [show(path[:-1]) for path in observables]),
+            ("observables", [str(path[-1]) for path in observables]),
+        ):
+            for pattern in (getattr(self, option) or "*").split("+") if observables else ():
+                if not any(_matches(name, pattern) for name in names):
+                    raise DataError(
+                        f"select finds no {pattern!r} among the {option}: {', '.join(dict.fromkeys(names))}"
+                    )
+        document = replace(document, tree=self._kept(document.tree, (), context, applied))
+        if self._cuts and applied and document.extras.get("members"):
+            for path in document.extras["members"]:
+                context.findings.append(
+                    finding("left-behind", (path,), "select cannot tell which part of this belongs to the selection")
+                )
+            document.extras = document.extras | {"members": {}}
+        return document
+
+    @property
+    def _cuts(self) -> bool:
+        return any(option is not None for option in (self.samples, self.time, self.neurons))
+
+    def _kept(self, tree: dict[Any, Any], path: Path, context: Context, applied: Applied) -> dict[Any, Any]:
+        kept = type(tree)()
+        for name, item in tree.items():
+            here = (*path, name)
+            if isinstance(item, dict):
+                inner = self._kept(item, here, context, applied)
+                if inner or (not item and not self.nodes):
+                    kept[name] = inner
+            elif not self._named(here) or (isinstance(item, Array) and self._cuts and self.aims_at(here)):
+                applied[show(here)] = {"dropped": 1}
+                if self._named(here):
+                    context.findings.append(
+                        finding("left-behind", here, "select cannot tell which part of this belongs to the selection")
+                    )
+            elif isinstance(item, Observable) and self._cuts and self.aims_at(here):
+                with blaming(self.name, show(here)):
+                    kept[name] = self._cut(item, context)
+                applied[show(here)] = {"samples": kept[name].n_samples, "neurons": int(kept[name].n_neurons)}
+            else:
+                kept[name] = item
+        return kept
+
+    def _named(self, path: Path) -> bool:
+        wanted = ((self.nodes, show(path[:-1])), (self.observables, str(path[-1])))
+        return all(
+            patterns is None or any(_matches(name, one) for one in patterns.split("+")) for patterns, name in wanted
+        )
+
+    def _cut(self, item: Observable, context: Context) -> Observable:
+        samples = range(item.n_samples) if self.samples is None else _indices(self.samples, item.n_samples, "sample")
+        neurons = None if self.neurons is None else _indices(self.neurons, int(item.n_neurons), "neuron")
+        if neurons and len(set(neurons)) < len(neurons):
+            raise DataError(f"the neurons {self.neurons} name one twice")
+        if isinstance(item, Grid):
+            return picked.of_grid(item, samples, self._window(), neurons)
+        events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
+        return picked.of_events(events, samples, self._window(), neurons, context.engine)
+
+    def _window(self) -> select.Window:
+        return self.time and tuple(edge.strip() or None for edge in self.time.split(":"))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A subgraph's name stands for all in it."""
+    return name == pattern.strip() or any(
+        fnmatch.fnmatchcase(name, form.format(pattern.strip())) for form in ("{}", "{}/*")
+    )
+
+
+def _as_text(value: Any, separator: str) -> str:
+    """Python's slices and lists as a specification spells them, so that options are plain JSON."""
+    if isinstance(value, slice | range):
+        return ":".join("" if part is None else str(part) for part in (value.start, value.stop, value.step))
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        return str(value)
+    return separator.join("" if item is None else _as_text(item, separator) for item in value)
+
+
+def _ranges(text: str) -> list[int | slice]:
+    try:
+        parts = [
+            [int(number) if number.strip() else None for number in item.split(":")] for item in text.split("+") if text
+        ]
+        ranges = [slice(*part) if len(part) > 1 else int(part[0]) for part in parts]  # type: ignore[arg-type]
+        if any(isinstance(item, slice) and item.step == 0 for item in ranges):
+            raise ValueError
+    except (TypeError, ValueError):
+        raise UsageError(f"select takes numbers and ranges, as in 0:64+100; found {text!r}") from None
+    return ranges
+
+
+def _indices(text: str, size: int, name: str) -> Sequence[int]:
+    try:
+        parts = [select.chosen(item, size, name) for item in _ranges(text)]
+    except IndexError as error:
+        raise DataError(str(error)) from None
+    return parts[0] if len(parts) == 1 else [index for part in parts for index in part]
