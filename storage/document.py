@@ -10,13 +10,14 @@ from nirflow.storage import limits
 from nirflow.storage.array import Array, as_array
 from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding
-from nirflow.storage.observables import Observable
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 
 Kind = Literal["graph", "recording", "model", "tensors"]
 Path = tuple[Any, ...]
 """The keys and list positions that lead to a value."""
 
 SCALARS = (bool, int, float, complex, str, bytes)
+_CONTAINERS, _LEAVES = (dict, list, tuple), (Array, Grid, Events, PaddedEvents)
 EXTRAS = "_extras"
 """Stands first in the path of what is in `Document.extras`."""
 
@@ -97,11 +98,11 @@ def is_subrecording(node: Mapping[Any, Any]) -> bool:
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Array | Observable]]:
-    if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, _CONTAINERS):
             yield from leaves(item, (*path, key))
-    elif isinstance(value, Array | Observable):
-        yield path, value
+        elif type(item) not in SCALARS and isinstance(item, _LEAVES):
+            yield (*path, key), item
 
 
 def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:

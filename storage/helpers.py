@@ -25,10 +25,10 @@ Answer = Callable[[Any], Any]
 
 
 class Died(Exception):
-    """The call ended a fresh helper. The argument is its exit status."""
+    """The call ended its helper. The argument is its exit status."""
 
 
-def call(function: str, *arguments: Any, answer: Answer | None = None) -> Any:
+def call(function: str, *arguments: Any, answer: Answer | None = None, retry: bool = True) -> Any:
     """Call "module:name" in a helper. `answer` replies to what that asks through `ask_caller`."""
     if _pipes:  # this is a helper already
         return _answered(answer, lambda: pkgutil.resolve_name(function)(*arguments))
@@ -45,7 +45,7 @@ def call(function: str, *arguments: Any, answer: Answer | None = None) -> Any:
             return value
         if outcome == "error":
             raise value
-        if fresh:
+        if fresh or not retry:
             raise Died(status)
         _stop_idle()  # an earlier call may be to blame, so this one gets a fresh helper
 

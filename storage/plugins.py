@@ -22,6 +22,11 @@ def names() -> list[str]:
     return sorted(_installed().keys() | _registered.keys())
 
 
+def any_registered() -> bool:
+    """Whether this process knows stages that another would not."""
+    return bool(_registered)
+
+
 def register(name: str, kind: type) -> None:
     """Make a class of stage, or of OpenFL transformer, known in this process. Readers must do the same."""
     if name in names() and load(name) is not kind:

@@ -18,11 +18,15 @@ def is_recorded(conversion: Conversion, run: Run) -> bool:
     """Reads no value of the source. If so, the conversion has its outcome."""
     if in_ledger(conversion, run):
         return True
-    if not conversion.format.is_store:
+    if not conversion.format.is_store or not is_occupied(conversion, run):
         return False
-    if not run.settings.dry_run:
-        conversion.format.settle(conversion.target, run.settings.overwrite)
-    return conversion.format.occupies(conversion.target) and is_current(conversion, run, run.engine, by_value=False)
+    return is_current(conversion, run, run.engine, by_value=False)
+
+
+def is_occupied(conversion: Conversion, run: Run) -> bool:
+    """Once whatever an interrupted run left has been settled."""
+    format, target = conversion.format, conversion.target
+    return (run.settings.dry_run or format.settle(target, run.settings.overwrite)) and format.occupies(target)
 
 
 def in_ledger(conversion: Conversion, run: Run) -> bool:
@@ -55,6 +59,8 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
         if error.where == conversion.result.source:
             raise
         return False  # whatever is there, it cannot be read
+    if same and conversion.source:
+        conversion.source.check_unchanged()
     if same and not format.is_store:
         conversion.result.findings += check_values(conversion.document, runner, run.engine.largest_block)
     return same and _unchanged(conversion, run, existing.provenance if format.is_store else conversion.result.record())

@@ -106,8 +106,8 @@ class Engine:
         return max(1, min(2 * self._threads, self.room(self.memory) // max(1, self._full(cost))))
 
     def _full(self, cost: int) -> int:
-        # An upload holds a shard's bytes twice.
-        return cost + cost // 2 + min(cost, _FETCHING) if self.remote else cost
+        # A task first fetches, then uploads, and the driver copies what it sends.
+        return cost + max(cost // 3, min(cost, _FETCHING)) if self.remote else cost
 
     def _helpers(self, memory: int) -> int:
         return max(1, min(self.workers, memory // (256 * MIB)))

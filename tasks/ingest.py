@@ -8,8 +8,10 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
+from nirflow.storage.runner import Runner
+from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.discover import contains, discover, target_name
+from nirflow.tasks.sharing import share_files
 
 
 def gather(sources: Sequence[Location | Document], target: Location | None) -> tuple[Batch, bool]:
@@ -32,20 +34,23 @@ def gather(sources: Sequence[Location | Document], target: Location | None) -> t
 
 
 def ingest(batch: Batch, run: Run) -> None:
-    def read(conversion: Conversion) -> Conversion:
+    share_files(pending(batch), run, _open_all)
+    for conversion in pending(batch):
+        if conversion.source and conversion.source.stat.is_folder:
+            run.progress.expect(0, conversion.result.source_bytes)
         with conversion.attempt():
-            open_source(conversion, run.progress, run.settings.base, stores_only=run.format is None)
-        return conversion
-
-    def aim(conversion: Conversion) -> None:
-        if conversion.result.outcome is None:
-            with conversion.attempt():
-                _aim(conversion, run)
-
-    run.engine.each(read, pending(batch), aim, cost=0)
+            _aim(conversion, run)
 
 
-def open_source(conversion: Conversion, progress: Progress, against: Base | None, stores_only: bool = False) -> None:
+def _open_all(group: Batch, run: Run, _: Runner) -> None:
+    for conversion in group:
+        with conversion.attempt():
+            open_source(conversion, run.settings.base, stores_only=run.format is None)
+            if conversion.source:
+                conversion.source.checked_later = True  # before the commit
+
+
+def open_source(conversion: Conversion, against: Base | None, stores_only: bool = False) -> None:
     """Skips what a search found and is not meant."""
     if (found := conversion.found) is None:
         return None
@@ -65,7 +70,6 @@ def open_source(conversion: Conversion, progress: Progress, against: Base | None
         conversion.identity = hashlib.sha256(store.root).hexdigest()
         if source.stat.is_folder:
             conversion.result.source_bytes = store.record.nbytes
-            progress.expect(0, store.record.nbytes)
     elif source.stat.version:
         conversion.identity = f"{found.location.identity} {source.stat.size} {source.stat.version}"
     return None

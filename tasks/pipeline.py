@@ -21,7 +21,7 @@ from nirflow.tasks.write import write
 Step = Callable[[Batch, Run], None]
 STEPS: tuple[Step, ...] = (ingest, validate, transform, write, verify)
 
-_BATCH = 250
+_BATCH = 300
 
 
 def convert(
@@ -40,7 +40,7 @@ def convert(
     progress.expect(len(conversions), sum(conversion.result.source_bytes for conversion in conversions))
     results = []
     conversions.reverse()
-    for batch in _batches(conversions, engine.largest_block // 4):
+    for batch in _batches(conversions, engine.largest_block // 3):
         for step in steps:
             step(batch, run)
         for conversion in batch:

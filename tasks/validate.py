@@ -38,15 +38,16 @@ def validate_all(
     progress.expect(len(waiting), sum(item.result.source_bytes for item in waiting))
     while waiting:
         item = waiting.pop()
+        listed = item.result.source_bytes
         with item.attempt():
-            open_source(item, progress, base)
+            open_source(item, base)
             if item.result.outcome is None:
                 item.result.kind, item.result.findings = item.document.kind, check_structure(item.document, graph)
                 item.result.findings += check_values(item.document, engine, engine.largest_block)
                 if errors := _errors(item.result.findings):
                     raise DataError(_counted(errors))
                 item.result.outcome = "valid"
-        progress.advance(item.result.source_bytes)
+        progress.advance(listed)
         progress.finish(item.result)
         results.append(item.result)
     if all(result.outcome == "skipped" for result in results):

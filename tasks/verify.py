@@ -79,7 +79,7 @@ def _verify_pair(
     item: Conversion, store: Found | None, source: Found | None, against: bool, bases: list[Base], engine: Engine
 ) -> None:
     item.found = source or store
-    open_source(item, Progress(), None, stores_only=source is None)
+    open_source(item, None, stores_only=source is None)
     if item.result.outcome:
         return
     if store is None:

@@ -10,7 +10,7 @@ from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Writing
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
-from nirflow.tasks.current import in_ledger, is_current
+from nirflow.tasks.current import in_ledger, is_current, is_occupied
 from nirflow.tasks.plan import Plan, content_key, make_plan, versions
 from nirflow.tasks.sharing import share
 from nirflow.tasks.validate import enforce
@@ -71,9 +71,7 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
     format, target = conversion.format, conversion.target
     plan = None
     for _ in range(_ROUNDS):  # each further round follows another run's change to the target
-        if not settings.dry_run:
-            format.settle(target, settings.overwrite)
-        if occupied := format.occupies(target):
+        if occupied := is_occupied(conversion, run):
             if is_current(conversion, run, runner):
                 return
             format.check_replaceable(target)

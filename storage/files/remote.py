@@ -28,7 +28,7 @@ _ATOMIC = _S3 | _GCS | _AZURE | {"memory"}  # here an upload appears whole or no
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "modify", "created")
 
 _GAP = 64 * KIB  # fetching this much in vain is cheaper than another request
-_SPAN = 4 * MIB
+_SPAN = 6 * MIB
 AHEAD = 12 * MIB
 """The most that one reader has requested and not yet used."""
 
@@ -172,6 +172,8 @@ class RemoteVolume:
         """A finished upload is already durable."""
 
     def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        if len(items := list(items)) < 2:
+            return list(map(request, items))
         with ThreadPoolExecutor(16) as pool:
             try:
                 return list(pool.map(request, items))
@@ -266,6 +268,9 @@ def _connect(volume: RemoteVolume, pid: int) -> tuple[Any, str]:
 
 def _options(protocol: str, given: Credentials) -> dict[str, Any]:
     options: dict[str, Any] = {"use_listings_cache": False}
+    if protocol in _S3:  # botocore would queue all but ten requests
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": 48} | configured
     if protocol in _HTTP:
         options["encoded"] = bool(given.query)  # a signature covers the URL as it was spelled
         if given.user or given.password:

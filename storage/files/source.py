@@ -32,6 +32,8 @@ class Source:
         self.content: bytes | None = None
         """All of a small remote file, which costs one request in place of many."""
         self.bytes_at = location
+        self.checked_later = False
+        """Set by a caller that will `check_unchanged` when it is done, which spares each read that."""
         if location.volume.remote and not stat.is_folder:
             volume = cast("RemoteVolume", location.volume)
             if stat.size <= _FETCH_WHOLE:
@@ -67,7 +69,7 @@ class Source:
         except Exception:
             self.check_unchanged()
             raise
-        if self.content is None and self.bytes_at is self.location:
+        if self.content is None and self.bytes_at is self.location and not self.checked_later:
             self.check_unchanged()
 
     def _download(self, volume: "RemoteVolume") -> None:

@@ -45,9 +45,10 @@ class Format(ABC):
         if (stat := target.stat()) and stat.is_folder:
             raise TargetError("this is a folder, and nirflow does not replace one with a file", target)
 
-    def settle(self, target: Location, overwrite: bool) -> None:
-        """Finish or clear away what interrupted runs left at `target`."""
+    def settle(self, target: Location, overwrite: bool) -> bool:
+        """Finish or clear away what interrupted runs left at `target`. False if it is known to be vacant."""
         clear_drafts(target.resolved())
+        return True
 
     def store(self, source: Source) -> Store:
         raise DataError("this is no store, so it has no record to check; compare it with its source by --against")

@@ -48,8 +48,8 @@ class ZarrFolder(Format):
     def check_replaceable(self, target: Location) -> None:
         check_is_store(target)
 
-    def settle(self, target: Location, overwrite: bool) -> None:
-        commit.settle(target.resolved(), overwrite)
+    def settle(self, target: Location, overwrite: bool) -> bool:
+        return commit.settle(target.resolved(), overwrite)
 
 
 class _FolderDraft(Draft):

@@ -113,7 +113,8 @@ class Claim:
 
     log: Log
     ticket: Ticket
-    is_first: bool = False
+    earlier: tuple[Ticket, ...] = ()
+    """The chain before the ticket."""
 
     @property
     def folder(self) -> Location:
@@ -123,13 +124,24 @@ class Claim:
 
     def check(self) -> list[Ticket]:
         """The chain, if this claim still holds."""
-        tickets = self.log.tickets()
+        tickets = [*self.earlier, self.ticket]
+        first, later = self.log.folder.volume.each(
+            Location.read_if_there, [self.log.after(None), self.log.after(self.ticket)]
+        )
+        if first != tickets[0].encoded() or later is not None:
+            tickets = self.log.tickets()
         if self.ticket not in tickets or (tickets[-1].epoch, tickets[-1].action) != (
             self.ticket.epoch,
             self.ticket.action,
         ):
             raise Superseded
         return tickets
+
+    def check_now_and_then(self) -> None:
+        """Lets a superseded run stop early. What keeps it harmless are the fence and the conditions."""
+        if self.log.folder.volume.remote and time.monotonic() - _checked.get(self.ticket.id, -LEASE) > LEASE / 24:
+            _checked[self.ticket.id] = time.monotonic()
+            self.check()
 
     @contextmanager
     def entered(self) -> Iterator["Claim"]:
@@ -138,9 +150,10 @@ class Claim:
         try:
             if not volume.remote:
                 volume.make_folder(self._fence(self.ticket).path)
-            for earlier in self.check():
-                if earlier.epoch != self.ticket.epoch:
-                    volume.remove_folder(self._fence(earlier).path)
+            if self.earlier or not volume.remote:  # a later ticket may have missed its chain
+                for earlier in self.check():
+                    if earlier.epoch != self.ticket.epoch:
+                        volume.remove_folder(self._fence(earlier).path)
             yield self
         except FileNotFoundError:
             if not volume.remote and not self.folder.stat():
@@ -148,11 +161,12 @@ class Claim:
             self.check()
             raise
 
-    def sealed(self, root: bytes) -> "Claim":
+    def sealed(self, root: bytes, tickets: list[Ticket]) -> "Claim":
+        """`tickets` are the chain as just checked."""
         seal = replace(self.ticket, id=_new_id(), action="seal", root=root)
-        while not self.log.append(seal, self.check()[-1]):
-            continue
-        return Claim(self.log, seal)
+        while not self.log.append(seal, tickets[-1]):
+            tickets = self.check()
+        return Claim(self.log, seal, tuple(tickets))
 
     def renew(self, seconds: float) -> None:
         with suppress(OSError, NirflowError, Superseded):
@@ -180,7 +194,7 @@ def claiming(folder: Location, fingerprint: str | None) -> Iterator[Claim]:
         ticket = Ticket(
             _new_id(), "write" if fingerprint else "clear", fingerprint or "", joined.epoch if joined else _new_id()
         )
-        with _holding(log, ticket, last) as claim:
+        with _holding(log, ticket, tickets) as claim:
             if claim:
                 yield claim
                 return
@@ -195,7 +209,7 @@ def swapping(folder: Location) -> Iterator[tuple[Claim, Ticket]]:
         if tickets[-1].action == "swap" and log.is_live(tickets[-1]):
             time.sleep(0.1)
             continue
-        with _holding(log, Ticket(_new_id(), "swap", epoch=_new_id()), tickets[-1]) as claim:
+        with _holding(log, Ticket(_new_id(), "swap", epoch=_new_id()), tickets) as claim:
             if claim:
                 yield claim, seal
                 return
@@ -203,11 +217,11 @@ def swapping(folder: Location) -> Iterator[tuple[Claim, Ticket]]:
 
 
 @contextmanager
-def _holding(log: Log, ticket: Ticket, previous: Ticket | None) -> Iterator[Claim | None]:
-    claim = Claim(log, replace(ticket, owner=owner.me(), expires=time.time() + LEASE), is_first=previous is None)
+def _holding(log: Log, ticket: Ticket, earlier: list[Ticket]) -> Iterator[Claim | None]:
+    claim = Claim(log, replace(ticket, owner=owner.me(), expires=time.time() + LEASE), tuple(earlier))
     _keep_alive(claim)
     try:
-        if not log.append(claim.ticket, previous):
+        if not log.append(claim.ticket, earlier[-1] if earlier else None):
             yield None
             return
         with claim.entered():
@@ -223,6 +237,7 @@ def _holding(log: Log, ticket: Ticket, previous: Ticket | None) -> Iterator[Clai
         raise
     finally:
         _held.pop(ticket.id, None)
+        _checked.pop(ticket.id, None)
 
 
 def _new_id() -> str:
@@ -230,12 +245,13 @@ def _new_id() -> str:
 
 
 _held: dict[str, Claim] = {}
+_checked: dict[str, float] = {}
 _beating: set[int] = set()
 os.register_at_fork(after_in_child=_held.clear)
 
 
 def _keep_alive(claim: Claim) -> None:
-    _held[claim.ticket.id] = claim
+    _held[claim.ticket.id], _checked[claim.ticket.id] = claim, time.monotonic()
     if os.getpid() not in _beating:
         _beating.add(os.getpid())
         threading.Thread(target=_beat, name="nirflow-lease", daemon=True).start()

@@ -1,5 +1,6 @@
 """The order of events that makes a store folder whole or absent."""
 
+import operator
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 
@@ -21,7 +22,11 @@ def create(layout: Layout, target: Location, writing: Writing, cost: int) -> Com
 
     def check_vacant() -> None:
         """Other runs may have come and gone since we looked."""
-        if has_root(target) or seal_in(Log(beside(target, NEW)).tickets()):
+        if any(
+            target.volume.each(
+                operator.call, [lambda: has_root(target), lambda: seal_in(Log(beside(target, NEW)).tickets())]
+            )
+        ):
             raise Superseded
 
     try:
@@ -44,9 +49,11 @@ def overwrite(layout: Layout, target: Location, writing: Writing, cost: int) -> 
         return False
 
 
-def settle(target: Location, may_overwrite: bool) -> None:
-    """Carry out whatever an interrupted run had already decided, and clear away what it left."""
+def settle(target: Location, may_overwrite: bool) -> bool:
+    """Carry out what an interrupted run had decided, and clear away what it left. False if nothing is there."""
     staged = beside(target, NEW)
+    if not any(target.volume.each(Location.stat, [staged, target])):
+        return False
     with suppress(Superseded):
         if staged.stat() and (may_overwrite or not has_root(target)):
             tickets = Log(staged).tickets()
@@ -56,13 +63,14 @@ def settle(target: Location, may_overwrite: bool) -> None:
                 _discard(staged, lambda: None)
     with suppress(Superseded):
         if (target / WORK).stat():
-            if not has_root(target) and (ticket := seal_in(Log(target).tickets())):
-                with Claim(Log(target), ticket).entered() as seal:
+            if not has_root(target) and (ticket := seal_in(tickets := Log(target).tickets())):
+                with Claim(Log(target), ticket, tuple(tickets[: tickets.index(ticket)])).entered() as seal:
                     publish_now(seal.folder, Record.parse(ticket.root), seal)
             if has_root(target):
                 clear_work(target)
     if not target.volume.remote and beside(target, OLD).stat() and has_root(target):
         dismantle(beside(target, OLD))
+    return True
 
 
 def _build(
@@ -75,9 +83,9 @@ def _build(
             record = layout.record(fill(layout, claim, writing, cost), writing)
             objects = record.objects()
             yield [f"{folder.path}/{key}" for key in objects]
-            if len(claim.check()) > 1:
+            if len(tickets := claim.check()) > 1:
                 check_present(objects, sweep(layout, claim), claim)
-            return record, claim.sealed(record.root)
+            return record, claim.sealed(record.root, tickets)
     except DataError:
         _discard(folder, check_vacant)
         raise

@@ -23,7 +23,7 @@ _WORTH_A_RECEIPT = MIB // 4
 
 
 def fill(layout: Layout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
-    earlier = {} if claim.is_first else _earlier(layout, claim, writing)
+    earlier = _earlier(layout, claim, writing) if claim.earlier else {}
     receipts = list(earlier.values())
     folder = claim.folder
     for path in [*sorted(layout.groups), *(entry.path for entry in layout.entries)]:
@@ -84,14 +84,15 @@ def _write(claim: Claim, blocks: list[tuple[Block, str]]) -> list[tuple[Receipt,
 
     def store(item: tuple[list[Bytes], Receipt, str, int]) -> tuple[Receipt, int]:
         parts, receipt, key, nbytes = item
+        if folder.volume.remote:  # in place, so that an upload does not hold its bytes once more
+            parts[:] = [b"".join(parts)]
         put(folder, key, parts, claim)
         if nbytes >= _WORTH_A_RECEIPT:
             place = folder / f"{_receipts(claim)}{receipt.position}.{receipt.number}"
             folder.volume.create(place.path, [json.dumps(asdict(receipt)).encode()])
         return receipt, nbytes
 
-    if folder.volume.remote:  # on a disk, the fence does this
-        claim.check()
+    claim.check_now_and_then()
     return folder.volume.each(store, encoded)
 
 

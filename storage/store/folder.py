@@ -51,7 +51,10 @@ def open_folder(folder: Location) -> Store:
 
 
 def has_root(folder: Location) -> bool:
-    return (folder / METADATA).stat() is not None
+    try:  # one request, where asking after a missing object takes two
+        return bool(list(FolderObjects(folder).ranges([(METADATA, 0, 1)])))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def check_is_store(folder: Location) -> None:
@@ -79,7 +82,8 @@ def dismantle(folder: Location, claim: Claim | None = None) -> None:
 
 def clear_work(folder: Location, claim: Claim | None = None) -> None:
     work = folder / WORK
-    found, names = work.volume.files(work.path), work.volume.children(work.path)
+    found = work.volume.files(work.path)
+    names = {} if work.volume.remote else work.volume.children(work.path)  # for the fences
     if FIRST_TICKET in found:  # with that gone, the other tickets are void, and the folder is free
         inside = claim.folder if claim and claim.log.folder == folder else folder
         delete(inside / WORK, {FIRST_TICKET: found.pop(FIRST_TICKET)}, claim)

@@ -1,5 +1,6 @@
 """moto's S3 server on loopback, with a delay, counters and scripted failures in front of it."""
 
+import io
 import json
 import logging
 import os
@@ -8,7 +9,7 @@ import sys
 import threading
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 KEYS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing", "AWS_DEFAULT_REGION": "us-east-1"}
 NO_METADATA_SERVICE = {"AWS_EC2_METADATA_DISABLED": "true"}
@@ -47,9 +48,10 @@ class Front:
     def __call__(self, environ, start_response):
         from werkzeug.wrappers import Request, Response
 
-        request = Request(environ)
+        body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or -("wsgi.input_terminated" in environ)))
+        request = Request(environ | {"wsgi.input": io.BytesIO(body), "wsgi.input_terminated": True})
         if request.path == "/_control":
-            counts, self.counts, self.settings = self.counts, self.no_counts(), json.loads(request.get_data())
+            counts, self.counts, self.settings = self.counts, self.no_counts(), json.loads(body)
             return Response(json.dumps(counts))(environ, start_response)
         counts = self.counts
         counts["requests"] += 1
@@ -65,19 +67,17 @@ class Front:
         return response(environ, start_response)
 
     def respond(self, request, counts):
-        import io
-
         from werkzeug.wrappers import Response
 
-        body = request.get_data()
-        request.environ["wsgi.input"] = io.BytesIO(body)
         method, part, status, times = self.settings.get("fail") or (None, "", 0, 0)
         failing = request.method == method and part in request.path and counts["failed"] < times
         counts["failed"] += failing
         if failing and status != "drop":
             code = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}[status]
             return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
-        with self.lock:  # as in S3, a condition and its write are one step
+        with (
+            nullcontext() if request.method in ("GET", "HEAD") else self.lock
+        ):  # as in S3, a condition and its write are one step
             response = Response.from_app(self.app, request.environ, buffered=True)
         if failing:  # the request took effect, but its answer is lost
             request.environ["werkzeug.socket"].shutdown(2)
