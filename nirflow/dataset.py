@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nirflow.storage.errors import UsageError
+from nirflow.storage.array import Values
+from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Observable
 
 
@@ -45,9 +46,17 @@ class Dataset:
         batch = self._batch(indices)
         return list(batch[0]) if len(batch) == 1 else list(zip(*batch))
 
+    def _typed(self, grid: Values) -> Values:
+        typed = grid.astype(self.dtype or grid.dtype, copy=False)
+        if typed.dtype.kind in "iu" and not np.can_cast(grid.dtype, typed.dtype) and (typed != grid).any():
+            raise DataError(
+                f"{grid.flat[(typed != grid).argmax()]} does not fit in {typed.dtype}; ask for a wider dtype"
+            )
+        return typed
+
     def _batch(self, samples: Any) -> list[Any]:
         grids = [item.grid(samples=samples, **self.options) for item in self.observables]
-        grids = [grid.astype(self.dtype or grid.dtype, copy=False) for grid in grids]
+        grids = [self._typed(grid) for grid in grids]
         return grids + (
             []
             if self.labels is None

@@ -132,7 +132,7 @@ class Converted(Array):
         self.inner, self.factor = inner, factor
 
     def read_into(self, region: Region, out: Values) -> None:
-        np.multiply(self.inner.read(region), self.factor, out=out, dtype=self.dtype)
+        np.multiply(self.inner.read(region), self.factor, out=out, dtype=self.dtype, casting="unsafe")
 
 
 class Flattened(Array):

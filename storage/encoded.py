@@ -15,8 +15,10 @@ from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, NirflowError, UsageError
 from nirflow.storage.frames import Frame, frames_of, per_read, read_frames
 from nirflow.storage.limits import MIB
-from nirflow.storage.observables import Grid, Observable
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region, Shape
+from nirflow.storage.runner import Inline
 
 WORKING_BYTES = 5 * MIB
 """Twice this is what encoding or decoding one frame takes."""
@@ -111,12 +113,16 @@ def values_of(leaf: Array | Observable) -> Array | None:
 def with_values(leaf: Array | Observable, values: Array) -> Array | Observable:
     if isinstance(leaf, Array):
         return values
+    if isinstance(leaf, Events) and leaf.grid_dtype:
+        leaf = replace(leaf, grid_dtype=values.dtype.name if values.dtype.kind in "biufc" else None)
     return replace(leaf, data=values) if isinstance(leaf, Grid) else replace(leaf, value=values)
 
 
 def _numbers(document: Document) -> Iterator[tuple[str, Array]]:
     for path, leaf in document.leaves():
-        values = values_of(leaf)
+        values = values_of(
+            unpadded(leaf, Inline()) if isinstance(leaf, PaddedEvents) and leaf.value is not None else leaf
+        )
         if values is not None and not values.is_text and path[0] in document.tree:
             yield show(path), values
 
@@ -124,7 +130,8 @@ def _numbers(document: Document) -> Iterator[tuple[str, Array]]:
 class Base:
     """A document that differences are taken from, pinned by a hash of its arrays in any format."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, address: str | None = None) -> None:
+        self.address = address
         self.arrays = dict(_numbers(document))
         digest = hashlib.sha256()
         for path, array in sorted(self.arrays.items()):

@@ -14,7 +14,8 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.regions import Shape
 
 if TYPE_CHECKING:
-    from nirflow.storage.timing.select import Pick, Spikes, Window
+    from nirflow.storage.timing.choice import Pick, Window
+    from nirflow.storage.timing.read_events import Spikes
     from nirflow.storage.timing.steps import Seconds
 
 
@@ -36,7 +37,8 @@ class _Readable(ABC):
 
     def __post_init__(self) -> None:
         for name, given in self.columns.items():
-            object.__setattr__(self, name, column := as_array(given, name))
+            empty = name == "idx" and isinstance(given, list) and not np.size(given)  # which NumPy takes for floats
+            object.__setattr__(self, name, column := as_array(np.array(given, int) if empty else given, name))
             if column.dtype.kind not in "biufc" and column.dtype.isbuiltin != 2:
                 raise DataError(f"{name} must hold numbers, found {column.dtype}")
 
@@ -55,9 +57,9 @@ class _Readable(ABC):
         Events that share a step are counted, and values are combined by `reduce`: sum, mean, max or min.
         An event outside the recording is an error, unless `clip` leaves it out.
         """
-        from nirflow.storage.timing import select
+        from nirflow.storage.timing import read_grid
 
-        return select.grid(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
+        return read_grid.grid(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
 
     def to_dask(
         self,
@@ -70,9 +72,9 @@ class _Readable(ABC):
         clip: bool = False,
     ) -> Any:
         """`grid`, as a lazy Dask array."""
-        from nirflow.storage.timing import select
+        from nirflow.storage.timing import read_grid
 
-        return select.to_dask(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
+        return read_grid.to_dask(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
 
     def events(
         self,
@@ -88,9 +90,9 @@ class _Readable(ABC):
         A grid's cell is an event at the start of its step. Small whole numbers are `counts` and all others are
         values, unless said otherwise.
         """
-        from nirflow.storage.timing import select
+        from nirflow.storage.timing import read_events
 
-        return select.events(cast("Observable", self), samples, time, neurons, unit, counts)
+        return read_events.events(cast("Observable", self), samples, time, neurons, unit, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,8 +156,9 @@ class EventList(_Readable):
 
     @property
     def no_event(self) -> Any:
-        """The index that marks padding: -1, or what an unsigned type makes of it."""
-        return np.array(-1).astype(self.idx.dtype)[()]
+        """The index that marks padding: -1, or what an unsigned type makes of it, unless that is a neuron's."""
+        wrapped = np.array(-1).astype(self.idx.dtype)[()]
+        return -1 if self.idx.dtype.kind == "u" and wrapped < self.n_neurons else wrapped
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -33,7 +33,7 @@ def padded(events: Events) -> PaddedEvents:
     """As NIR has them: in seconds, and with 64-bit indices unless a file had others."""
     if events.time_unit is not None:
         events = replace(events, time=Converted(events.time, np.float64, events.time_unit), time_unit=None)
-    if events.width is None and events.idx.dtype.kind == "i":
+    if events.width is None and events.idx.dtype.kind in "iu":
         events = replace(events, idx=Converted(events.idx, np.int64))
     width = max(events.width or 0, events.longest)
     fills = _usual_fills(events) | (events.fills or {})
@@ -50,7 +50,11 @@ def _shared(events: EventList) -> dict[str, Any]:
 def _usual_fills(events: EventList) -> dict[str, Any]:
     fills = {name: column.dtype.type(0) for name, column in events.per_event.items()}
     time = events.time.dtype
-    return fills | {"idx": events.no_event} | ({"time": time.type(np.inf)} if time.kind == "f" else {})
+    return (
+        fills
+        | {"idx": np.array(-1).astype(events.idx.dtype)[()]}
+        | ({"time": time.type(np.inf)} if time.kind == "f" else {})
+    )
 
 
 def _observed_fills(events: PaddedEvents, bands: list[slice]) -> dict[str, Any]:
@@ -66,6 +70,8 @@ def _observed_fills(events: PaddedEvents, bands: list[slice]) -> dict[str, Any]:
 def _row_lengths(events: PaddedEvents, fills: dict[str, Any], strip: int, rows: slice) -> NDArray[np.int64]:
     width = events.idx.shape[1]
     lengths = np.zeros(rows.stop - rows.start, np.int64)
+    if fills["idx"] != events.no_event:  # every index that this type has is a neuron's
+        return lengths + width
     for start in reversed(range(0, width, strip)):
         (undecided,) = np.nonzero(lengths == 0)
         if not undecided.size:

@@ -39,7 +39,7 @@ def discover(source: Location, leave_out: Location | None = None) -> list[Found]
     """The documents at `source`, by name. `leave_out` is a folder not to look into."""
     with naming(source):
         stat = source.stat()
-        if stat is None and glob.has_magic(source.path) and not source.volume.is_http:
+        if stat is None and not source.volume.is_http and glob.has_magic(source.path.removeprefix(_literal(source))):
             found = list(_matches(source, leave_out))
             if not found:
                 raise DataError("no file matches this pattern")
@@ -63,9 +63,18 @@ def contains(outer: str, inner: str) -> bool:
     return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
 
+def _literal(pattern: Location) -> str:
+    """The part before the first wildcard. A folder that really has brackets in its name is none."""
+    parts = pattern.path.split("/")
+    for depth, part in enumerate(parts):
+        if glob.has_magic(part) and not pattern.volume.stat("/".join(parts[: depth + 1])):
+            return "/".join(parts[:depth])
+    return pattern.path
+
+
 def _matches(pattern: Location, leave_out: Location | None) -> Iterator[Found]:
-    top = "/".join(itertools.takewhile(lambda part: not glob.has_magic(part), pattern.path.split("/")))
-    paths = sorted(path.rstrip("/") for path in pattern.volume.glob(pattern.path))
+    top = _literal(pattern)
+    paths = sorted(path.rstrip("/") for path in pattern.volume.glob(glob.escape(top) + pattern.path.removeprefix(top)))
     covered: set[str] = set()
     if leave_out and not contains(leave_out.address, Location(pattern.volume, top or "/").address):
         covered.add(leave_out.path)

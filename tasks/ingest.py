@@ -1,6 +1,7 @@
 """Step 1: open each source, lazily, and settle its target."""
 
 import hashlib
+import posixpath
 from collections.abc import Sequence
 
 from nirflow.storage.document import Document
@@ -86,6 +87,8 @@ def _aim(conversion: Conversion, run: Run) -> None:
         conversion.target /= target_name(found.name, conversion.format, original)
     conversion.result.target, conversion.result.kind = str(conversion.target), document.kind
     base.check_holds(conversion.format, document.kind)
+    if any(against.address == conversion.target.address for against in run.settings.bases):
+        raise TargetError("this is the base, without which the result could not be read", conversion.target)
     if found is None:
         return None
     source, target = found.location.address, conversion.target.address
@@ -96,4 +99,8 @@ def _aim(conversion: Conversion, run: Run) -> None:
             "the target is the source, or one holds the other; sources are never changed", conversion.target
         )
     if (rival := run.targets.setdefault(target, conversion.result.source)) != conversion.result.source:
+        if conversion.result.source.startswith(rival) and document.provenance.get("source") == posixpath.basename(
+            rival
+        ):
+            return conversion.skip(f"made from {rival}, which is converted itself")
         raise TargetError(f"this is already the target of {rival}", conversion.target)

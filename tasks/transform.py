@@ -19,7 +19,7 @@ def transform(batch: Batch, run: Run) -> None:
         with conversion.attempt():
             if is_recorded(conversion, run):
                 continue
-            result, context = conversion.result, Context(run.engine, room)
+            result, context = conversion.result, Context(run.engine, room, run.settings.verify)
             conversion.document, result.stages = applied(conversion.document, run.settings.stages, context)
             if conversion.document.kind == "graph":  # the store's findings are of the graph that it holds
                 result.findings = check_structure(conversion.document, None)

@@ -67,6 +67,11 @@ def _pairs(stores: list[Found], sources: list[Found] | None) -> list[tuple[Found
         names = dict.fromkeys(target_name(source.name, format) for format in base.installed().values())
         made = [by_name[name] for name in names if name in by_name and by_name[name].location != source.location]
         pairs += [(store, source) for store in made] or [(None, source)]
+    # In a folder that was converted in place, each pair is found both ways round.
+    made_from = {
+        (store.location, source.location) for store, source in pairs if store and source and source.name < store.name
+    }
+    pairs = [pair for pair in pairs if not (pair[0] and pair[1] and (pair[1].location, pair[0].location) in made_from)]
     paired = {store.location for store, _ in pairs if store}
     pairs = [(store, source) for store, source in pairs if store or (source and source.location not in paired)]
     if not stores or not stores[0].searched:  # one store, against its source among many
@@ -84,6 +89,8 @@ def _verify_pair(
         return
     if store is None:
         raise DataError("this source has no converted copy")
+    if source and source.location.address == store.location.address:
+        raise DataError("this is the source itself, so comparing them would prove nothing")
     if source:
         item.result.target, item.result.source = item.result.source, str(source.location)
     elif against and not store.searched:
@@ -129,4 +136,4 @@ def _replayed(source: Document, result: Result, bases: list[Base], engine: Engin
         raise DataError(f"its stages cannot be run again to compare it with its source: {error}") from None
     given = {base.hash: base for base in bases}
     stages = [Delta(base=given[s.base], on=s.on) if isinstance(s, Delta) and s.base in given else s for s in stages]
-    return applied(source, stages, Context(engine, Allowance(engine.largest_block)))[0]
+    return applied(source, stages, Context(engine, Allowance(engine.largest_block), thorough=True))[0]

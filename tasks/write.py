@@ -91,6 +91,8 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
 def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Writing:
     result, structural = conversion.result, list(conversion.result.findings)
 
+    known = {(found.code, found.path) for found in structural}
+
     def advance(nbytes: int, resumed: bool) -> None:
         result.resumed_bytes += nbytes * resumed
         done = min(
@@ -102,7 +104,7 @@ def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Wr
     def approve(findings: list[Finding]) -> dict[str, Any]:
         if conversion.source:
             conversion.source.check_unchanged()
-        result.findings = merged(structural + findings)
+        result.findings = structural + merged(found for found in findings if (found.code, found.path) not in known)
         enforce(result.findings, run.settings.strict)
         earlier = conversion.document.provenance
         original = earlier.get("source") or (conversion.found and conversion.found.location.name)

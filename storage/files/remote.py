@@ -1,36 +1,25 @@
 """Any fsspec file system: concurrent, coalesced requests that are retried when that can help."""
 
-import base64
-import collections
-import functools
 import os
 import posixpath
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-import fsspec
-
 from nirflow.storage.errors import StorageError, UsageError
+from nirflow.storage.files.drivers import AZURE, GCS, HTTP, S3, connect, protocol_of
+from nirflow.storage.files.fetch import fetch_all
 from nirflow.storage.files.retry import http_status, retried
 from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
-from nirflow.storage.limits import KIB, MIB
+from nirflow.storage.limits import MIB
 from nirflow.storage.secrets import Credentials
 
-_S3, _HTTP = {"s3", "s3a"}, {"http", "https"}
-_GCS, _AZURE = {"gs", "gcs"}, {"abfs", "abfss", "az"}
-_EXTRAS = {"s3": _S3, "gcs": _GCS, "azure": _AZURE, "http": _HTTP}
-_ATOMIC = _S3 | _GCS | _AZURE | {"memory"}  # here an upload appears whole or not at all
+_ATOMIC = S3 | GCS | AZURE | {"memory"}  # here an upload appears whole or not at all
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "modify", "created")
-
-_GAP = 64 * KIB  # fetching this much in vain is cheaper than another request
-_SPAN = 6 * MIB
-AHEAD = 12 * MIB
-"""The most that one reader has requested and not yet used."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +32,20 @@ class RemoteVolume:
 
     @property
     def protocol(self) -> str:
-        return self.url.rpartition("::")[2].partition("://")[0].lower()
+        return protocol_of(self.url)
 
     @property
     def is_http(self) -> bool:
-        return self.protocol in _HTTP and "::" not in self.url
+        return self.protocol in HTTP and "::" not in self.url
 
     @property
     def fs(self) -> Any:
-        return _connect(self, os.getpid())[0]
+        return connect(self.url, self.credentials, os.getpid())[0]
 
     @property
     def root(self) -> str:
         """The path that `url` itself names."""
-        return _connect(self, os.getpid())[1]
+        return connect(self.url, self.credentials, os.getpid())[1]
 
     def show(self, path: str) -> str:
         before, found, after = self.url.partition(self.root.lstrip("/") or "\0")
@@ -88,19 +77,7 @@ class RemoteVolume:
         return bytes(self._call("cat_file", path, **self._on_s3(max_concurrency=1)))
 
     def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
-        waiting = collections.deque(_coalesce(wanted))
-        running = collections.deque[tuple[Range, list[Range], Future[bytes]]]()
-        held = 0
-        while waiting or running:
-            while waiting and (not running or held + _length(waiting[0][0]) <= AHEAD):
-                span, members = waiting.popleft()
-                running.append((span, members, _pool(os.getpid()).submit(self._fetch, span)))
-                held += _length(span)
-            span, members, request = running.popleft()
-            data = memoryview(request.result())
-            for _, start, stop in members:
-                yield data[start - span[1] : stop - span[1]]
-            held -= _length(span)
+        return fetch_all(self._fetch, wanted)
 
     def create(self, path: str, parts: Sequence[Bytes], scratch: str | None = None) -> bool:
         data = b"".join(parts)
@@ -211,7 +188,7 @@ class RemoteVolume:
         return True
 
     def _on_s3(self, **options: Any) -> dict[str, Any]:
-        return options if self.protocol in _S3 and "::" not in self.url else {}
+        return options if self.protocol in S3 and "::" not in self.url else {}
 
     def _signed(self, path: str) -> str:
         return f"{path}?{self.credentials.query}" if self.is_http and self.credentials.query else path
@@ -245,69 +222,6 @@ class _PastTheEnd(StorageError):
 
 class _Unsupported(StorageError):
     pass
-
-
-@functools.lru_cache(maxsize=256)
-def _connect(volume: RemoteVolume, pid: int) -> tuple[Any, str]:
-    """A connection per process, because none survives a fork."""
-    volume.credentials.remember()
-    options = _options(volume.protocol, volume.credentials)
-    options = {volume.protocol: options} if "::" in volume.url else options
-    try:
-        fs, path = fsspec.core.url_to_fs(volume.url, **options)
-    except ImportError as error:
-        extra = next((name for name, protocols in _EXTRAS.items() if volume.protocol in protocols), None)
-        remedy = f"in nirflow's folder, run: pip install '.[{extra}]'" if extra else str(error)
-        raise UsageError(f"the driver for {volume.protocol}:// is missing; {remedy}", volume.url) from None
-    except ValueError as error:
-        raise UsageError(str(error), volume.url) from None
-    except Exception as error:
-        raise StorageError(str(error) or type(error).__name__, volume.url) from None
-    return fs, path.rstrip("/")
-
-
-def _options(protocol: str, given: Credentials) -> dict[str, Any]:
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if protocol in _S3:  # botocore would queue all but ten requests
-        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": 48} | configured
-    if protocol in _HTTP:
-        options["encoded"] = bool(given.query)  # a signature covers the URL as it was spelled
-        if given.user or given.password:
-            token = base64.b64encode(f"{given.user}:{given.password}".encode()).decode()
-            options["headers"] = {"Authorization": f"Basic {token}"}
-    elif protocol in _AZURE and given.query:
-        options["sas_token"] = given.query
-    elif given.query:
-        raise UsageError(f"{protocol}:// URLs take no query; use fsspec's configuration for such options")
-    elif given.user or given.password:
-        names = ("key", "secret") if protocol in _S3 else ("username", "password")
-        options |= {name: value for name, value in zip(names, (given.user, given.password)) if value}
-    return options
-
-
-@functools.cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(32, thread_name_prefix="nirflow-fetch")
-
-
-def _length(span: Range) -> int:
-    return span[2] - span[1]
-
-
-def _coalesce(wanted: Sequence[Range]) -> list[tuple[Range, list[Range]]]:
-    """Join ranges that follow one another closely. Gives each joined range with its members."""
-    spans: list[tuple[Range, list[Range]]] = []
-    for item in wanted:
-        path, start, stop = item
-        if spans:
-            (last_path, first, last), members = spans[-1]
-            if path == last_path and 0 <= start - last <= _GAP and stop - first <= _SPAN:
-                members.append(item)
-                spans[-1] = ((path, first, stop), members)
-                continue
-        spans.append((item, [item]))
-    return spans
 
 
 def _relative(folder: str, listed: Iterable[dict[str, Any]]) -> dict[str, Stat]:

@@ -19,6 +19,7 @@ from nirflow.storage.store import dtypes, shard
 from nirflow.storage.store.description import restore
 from nirflow.storage.store.record import Entry, Record, damaged_record
 
+_PROVENANCE: dict[str, Any] = {"source": str | None, "stages": list, "earlier_stages": list, "full_copy": bool}
 _CHUNKS_AT_ONCE = 4096
 _TRAILER_BYTES = 8 * limits.MIB
 
@@ -57,6 +58,9 @@ class Store:
             document = Document(body["kind"], tree, extras, body["origin"], self.record.provenance)
             if any(finding.severity not in get_args(Severity) for finding in document.findings):
                 raise ValueError("it has a finding of no known severity")
+            for name, kind in _PROVENANCE.items():
+                if not isinstance(document.provenance[name], kind):
+                    raise ValueError(f"its {name} has the wrong type")
             return document
 
 

@@ -13,13 +13,13 @@ from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
-from nirflow.storage.timing import select, spans
+from nirflow.storage.timing import choice, read_events, read_grid, spans
 from nirflow.storage.timing.rebinned import own_steps
 from nirflow.storage.timing.steps import Steps, seconds
 
 
-def of_grid(grid: Grid, samples: Sequence[int], time: select.Window, neurons: Sequence[int] | None) -> Grid:
-    steps = select.within(own_steps(grid), time, grid.n_steps)
+def of_grid(grid: Grid, samples: Sequence[int], time: choice.Window, neurons: Sequence[int] | None) -> Grid:
+    steps = choice.within(own_steps(grid), time, grid.n_steps)
     return Grid(
         _Cells(grid.data, samples, steps, neurons),
         grid.dt,
@@ -42,10 +42,10 @@ class _Cells(Array):
     def read_into(self, region: Region, out: Values) -> None:
         samples, steps = self.samples[region[0]], slice(region[1].start + self.first, region[1].stop + self.first)
         if self.neurons is None:
-            self.data.read_each([((taken, steps, *region[2:]), out[rows]) for rows, taken in select.runs(samples)])
+            self.data.read_each([((taken, steps, *region[2:]), out[rows]) for rows, taken in choice.runs(samples)])
             return
         wanted, order = np.unique(self.neurons[region[2]], return_inverse=True)
-        select.gather(self.data, samples, steps, wanted, held := np.empty((*out.shape[:2], len(wanted)), self.dtype))
+        read_grid.gather(self.data, samples, steps, wanted, held := np.empty((*out.shape[:2], len(wanted)), self.dtype))
         out[...] = held[:, :, order]
 
 
@@ -59,7 +59,7 @@ class _Filter:
     def __call__(self, group: list[spans.Span]) -> tuple[NDArray[np.int64], dict[str, Values]]:
         """How many events of each span stay, and their columns."""
         stretch = spans.read(self.events, group)
-        keep, columns = select.in_window(self.events, stretch, self.window), stretch.columns
+        keep, columns = read_events.in_window(self.events, stretch, self.window), stretch.columns
         if self.column is not None:
             if (wrong := keep & ((columns["idx"] < 0) | (columns["idx"] >= len(self.column)))).any():
                 raise stretch.fault(wrong, "idx", f"but there are {len(self.column)} neurons")
@@ -74,13 +74,13 @@ def _count(keep: _Filter, group: list[spans.Span]) -> NDArray[np.int64]:
 
 
 def of_events(
-    events: Events, samples: Sequence[int], time: select.Window, neurons: Sequence[int] | None, runner: Runner
+    events: Events, samples: Sequence[int], time: choice.Window, neurons: Sequence[int] | None, runner: Runner
 ) -> Events:
     """Reads them once to count. Neurons are numbered anew, in the order given. Times stay as they are."""
-    start, stop = select.in_seconds(time)
+    start, stop = choice.in_seconds(time)
     if events.dt and time:  # whole steps, as for the grid that they came from
         steps = Steps(events.dt, seconds(events.t0))
-        touched = select.within(steps, time, steps.until(events.t_max))
+        touched = choice.within(steps, time, steps.until(events.t_max))
         start, stop = steps.start(touched.start), steps.start(touched.stop)
     column = None
     if neurons is not None:
@@ -88,7 +88,7 @@ def of_events(
         column[list(neurons)] = np.arange(len(neurons))
     keep = _Filter(events, (start if start > events.t0 else -math.inf, stop), column)
     groups, counts = (
-        list(spans.grouped(events, samples, select.widened(events, keep.window))),
+        list(spans.grouped(events, samples, read_events.widened(events, keep.window))),
         list[NDArray[np.int64]](),
     )
     atom = 24 * spans.AT_ONCE + max(array.atom for array in events.per_event.values())

@@ -78,6 +78,7 @@ class Steps:
         """Whether rounding a time to `dtype` always leaves it within the tolerance of its edge."""
         if dtype.kind != "f":
             return True
+        latest = float(latest)
         return abs(latest) < float(np.finfo(dtype).max) and float(np.spacing(dtype.type(abs(latest)))) <= self.dt / 8
 
     def _locate(self, times: Values, tick: float | None, upward: bool) -> NDArray[np.int64]:

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from nirflow.storage import regions
 from nirflow.storage.array import SLAB
-from nirflow.storage.observables import Events
+from nirflow.storage.observables import Events, Grid
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
 from nirflow.storage.tiling import tile
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import Rebinned
+from nirflow.storage.timing.steps import seconds
 
 _RUN = 2**13  # events per entry of `bounds`
 
@@ -112,3 +113,22 @@ def _merged(rebinned: Rebinned, region: Region) -> int:
         cells += int(np.count_nonzero(occupied))
         taken[samples, :, *neurons][:, steps] |= np.logical_or.reduceat(occupied, starts, axis=1)
     return cells - int(np.count_nonzero(taken))
+
+
+def gives_back(events: Events, grid: Grid, runner: Runner, largest: int) -> bool:
+    """Whether binning events gives the grid that they were made from."""
+    long = events.longest > spans.AT_ONCE
+    binned = Binned(
+        replace(events, bounds=_bounds(events, runner) if long else None), seconds(grid.dt), "sum", False, "u4"
+    )
+    tiling, results = tile(grid.data, largest // 4, "sample"), list[bool]()
+    cost = 3 * math.prod(tiling.block) * grid.data.dtype.itemsize + 2 * binned.atom
+    if binned.shape == grid.data.shape:
+        runner.each(
+            functools.partial(_same, binned, grid), map(tiling.region, range(len(tiling))), results.append, cost
+        )
+    return binned.shape == grid.data.shape and all(results)
+
+
+def _same(binned: Binned, grid: Grid, region: Region) -> bool:
+    return np.array_equal(binned.read(region), grid.data.read(region), equal_nan=grid.data.dtype.kind not in "biu")

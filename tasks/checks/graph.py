@@ -1,6 +1,7 @@
 """A graph's structure, and its shapes: inferred through cycles and subgraphs, then held against every edge."""
 
 import collections
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -159,7 +160,7 @@ class _Checker:
                 self.report("duplicate-edge", (*where, f"{source}->{target}"), f"{owner} has this edge {times} times")
             missing = " and ".join(repr(end) for end in dict.fromkeys((source, target)) if end not in nodes)
             if missing:
-                some = ", ".join(map(str, list(nodes)[:8])) + ", ..." * (len(nodes) > 8)
+                some = ", ".join(map(str, itertools.islice(nodes, 8))) + ", ..." * (len(nodes) > 8)
                 message = (
                     f"in {owner}, the edge {source} -> {target} names the missing node {missing}; there are {some}"
                 )

@@ -25,7 +25,7 @@ _POSITIVE = ("tau", "tau_mem", "tau_syn")
 
 def probe_for(document: Document, piece: Piece) -> Probe | None:
     item = piece.observable
-    if piece.column == "codes" or getattr(piece.array, "fresh", False):  # checked while they were encoded
+    if piece.column == "codes":  # the values were checked while they were encoded
         return None
     if item is not None and not isinstance(item, Grid) and piece.column != "value":
         return EventProbe(item, piece.path, piece.column) if piece.column != "offsets" else None
@@ -93,13 +93,13 @@ class _Numbers:
             if wrong.any():
                 at = np.unravel_index(wrong.argmax(), wrong.shape)
                 index = tuple(int(i) + part.start for i, part in zip(at, region))
-                message = f"{values[at]}{place(self.item, index)}; expected {expected}"
+                message = f"{values[at].item()}{place(self.item, index)}; expected {expected}"
                 findings.append(finding(code, self.path, message, int(np.count_nonzero(wrong))))
         return findings
 
     def _rules(self, values: Values) -> Iterator[tuple[str, NDArray[np.bool_], str]]:
         if values.dtype.kind not in "iu" and not (finite := np.isfinite(values)).all():
-            endless = (values == np.inf) & self.field.endswith("threshold")
+            endless = np.isposinf(values.real) & self.field.endswith("threshold")
             yield self.code, np.asarray(~finite & ~endless), "a finite number"
             yield "infinite-threshold", np.asarray(endless), "a finite number"
         if values.dtype.kind != "c" and self.field in _POSITIVE:

@@ -33,6 +33,8 @@ class Context:
     engine: Engine
     room: Allowance
     """For keeping what a planning pass has found, so that writing need not find it again."""
+    thorough: bool = False
+    """Whether the result is to be verified, which is worth another pass."""
     findings: list[Finding] = field(default_factory=list)
 
 

@@ -21,7 +21,7 @@ def as_base(given: Any, folder: str = "") -> Base:
     if isinstance(given, Base):
         return given
     if isinstance(given, str | os.PathLike | Location):
-        return Base(formats.read(*formats.find(locate(given, folder))))
+        return Base(formats.read(*formats.find(place := locate(given, folder))), place.address)
     if isinstance(given, np.ndarray):
         return Base(Document("tensors", {"": InMemory(given)}))
     from nirflow.storage.nir_objects import as_document

@@ -46,10 +46,11 @@ def run_chain(
     """Encodings that follow one another, or one edit. The figures of a chain go with its last stage."""
 
     def change(path: Path, leaf: Array | Observable) -> Array | Observable:
+        if isinstance(leaf, PaddedEvents) and leaf.value is not None and any(item.aims_at(path) for item in stages):
+            leaf = unpadded(leaf, context.engine)
         chosen = [i for i, item in enumerate(stages) if _takes(item, document, path, leaf)]
         if not chosen:
             return leaf
-        leaf = unpadded(leaf, context.engine) if isinstance(leaf, PaddedEvents) else leaf
         values = values_of(leaf)
         if values is None or not values.size:
             return leaf

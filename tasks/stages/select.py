@@ -1,16 +1,20 @@
 """The edit `select`."""
 
 import fnmatch
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from nirflow.storage.array import Array
 from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Grid, Observable, PaddedEvents
 from nirflow.storage.padding import unpadded
-from nirflow.storage.timing import picked, select
+from nirflow.storage.timing import choice, picked
+from nirflow.storage.timing.rebinned import own_steps
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.stages.base import Applied, Context, Stage, blaming
 
@@ -34,7 +38,7 @@ class Select(Stage):
         for option in ("nodes", "observables", "samples", "time", "neurons"):
             if (value := getattr(self, option)) is not None:
                 object.__setattr__(self, option, _as_text(value, ":" if option == "time" else "+"))
-        select.in_seconds(self._window())
+        choice.in_seconds(self._window())
         for option in (self.samples, self.neurons):
             _ranges(option or "")
 
@@ -51,6 +55,8 @@ class Select(Stage):
                     raise DataError(
                         f"select finds no {pattern!r} among the {option}: {', '.join(dict.fromkeys(names))}"
                     )
+        if self.time and (window := self._whole_steps(document)) != self._window():
+            return replace(self, time=window).run(document, context, applied)
         document = replace(document, tree=self._kept(document.tree, (), context, applied))
         if self._cuts and applied and document.extras.get("members"):
             for path in document.extras["members"]:
@@ -102,7 +108,19 @@ class Select(Stage):
         events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
         return picked.of_events(events, samples, self._window(), neurons, context.engine)
 
-    def _window(self) -> select.Window:
+    def _whole_steps(self, document: Document) -> choice.Window:
+        """If the grids share their steps, events are cut where they are, so that all keep one origin."""
+        found = {own_steps(leaf) for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.aims_at(path)}
+        if len(found) != 1:
+            return self._window()
+        (steps,), (start, stop) = found, choice.in_seconds(window := self._window())
+        first = start if math.isinf(start) else steps.start(int(steps.of(np.array([start]))[0]))
+        last = stop if math.isinf(stop) else steps.start(steps.until(stop))
+        if start == stop or (math.isclose(first, start, rel_tol=1e-12) and math.isclose(last, stop, rel_tol=1e-12)):
+            return window
+        return None if math.isinf(first) else first, None if math.isinf(last) else last
+
+    def _window(self) -> choice.Window:
         return self.time and tuple(edge.strip() or None for edge in self.time.split(":"))
 
 
@@ -137,7 +155,7 @@ def _ranges(text: str) -> list[int | slice]:
 
 def _indices(text: str, size: int, name: str) -> Sequence[int]:
     try:
-        parts = [select.chosen(item, size, name) for item in _ranges(text)]
+        parts = [choice.chosen(item, size, name) for item in _ranges(text)]
     except IndexError as error:
         raise DataError(str(error)) from None
     return parts[0] if len(parts) == 1 else [index for part in parts for index in part]

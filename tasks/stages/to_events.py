@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nirflow.storage.document import Path
+from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.timing.sparse import to_events
+from nirflow.storage.timing.survey import gives_back
 from nirflow.tasks.stages.base import Context, LeafStage
 
 
@@ -23,4 +25,6 @@ class ToEvents(LeafStage):
     def apply(self, leaf: Grid, path: Path, context: Context, figures: dict[str, Any]) -> Events:
         events = to_events(leaf, self.counts, context.engine, context.engine.largest_block, context.room)
         figures["events"] = events.idx.size
+        if context.thorough and not gives_back(events, leaf, context.engine, context.engine.largest_block):
+            raise DataError("the events do not give the grid back")
         return events

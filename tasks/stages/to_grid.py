@@ -9,7 +9,7 @@ from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.padding import unpadded
-from nirflow.storage.timing import select
+from nirflow.storage.timing import read_grid
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import Rebinned
 from nirflow.storage.timing.reduce import check_rule, count_dtype
@@ -45,10 +45,10 @@ class ToGrid(LeafStage):
         if isinstance(leaf, PaddedEvents):
             leaf = unpadded(leaf, context.engine)
         try:
-            array, steps = select.as_grid(leaf, self.dt, self.reduce, self.clip, np.uint8)
+            array, steps = read_grid.as_grid(leaf, self.dt, self.reduce, self.clip, np.uint8)
         except UsageError as error:
             raise DataError(error.cause) from None
-        if problem := select.coarse(leaf, steps):
+        if problem := read_grid.coarse(leaf, steps):
             context.findings.append(finding("coarse-time", path, problem))
         if isinstance(array, Rebinned):
             figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)

@@ -50,6 +50,8 @@ class Front:
 
         body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or -("wsgi.input_terminated" in environ)))
         request = Request(environ | {"wsgi.input": io.BytesIO(body), "wsgi.input_terminated": True})
+        if len(body) < (request.content_length or 0):  # its sender was killed
+            return Response("<Error><Code>IncompleteBody</Code></Error>", 400)(environ, start_response)
         if request.path == "/_control":
             counts, self.counts, self.settings = self.counts, self.no_counts(), json.loads(body)
             return Response(json.dumps(counts))(environ, start_response)

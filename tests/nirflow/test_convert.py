@@ -222,3 +222,20 @@ def test_only_what_is_needed_is_imported(code, absent, recording_file):
     script = f"import sys; {code}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, recording_file], text=True).split()
     assert "nirflow" in loaded and not set(loaded) & set(absent.split())
+
+
+def test_a_glob_works_below_a_folder_with_brackets_in_its_name(folder, tmp_path):
+    folder = folder.rename(tmp_path / "run[1]")
+    assert [result.target for result in nirflow.convert(f"{folder}/a/*.nir", tmp_path / "out").results] == [
+        str(tmp_path / "out/net.nir.zarr")
+    ]
+    assert "no such file" in cli("convert", folder / "none.nir", tmp_path / "t.zarr").output
+
+
+def test_a_folder_that_was_converted_in_place_converts_elsewhere(folder, tmp_path):
+    nirflow.convert(folder, folder)
+    assert nirflow.convert(folder, tmp_path / "out").counts == {"skipped": 4, "converted": 3}
+    assert (
+        nirflow.verify(tmp_path / "out", against=folder).ok
+        and nirflow.verify(folder, against=folder).counts["verified"] == 3
+    )

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import threading
+import types
 from contextlib import contextmanager, suppress
 
 import nir
@@ -17,6 +18,10 @@ from nirflow.storage.store import claim
 from support import SOAK, bits, files, filesystem, one_observable, outside_view, remove
 
 WRITES = ["create", "replace", "publish", "delete", "copy", "make_folder", "remove_folder", "flush"]
+
+
+# After a kill, the thread that gives a claim back cannot write either.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 
 
 class Killed(BaseException):
@@ -207,9 +212,7 @@ def test_another_machines_claim_holds_until_its_lease_ends(place, tmp_path, monk
     assert "another run is writing something else" in case.convert(1).reason
     later = claim.time.time() + claim.LEASE + 1
     with monkeypatch.context() as patch:
-        patch.setattr(
-            claim, "time", type("Clock", (), {"time": staticmethod(lambda: later), "sleep": claim.time.sleep})
-        )
+        patch.setattr(claim, "time", types.SimpleNamespace(**vars(claim.time) | {"time": lambda: later}))
         assert case.convert(1).outcome == "converted"
     case.check_exactly(1)
 

@@ -217,3 +217,15 @@ def test_a_half_written_recording_is_refused(path, recording_file):
         del file[path]
     with pytest.raises(nirflow.DataError, match=f"rec.h5: the recording is half-written.*{path.split('/')[-1]}"):
         nirflow.open(recording_file)
+
+
+def test_the_highest_unsigned_index_is_a_neuron_if_there_are_so_many(tmp_path):
+    idx, time = np.array([[0, 255], [255, 1]], "u1"), np.array([[0.01, 0.02], [0.01, 0.03]])
+    nir.write_data(tmp_path / "in.h5", one_observable(nir.EventData(idx, time, 256, 0.1)))
+    ragged = nirflow.Events(idx=idx.ravel(), time=np.sort(time.ravel()), offsets=[0, 3, 4], n_neurons=256, t_max=0.1)
+    nirflow.write({"lif": {"x": ragged}}, tmp_path / "ragged.h5", strict=True)
+    stored = round_trip(tmp_path / "in.h5", tmp_path)
+    assert stored.findings == []
+    for document in (stored, nirflow.open(tmp_path / "in.h5"), nirflow.open(tmp_path / "ragged.h5")):
+        assert document["lif"]["x"].events().idx.tolist() == [0, 255, 255, 1]
+        assert document["lif"]["x"].grid(0.01).sum() == 4

@@ -139,3 +139,10 @@ def test_upgrade_fills_defaults_and_changes_nothing_else(tmp_path):
         assert bits(getattr(found["lif"], name)) == bits(np.full((2, 2, 2), value, "f4"))
     again = nirflow.convert(tmp_path / "t.nir", tmp_path / "u.nir", stages=["upgrade"]).results[0]
     assert again.stages[0]["applied"] == {} and nirflow.diff(tmp_path / "t.nir", tmp_path / "u.nir") == []
+
+
+def test_a_window_between_steps_leaves_grids_and_events_one_origin(source, tmp_path):
+    nirflow.convert(source, tmp_path / "t.zarr", stages=["select:time=25.5ms:75.5ms", "to-grid:dt=1ms"])
+    document = nirflow.open(tmp_path / "t.zarr")
+    for item in (document["lif"]["spikes"], document["sub"]["inner"]["spikes"]):
+        assert item.t0 == 0.025 and np.array_equal(item.data.read(), SPIKES[:, 25:76])

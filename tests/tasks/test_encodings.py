@@ -153,7 +153,7 @@ def test_nan_and_infinity_are_kept_or_refused_by_name(spec, bad, tmp_path):
     values = np.append(NOISE[:200], bad).astype("f4")
     if spec.startswith(("quantize", "bitround")):
         result, _ = stored([spec], values, tmp_path)
-        assert bits(result[-1]) == bits(values[-1]) and np.abs(result - values)[:-1].max() < 0.1
+        assert bits(result[-1]) == bits(values[-1]) and np.abs(result[:-1] - values[:-1]).max() < 0.1
     else:
         with pytest.raises(nirflow.DataError, match=f"{spec.partition(':')[0]} on w: this stage takes no NaN"):
             stored([spec], values, tmp_path)
@@ -384,3 +384,23 @@ def test_values_that_are_encoded_are_still_validated(tmp_path):
     recording.nodes["lif1"].observables["v"].data[1, 2, 3] = np.nan
     (finding,) = nirflow.write(recording, tmp_path / "t.zarr", stages=["quantize:max_error=0.1"]).findings
     assert "nan in sample 1, step 2, neuron 3" in finding.message and finding.count == 1
+
+
+def test_a_difference_never_replaces_its_base(tmp_path):
+    nirflow.write({"w": NOISE[:9]}, base := tmp_path / "base.zarr")
+    with pytest.raises(nirflow.TargetError, match="this is the base"):
+        nirflow.write({"w": NOISE[9:18]}, base, stages=[f"delta:base={base}"], overwrite=True)
+
+
+def test_a_base_with_padded_events_is_the_same_in_any_format(tmp_path):
+    idx, time = np.array([[0, 1], [1, -1]]), np.array([[0.1, 0.2], [0.1, np.inf]])
+    for name, factor in (("base.h5", 1.0), ("newer.h5", 1.5)):
+        events = nirflow.PaddedEvents(idx=idx, time=time, value=(idx + 1) * factor, n_neurons=2, t_max=1.0)
+        nirflow.write({"lif": {"x": events}}, tmp_path / name)
+    nirflow.convert(tmp_path / "newer.h5", tmp_path / "t.zarr", stages=[f"delta:base={tmp_path}/base.h5"], verify=True)
+    nirflow.convert(tmp_path / "base.h5", tmp_path / "base.zarr")
+    assert nirflow.open(tmp_path / "t.zarr", base=tmp_path / "base.zarr")["lif"]["x"].events().value.tolist() == [
+        1.5,
+        3,
+        3,
+    ]

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nirflow
+from nirflow.storage.timing import sparse
 from support import bits, cli, files, one_observable
 
 inf = np.inf
@@ -213,3 +214,24 @@ def test_a_pattern_that_matches_nothing_is_reported(tmp_path):
     recording = one_observable(nir.TimeGriddedData(np.ones((1, 2, 2), bool), 0.1))
     result = nirflow.write(recording, tmp_path / "t.zarr", stages=["to-events:on=*/spks"])
     assert [(finding.code, finding.path) for finding in result.findings] == [("stage-unused", "*/spks")]
+
+
+def test_verifying_holds_to_events_to_its_claim(monkeypatch, tmp_path):
+    original = sparse.occupied
+    monkeypatch.setattr(sparse, "occupied", lambda values: (original(values)[0][1:], None))
+    with pytest.raises(nirflow.DataError, match="do not give the grid back"):
+        staged(nirflow.Grid(np.ones((1, 2, 2), bool), 0.1), tmp_path, "to-events")
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [("scale:factor=10", np.array([-1000, 30, 0], "f4")), ("cast:dtype=float16", np.array([-100, 3, 0], "f2"))],
+)
+def test_events_forget_their_grids_dtype_when_their_values_are_edited(edit, expected, tmp_path):
+    grid = nirflow.Grid(np.array([-100, 3, 0], "i1").reshape(1, 3, 1), 0.01)
+    assert bits(staged(grid, tmp_path, "to-events", f"{edit},on=x", "to-grid")[0].data[0, :, 0]) == bits(expected)
+
+
+def test_no_events_at_all(tmp_path):
+    events = nirflow.Events(idx=[], time=[], offsets=[0, 0], n_neurons=2, t_max=0.02)
+    assert staged(events, tmp_path, "to-grid:dt=10ms", strict=True)[0].data.read().tolist() == [[[0, 0], [0, 0]]]

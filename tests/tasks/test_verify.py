@@ -159,3 +159,9 @@ def test_diff_sees_an_event_that_moved_to_another_sample(tmp_path):
     nirflow.convert(tmp_path / "a.h5", tmp_path / "a.zarr")
     assert [found.path for found in nirflow.diff(tmp_path / "a.h5", tmp_path / "b.zarr")] == ["lif/x/idx", "lif/x/time"]
     assert [found.path for found in nirflow.diff(tmp_path / "a.zarr", tmp_path / "b.zarr")] == ["lif/x/offsets"]
+
+
+def test_a_store_is_not_verified_against_itself(graph_file, tmp_path):
+    nirflow.convert(graph_file, tmp_path / "out")
+    for path in (tmp_path / "out", tmp_path / "out/net.nir.zarr"):
+        assert cli("verify", path, "--against", path).exit_code == 1

@@ -1,0 +1,124 @@
+"""Reading any observable as events."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage.array import Flattened, Values
+from nirflow.storage.limits import MIB
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.timing import spans
+from nirflow.storage.timing.choice import Pick, Window, chosen, in_seconds, shared
+from nirflow.storage.timing.read_grid import gather
+from nirflow.storage.timing.rebinned import own_steps
+from nirflow.storage.timing.sparse import Tally, occupied
+from nirflow.storage.timing.steps import Seconds, Steps, seconds
+
+_Parts = tuple[NDArray[np.int64], list[tuple[Values, ...]]]
+"""How many events each sample has, and in parts their neurons, times and any values."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spikes:
+    """Events in memory. It unpacks as `idx, time`, or as `idx, time, value` if they have values."""
+
+    idx: NDArray[np.int64]
+    time: NDArray[np.float64]
+    value: Values | None
+    offsets: NDArray[np.int64]
+    """The events of the n-th sample that was asked for are `offsets[n]:offsets[n + 1]`."""
+
+    def __iter__(self) -> Iterator[Values]:
+        return iter((self.idx, self.time) if self.value is None else (self.idx, self.time, self.value))
+
+
+def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: Seconds, counts: bool | None) -> Spikes:
+    picked = chosen(samples, item.n_samples, "sample")
+    window = in_seconds(time)
+    if isinstance(item, Grid):
+        read = functools.partial(_cells, item, window)
+        size = item.data.nbytes // max(1, item.n_samples)
+    else:
+        read = functools.partial(_listed, item, window)
+        size = 16 * item.idx.size // max(1, item.n_samples)
+    parts = shared(lambda part: read(picked[part]), len(picked), size)
+    idx, times, *value = (np.concatenate(column) for column in zip(*(part for _, some in parts for part in some)))
+    offsets = np.concatenate([[0], *(lengths for lengths, _ in parts)]).cumsum()
+    if isinstance(item, Grid) and value:
+        (tally := Tally()).add(value[0])
+        if tally.are_counts(counts, value[0].dtype, len(picked) * item.n_steps * item.n_neurons):
+            repeats = value.pop().real.astype(np.int64)
+            idx, times, offsets = idx.repeat(repeats), times.repeat(repeats), np.append(0, repeats.cumsum())[offsets]
+    if neurons is not None:
+        keep = np.isin(idx, chosen(neurons, int(item.n_neurons), "neuron"))
+        offsets = np.append(0, keep.cumsum())[offsets]
+        idx, times, value = idx[keep], times[keep], [column[keep] for column in value]
+    if (per_second := 1 / seconds(unit)) != 1:
+        times *= round(per_second) if math.isclose(per_second, round(per_second)) else per_second
+    return Spikes(idx, times, value[0] if value else None, offsets)
+
+
+def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
+    steps, array, width = own_steps(item), Flattened(item.data), max(1, item.n_neurons)
+    first, last = (min(max(steps.until(edge), 0), item.n_steps) for edge in window)
+    length = max(0, last - first)
+    at_once = max(1, 8 * MIB // max(1, length * width * array.dtype.itemsize))
+    stretch = max(1, 8 * MIB // (width * array.dtype.itemsize))
+    lengths, parts = np.zeros(len(samples), np.int64), []
+    for start in range(0, max(1, len(samples)), at_once):
+        some = samples[start : start + at_once]
+        for begin in range(first, first + max(1, length), stretch):
+            end = min(begin + stretch, first + length)
+            values = np.empty((len(some), end - begin, item.n_neurons), array.dtype)
+            if values.size:
+                gather(array, some, slice(begin, end), None, values)
+            cells, value = occupied(values)
+            found = np.diff(np.searchsorted(cells, np.arange(len(some) + 1) * (end - begin) * width))
+            lengths[start : start + at_once] += found
+            rows = cells // width
+            cells -= rows * width
+            rows -= np.repeat(np.arange(len(some)) * (end - begin) - begin, found)
+            parts.append((cells, steps.start(rows), *([] if value is None else [value])))
+    return lengths, parts
+
+
+def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence[int]) -> _Parts:
+    tick = item.time_unit if isinstance(item, Events) else None
+    lengths = np.zeros(len(samples), np.int64)
+    values = [] if item.value is None else [np.empty(0, item.value.dtype)]
+    parts: list[tuple[Values, ...]] = [(np.empty(0, np.int64), np.empty(0), *values)]
+    for stretch in spans.stretches(item, samples, widened(item, window)):
+        idx, times, keep = stretch.columns["idx"], stretch.columns["time"], in_window(item, stretch, window)
+        lengths += np.bincount(stretch.rows()[keep], minlength=len(samples))
+        wide = times[keep].astype(np.float64)
+        values = [] if item.value is None else [stretch.columns["value"][keep]]
+        parts.append((idx[keep].astype(np.int64), wide * tick if tick else wide, *values))
+    return lengths, parts
+
+
+def in_window(item: Events | PaddedEvents, stretch: spans.Stretch, window: spans.Window) -> NDArray[np.bool_]:
+    """Which entries are events from the window's start up to its stop. Both are edges, as those of a step are."""
+    keep, tick = stretch.columns["idx"] != item.no_event, item.time_unit if isinstance(item, Events) else None
+    for edge, after in zip(_open_ended(item, window), (True, False)):
+        if math.isfinite(edge):
+            keep &= (Steps(_length(item, window), edge).of(stretch.columns["time"], tick) >= 0) == after
+    return np.asarray(keep)
+
+
+def widened(item: Events | PaddedEvents, window: spans.Window) -> spans.Window:
+    """By more than any tolerance."""
+    start, stop = _open_ended(item, window)
+    return start - _length(item, window) / 8, stop + _length(item, window) / 8
+
+
+def _open_ended(item: Events | PaddedEvents, window: spans.Window) -> spans.Window:
+    """The end itself is in the recording."""
+    return window[0], window[1] if window[1] < item.t_max else math.inf
+
+
+def _length(item: Events | PaddedEvents, window: spans.Window) -> float:
+    return max(float(min(window[1], item.t_max) - max(window[0], item.t0)), 1e-12)
