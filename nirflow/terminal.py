@@ -22,7 +22,9 @@ def one_line(text: str) -> str:
 
 
 def say(text: str, error: bool = False) -> None:
-    print(one_line(text), file=sys.stderr if error else sys.stdout)
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(one_line(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 @dataclass(frozen=True)

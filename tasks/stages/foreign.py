@@ -12,6 +12,7 @@ import numpy as np
 from nirflow.storage import plugins
 from nirflow.storage.errors import DataError, NirflowError
 from nirflow.tasks.stages.base import INTERNAL, ArrayStage
+from nirflow.tasks.stages.fingerprint import fingerprint
 
 _seeded = threading.Lock()
 
@@ -25,6 +26,10 @@ class Foreign(ArrayStage):
     registered: str | None = field(metadata=INTERNAL)
     arguments: dict[str, Any] = field(metadata=INTERNAL)
     """What makes another like it."""
+    state: str = field(default="", metadata=INTERNAL)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", self.state or fingerprint(self.transformer))
 
     @classmethod
     def around(cls, transformer: Any, on: str | None = None) -> "Foreign":
@@ -44,6 +49,10 @@ class Foreign(ArrayStage):
 
     def options(self) -> dict[str, Any]:
         return self.arguments | super().options()
+
+    def to_json(self) -> dict[str, Any]:
+        """An object may have been made with arguments that it does not show, which a rerun must still notice."""
+        return super().to_json() | {"state": self.state}
 
     def forward(self, data: Any) -> tuple[Any, Any]:
         with _seeded:

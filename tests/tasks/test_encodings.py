@@ -311,6 +311,19 @@ def test_an_openfl_transformer_plugs_in_unchanged(registry, tmp_path):
     )
 
 
+def test_a_rerun_notices_a_transformers_hidden_setting(registry, graph_file, tmp_path):
+    class Secretive(Shift):
+        def __init__(self, width=1.0):
+            super().__init__(width)
+
+    nirflow.register("secretive", Secretive)
+    reports = [
+        nirflow.convert(graph_file, tmp_path / "t.zarr", stages=[Secretive(width)], overwrite=True)
+        for width in (1, 1, 9)
+    ]
+    assert [report.results[0].outcome for report in reports] == ["converted", "unchanged", "converted"]
+
+
 def test_a_claim_to_be_lossless_is_checked(registry, tmp_path):
     nirflow.register("boastful", Boastful)
     for attempt in (lambda: restored(Boastful(), NOISE), lambda: stored(["boastful"], NOISE, tmp_path)):
