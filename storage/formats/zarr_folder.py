@@ -43,7 +43,10 @@ class ZarrFolder(Format):
         if (stat := target.stat()) is None or not stat.is_folder:
             return stat is not None
         names = target.volume.children(target.path)
-        return METADATA in names or (WORK not in names and not all(map(is_passing, names)))
+        if METADATA in names or (WORK in names and not target.volume.remote):
+            return METADATA in names
+        keys = target.volume.files(target.path)  # some object stores go on listing folders that are empty
+        return not any(key.startswith(f"{WORK}/") for key in keys) and not all(map(is_passing, keys))
 
     def check_replaceable(self, target: Location) -> None:
         check_is_store(target)

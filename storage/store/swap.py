@@ -25,7 +25,7 @@ def swap(target: Location) -> bytes:
             try:
                 check_present(record.objects(), staged.volume.files(staged.path), claim)
             except StorageError:
-                if target.stat() and not has_root(target):
+                if not has_root(target) and target.volume.files(target.path):
                     raise
                 dismantle(staged, claim)  # what is left of a finished swap
                 raise Superseded from None

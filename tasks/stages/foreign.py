@@ -26,17 +26,25 @@ class Foreign(ArrayStage):
     registered: str | None = field(metadata=INTERNAL)
     arguments: dict[str, Any] = field(metadata=INTERNAL)
     """What makes another like it."""
+    admitted: bool = field(default=False, metadata=INTERNAL)
     state: str = field(default="", metadata=INTERNAL)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", self.state or fingerprint(self.transformer))
 
     @classmethod
-    def around(cls, transformer: Any, on: str | None = None) -> "Foreign":
+    def around(cls, transformer: Any, on: str | None = None, lossy: bool = False) -> "Foreign":
+        """`lossy` overrules one that wrongly says that it is lossless, as OpenFL's random shift does."""
         parameters = inspect.signature(type(transformer)).parameters
         kept = {name: getattr(transformer, name) for name in parameters if hasattr(transformer, name)}
         plain = {name: value for name, value in kept.items() if isinstance(value, bool | int | float | str)}
-        return cls(transformer=transformer, registered=plugins.name_of(type(transformer)), arguments=plain, on=on)
+        return cls(
+            transformer=transformer,
+            registered=plugins.name_of(type(transformer)),
+            arguments=plain,
+            on=on,
+            admitted=lossy,
+        )
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -45,7 +53,9 @@ class Foreign(ArrayStage):
     @property
     def lossy(self) -> bool:  # type: ignore[override]
         transformer = self.transformer
-        return bool(transformer.is_lossy() if hasattr(transformer, "is_lossy") else getattr(transformer, "lossy", True))
+        return self.admitted or bool(
+            transformer.is_lossy() if hasattr(transformer, "is_lossy") else getattr(transformer, "lossy", True)
+        )
 
     def options(self) -> dict[str, Any]:
         return self.arguments | super().options()

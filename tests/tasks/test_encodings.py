@@ -329,6 +329,7 @@ def test_a_claim_to_be_lossless_is_checked(registry, tmp_path):
     for attempt in (lambda: restored(Boastful(), NOISE), lambda: stored(["boastful"], NOISE, tmp_path)):
         with pytest.raises(nirflow.DataError, match="boastful says that it is lossless, but"):
             attempt()
+    assert 0 < stored([nirflow.stage(Boastful(), lossy=True)], NOISE, tmp_path)[1]["max error"] < 1e-6
     with pytest.raises(AssertionError, match="says that it is lossless"):
         check_stage("boastful")
     with pytest.raises(nirflow.UsageError, match="already a stage named 'gzip'"):

@@ -13,7 +13,7 @@ import pytest
 
 import nirflow
 import simulate
-from support import NIRFLOW, SOAK, bits, command, files, filesystem, remove
+from support import NIRFLOW, SOAK, bits, command, files, remove
 
 # Loads the libraries first, so that kills fall within the work. It reports each finished block.
 CONVERTER = """
@@ -136,4 +136,4 @@ def test_two_processes_racing_leave_one_correct_store(name, same, overwrite, pla
     winners = [source for source, code in zip(sources, codes) if code == 0]
     assert len(winners) == 2 if same else len(winners) in ((1, 2) if overwrite else (1,))
     assert any(nirflow.verify(target, against=source, check=False).ok for source in winners)
-    assert [path.rpartition("/")[2] for path in filesystem(place)[0].ls(place, detail=False)] == [name]
+    assert {key.partition("/")[0] for key in files(place)} == {name}
