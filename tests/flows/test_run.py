@@ -15,7 +15,7 @@ def query(home, sql):
         return database.execute(sql).fetchall()
 
 
-def test_a_job_runs_as_a_flow_on_the_embedded_server(s3, graph_file, large_file, tmp_path, prefect_home):
+def test_a_job_runs_as_a_flow_on_the_embedded_server(s3, moto, graph_file, large_file, tmp_path, prefect_home):
     (tmp_path / "in").mkdir()
     shutil.copy(graph_file, tmp_path / "in/{net}.nir")
     shutil.copy(large_file, tmp_path / "in/large.h5")

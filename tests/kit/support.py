@@ -57,7 +57,11 @@ def filesystem(url):
 def files(url):
     """The bytes of a file, or of every file below a folder, by relative path."""
     fs, path = filesystem(url)
-    return {name.removeprefix(path).lstrip("/"): fs.cat_file(name) for name in fs.find(path)}
+    return {
+        name.removeprefix(path).lstrip("/"): fs.cat_file(name)
+        for name, info in fs.find(path, detail=True).items()
+        if info["type"] != "directory"
+    }
 
 
 def remove(url):

@@ -161,7 +161,7 @@ def test_a_wrong_password_is_named_but_not_shown(tmp_path):
     assert result.output == f"error: http://{host}/in.h5: HTTP status 403\n"
 
 
-def test_keys_typed_into_an_s3_url_are_used_and_never_shown(s3, graph_file, caplog):
+def test_keys_typed_into_an_s3_url_are_used_and_never_shown(s3, moto, graph_file, caplog):
     caplog.set_level(logging.INFO)
     typed = s3.replace("://", f"://AKIAEXAMPLE:{SECRET}@")
     assert (locate(typed).volume.fs.key, locate(typed).volume.fs.secret) == ("AKIAEXAMPLE", SECRET)
