@@ -171,6 +171,11 @@ class Allowance:
         return fits
 
 
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    """Including types that a library adds to NumPy, such as bfloat16."""
+    return dtype.kind in "biufc" or dtype.isbuiltin == 2
+
+
 def as_array(value: Any, name: str) -> Array:
     """Any library's array of numbers or text, without a copy."""
     if isinstance(value, Array):

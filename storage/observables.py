@@ -4,12 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage.array import Array, Values, as_array
+from nirflow.storage.array import Array, Values, as_array, is_numeric
 from nirflow.storage.errors import DataError
 from nirflow.storage.regions import Shape
 
@@ -39,7 +39,7 @@ class _Readable(ABC):
         for name, given in self.columns.items():
             empty = name == "idx" and isinstance(given, list) and not np.size(given)  # which NumPy takes for floats
             object.__setattr__(self, name, column := as_array(np.array(given, int) if empty else given, name))
-            if column.dtype.kind not in "biufc" and column.dtype.isbuiltin != 2:
+            if not is_numeric(column.dtype):
                 raise DataError(f"{name} must hold numbers, found {column.dtype}")
 
     def grid(
@@ -165,6 +165,8 @@ class EventList(_Readable):
 class PaddedEvents(EventList):
     """Events as NIR keeps them: a row per sample, filled up with the index -1."""
 
+    time_unit: ClassVar[None] = None
+    """NIR's times are seconds, never ticks."""
     lengths: NDArray[np.int64] | None = field(default=None, repr=False, metadata=DERIVED)
     """If known, where each row's trailing padding of -1 and infinity starts."""
 

@@ -19,7 +19,7 @@ from nirflow.storage.timing.steps import MOST_STEPS, Steps, seconds
 
 def outside(events: Events | PaddedEvents, times: Values, dt: float | None = None) -> NDArray[np.bool_]:
     """Which times are before the start or after the end, or are no times at all. Both ends count as edges."""
-    end, tick = np.atleast_1d(events.t_max)[0], events.time_unit if isinstance(events, Events) else None
+    end, tick = np.atleast_1d(events.t_max)[0], events.time_unit
     dt = dt or float(end - events.t0) or 1.0
     slack = min(2 * float(np.spacing(end)), dt / 16) if end.dtype == np.float32 else 0.0  # t_max was rounded too
     negated = -times.astype(times.dtype if times.dtype.kind == "f" else np.int64)
@@ -33,7 +33,7 @@ class Timeline:
     def __init__(self, events: Events | PaddedEvents, dt: float) -> None:
         self.events = events
         self.steps = Steps(dt, seconds(events.t0))
-        self.tick = events.time_unit if isinstance(events, Events) else None
+        self.tick = events.time_unit
         if not self.steps.t0 <= events.t_max < math.inf or events.n_neurons < 0:
             raise DataError(f"events need a t_max and a number of neurons, found {events.t_max} and {events.n_neurons}")
         if events.idx.dtype.kind not in "iu" or events.time.dtype.kind not in "iuf":

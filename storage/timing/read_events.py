@@ -87,7 +87,7 @@ def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
 
 
 def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence[int]) -> _Parts:
-    tick = item.time_unit if isinstance(item, Events) else None
+    tick = item.time_unit
     lengths = np.zeros(len(samples), np.int64)
     values = [] if item.value is None else [np.empty(0, item.value.dtype)]
     parts: list[tuple[Values, ...]] = [(np.empty(0, np.int64), np.empty(0), *values)]
@@ -102,7 +102,7 @@ def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence
 
 def in_window(item: Events | PaddedEvents, stretch: spans.Stretch, window: spans.Window) -> NDArray[np.bool_]:
     """Which entries are events from the window's start up to its stop. Both are edges, as those of a step are."""
-    keep, tick = stretch.columns["idx"] != item.no_event, item.time_unit if isinstance(item, Events) else None
+    keep, tick = stretch.columns["idx"] != item.no_event, item.time_unit
     for edge, after in zip(_open_ended(item, window), (True, False)):
         if math.isfinite(edge):
             keep &= (Steps(_length(item, window), edge).of(stretch.columns["time"], tick) >= 0) == after

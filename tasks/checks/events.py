@@ -89,7 +89,7 @@ class _Part:
 
     def times(self) -> _Faults:
         times, events = self["time"], self.events
-        tick = events.time_unit or 1.0 if isinstance(events, Events) else 1.0
+        tick = events.time_unit or 1.0
         if isinstance(events, Events) and self._in_order(events, tick):
             return
         inside = events.t0 <= float(times.min()) * tick and float(times.max()) * tick <= events.t_max

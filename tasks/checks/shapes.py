@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array
+from nirflow.storage.array import Array, is_numeric
 from nirflow.storage.nir_nodes import NODE_TYPES, as_text
 from nirflow.storage.regions import Shape
 
@@ -38,7 +38,7 @@ def shape_of(node: Node, name: str) -> Shape:
     value = node[name]
     if not isinstance(value, Array):
         value = _loaded(node, name)
-    if value.dtype.kind not in "biufc" and value.dtype.isbuiltin != 2:
+    if not is_numeric(value.dtype):
         raise Fault("bad-field", name, f"expected numbers, found {value.dtype}")
     return tuple(value.shape)
 

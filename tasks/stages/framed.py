@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage import plugins
-from nirflow.storage.array import Array, Values
+from nirflow.storage.array import Array, Values, is_numeric
 from nirflow.storage.document import Document, Path, show
 from nirflow.storage.encoded import WORKING_BYTES, Encoded, values_of, with_values
 from nirflow.storage.errors import DataError
@@ -68,7 +68,7 @@ def run_chain(
 
 def _takes(item: ArrayStage, document: Document, path: Path, leaf: Array | Observable) -> bool:
     values = values_of(leaf)
-    if values is None or not item.aims_at(path) or (values.dtype.kind not in "biufc" and values.dtype.isbuiltin != 2):
+    if values is None or not item.aims_at(path) or not is_numeric(values.dtype):
         return False
     if isinstance(item, Delta):
         return item.matches(show(path), values) and values.dtype.kind != "b"

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from nirflow.storage import regions
-from nirflow.storage.array import Array, Values
+from nirflow.storage.array import Array, Values, is_numeric
 from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, NirflowError, UsageError
 from nirflow.storage.limits import MIB
@@ -150,7 +150,7 @@ class _Calls:
         if is_keras(stage.call) and hasattr(result, "shape"):
             result = sys.modules["keras"].ops.convert_to_numpy(result)
         output = np.asarray(result) if hasattr(result, "__array__") else None
-        if output is None or (output.dtype.kind not in "biufc" and output.dtype.isbuiltin != 2):
+        if output is None or not is_numeric(output.dtype):
             raise DataError(f"the function gave a {type(result).__name__}; expected an array of numbers")
         return output
 
