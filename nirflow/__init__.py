@@ -11,7 +11,15 @@ if TYPE_CHECKING:
     from nirflow.dataset import Dataset
     from nirflow.storage.array import Array
     from nirflow.storage.document import Document
-    from nirflow.storage.errors import DamageError, DataError, NirflowError, StorageError, TargetError, UsageError
+    from nirflow.storage.errors import (
+        Cancelled,
+        DamageError,
+        DataError,
+        NirflowError,
+        StorageError,
+        TargetError,
+        UsageError,
+    )
     from nirflow.storage.findings import Finding
     from nirflow.storage.observables import Events, Grid, PaddedEvents
     from nirflow.storage.plugins import register
@@ -25,7 +33,15 @@ _HOMES = {
     "dataset": ("Dataset",),
     "storage.array": ("Array",),
     "storage.document": ("Document",),
-    "storage.errors": ("DamageError", "DataError", "NirflowError", "StorageError", "TargetError", "UsageError"),
+    "storage.errors": (
+        "Cancelled",
+        "DamageError",
+        "DataError",
+        "NirflowError",
+        "StorageError",
+        "TargetError",
+        "UsageError",
+    ),
     "storage.findings": ("Finding",),
     "storage.observables": ("Events", "Grid", "PaddedEvents"),
     "storage.plugins": ("register",),
@@ -39,6 +55,7 @@ __all__ = [
     "Array",
     "ArrayStage",
     "BatchError",
+    "Cancelled",
     "DamageError",
     "DataError",
     "Dataset",

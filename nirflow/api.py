@@ -62,6 +62,7 @@ def convert(
     dry_run: bool = False,
     memory: str | int = MEMORY,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: Progress | None = None,
     check: bool = True,
 ) -> Report:
@@ -78,23 +79,17 @@ def convert(
     def into(target: Location, to: str | None) -> Report:
         parsed = tuple(map(specs.stage, stages if isinstance(stages, list | tuple) else [stages]))
         settings = Settings(
-            to,
-            parsed,
-            compression,
-            strict,
-            overwrite,
-            verify,
-            dry_run,
-            next(iter(_bases(base)), None),
-            graph=_outline(graph),
+            to, parsed, compression, strict, overwrite, verify, dry_run, _base(base), graph=_outline(graph)
         )
-        engine = _engine(memory, workers, target, *places)
+        engine = _engine(memory, workers, target, *places, scheduler=scheduler)
         return pipeline.convert(sources, target, settings, engine, progress or Progress())
 
     if isinstance(dst, str | os.PathLike | Location):
         report = into(locate(dst), to)
     else:
         format = formats.named(to) if to else _usual_format(sources[0])
+        if scheduler:
+            raise UsageError("a cluster's workers cannot write to an open file; give a path or URL")
         if format.name == "zarr" or len(sources) > 1:
             raise UsageError("an open file takes one document, in a format that is a single file")
         # Drafted in full first, so that any stream will do and a failure leaves it untouched.
@@ -126,7 +121,7 @@ def validate(
     given = list(src) if isinstance(src, list | tuple) else [src]
     sources = [locate(item) if isinstance(item, str | os.PathLike | Location) else _document(item) for item in given]
     engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
-    return validate_all(sources, _outline(graph), next(iter(_bases(base)), None), engine, progress or Progress())
+    return validate_all(sources, _outline(graph), _base(base), engine, progress or Progress())
 
 
 def verify(
@@ -159,16 +154,36 @@ def diff(
     return differences(open(a, base), open(b, base), engine, engine)
 
 
-def inspect(url: Place) -> dict[str, Any]:
-    """A summary of a document, as plain JSON values."""
+def inspect(url: Place, plot: Place | None = None, *, sample: int = 0, base: Any = None) -> dict[str, Any]:
+    """A summary of a document, as plain JSON values.
+
+    `plot` is a .png, .svg or .pdf file for the diagram of a graph, or the spikes and traces of one `sample`.
+    """
+    if plot is not None:
+        from nirflow.tasks.pictures.draw import save
+
+        save(open(url, base), locate(url), locate(plot), sample)
     return summarise(locate(url))
 
 
-def run(job: str | os.PathLike[str], *, progress: Progress | None = None, check: bool = True) -> Report:
-    """Run a job file as a Prefect flow: on the configured server, or else on an embedded one."""
+def run(
+    job: str | os.PathLike[str],
+    *,
+    only: str | None = None,
+    dry_run: bool = False,
+    workers: int | None = None,
+    retry_failed: bool = False,
+    progress: Progress | None = None,
+    check: bool = True,
+) -> Report:
+    """Run a job file as a Prefect flow: on the configured server, on that of `nirflow serve`, or on an embedded one.
+
+    `only` is a pattern for the names of the files to take.
+    """
     from nirflow.flows.launch import run_job
 
-    report = run_job(os.path.abspath(job), progress or Progress())
+    overrides = {"only": only, "dry_run": dry_run, "workers": workers, "retry_failed": retry_failed}
+    report = run_job(os.path.abspath(job), overrides, progress or Progress())
     if check:
         report.raise_failures()
     return report
@@ -178,6 +193,10 @@ def _document(obj: Any) -> Document:
     from nirflow.storage.nir_objects import as_document
 
     return as_document(obj)
+
+
+def _base(given: Any) -> Base | None:
+    return None if given is None else as_base(given)
 
 
 def _bases(given: Any) -> list[Base]:
@@ -190,8 +209,8 @@ def _outline(graph: Place | Any) -> Outline | None:
     return outline_of(open(graph) if isinstance(graph, str | os.PathLike | Location) else _document(graph))
 
 
-def _engine(memory: str | int, workers: int | None, *places: Location) -> Engine:
-    return Engine(memory, workers, remote=any(place.volume.remote for place in places))
+def _engine(memory: str | int, workers: int | None, *places: Location, scheduler: str | None = None) -> Engine:
+    return Engine(memory, workers, any(place.volume.remote for place in places), scheduler=scheduler)
 
 
 def _usual_format(source: Location | Document) -> formats.Format:

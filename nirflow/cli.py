@@ -11,7 +11,7 @@ import click
 
 import nirflow
 from nirflow.storage import secrets
-from nirflow.storage.errors import NirflowError, UsageError
+from nirflow.storage.errors import Cancelled, NirflowError, UsageError
 
 Command = Callable[..., bool]
 """Returns whether all is well."""
@@ -53,6 +53,9 @@ def command(function: Command) -> click.Command:
         except KeyboardInterrupt:
             click.echo("Interrupted. The same command resumes the work.", err=True)
             os._exit(130)  # without waiting for requests that may never return
+        except Cancelled:
+            click.echo("Cancelled. The same command resumes the work.", err=True)
+            code = 130
         except BrokenPipeError:
             raise
         except Exception as error:
@@ -92,6 +95,7 @@ def resources(function: Command) -> Command:
 @click.option("--overwrite", is_flag=True, help="Replace a target that holds something else.")
 @click.option("--verify", is_flag=True, help="Read each result back and compare it with its source.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
+@click.option("--scheduler", metavar="URL", help="Run on this Dask cluster, such as tcp://host:8786.")
 @resources
 def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
     """Convert a file, folder or glob.
@@ -107,15 +111,33 @@ def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
 
 @command
 @click.argument("job")
-def run(terminal: Any, job: str) -> bool:
+@click.option("--only", metavar="PATTERN", help="Take only the files with such a name.")
+@click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
+@click.option("--workers", type=click.IntRange(min=1), help="Parallel tasks.  [default: as in the job]")
+@click.option("--retry-failed", is_flag=True, help="Open again the unchanged files that are recorded as bad.")
+def run(terminal: Any, job: str, **options: Any) -> bool:
     """Run a job file as a Prefect flow.
 
-    It uses the Prefect server that is configured, or else an embedded one.
+    It uses the Prefect server that is configured, or that of `nirflow serve`, or else an embedded one.
     """
     with terminal.progress() as progress:
-        report = nirflow.run(job, progress=progress, check=False)
+        report = nirflow.run(job, progress=progress, check=False, **options)
     terminal.report(report)
     return report.ok
+
+
+@command
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+@click.option("--port", type=click.IntRange(1, 65535), default=4200, show_default=True, help="For the dashboard.")
+def serve(terminal: Any, jobs: tuple[str, ...], port: int) -> bool:
+    """Run jobs on their schedules, with a dashboard, until stopped.
+
+    It starts a Prefect server on loopback, unless one is configured, as by PREFECT_API_URL.
+    """
+    from nirflow.flows.launch import serve_jobs
+
+    serve_jobs([os.path.abspath(job) for job in jobs], port, terminal.event)
+    return True
 
 
 @command
@@ -158,9 +180,14 @@ def diff(terminal: Any, a: str, b: str, **options: Any) -> bool:
 
 @command
 @click.argument("src")
-def inspect(terminal: Any, src: str) -> bool:
+@click.option(
+    "--plot", metavar="FILE", help="Save a graph's diagram, or a recording's spikes and traces: .png, .svg or .pdf."
+)
+@click.option("--sample", type=int, default=0, show_default=True, help="The sample to plot.")
+@click.option("--base", metavar="SRC", help="What a store made by the stage delta was taken against.")
+def inspect(terminal: Any, src: str, **options: Any) -> bool:
     """Show what a file or store holds."""
-    terminal.summary(nirflow.inspect(src))
+    terminal.summary(nirflow.inspect(src, **options))
     return True
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +56,9 @@ class Terminal:
             return
         if result.outcome != "failed":
             arrow = {"verified": "=", "unchanged": "="}.get(str(result.outcome), "->")
-            target = f" {arrow} {result.target}" if result.target and result.outcome != "skipped" else ""
+            target = (
+                f" {arrow} {result.target}" if result.target and result.outcome not in ("skipped", "waiting") else ""
+            )
             say(f"{result.outcome} {result.source}{target}{_details(result)}")
         for stage in result.stages:
             for path, figures in stage["applied"].items():
@@ -80,6 +83,12 @@ class Terminal:
                 max((p.peak_memory for p in plans), default=0),
             )
             say(f"{report}: {_plan(*totals)}" if plans else f"{report} in {report.seconds:.1f} s")
+
+    def event(self, text: str, **facts: Any) -> None:
+        """One line of a service's log."""
+        now = time.strftime("%Y-%m-%d %H:%M:%S")
+        print(json.dumps({"time": now, "message": text} | facts)) if self.as_json else say(f"{now} {text}")
+        sys.stdout.flush()
 
     def differences(self, differences: Sequence[Difference]) -> None:
         if self.as_json:

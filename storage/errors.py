@@ -31,6 +31,10 @@ class UnknownFormatError(DataError):
     """No installed format recognises the file."""
 
 
+class BusyError(DataError):
+    """The input is still being written."""
+
+
 class DamageError(DataError):
     """A store does not hold what its own record says."""
 
@@ -41,6 +45,10 @@ class TargetError(NirflowError):
 
 class StorageError(NirflowError):
     """A disk or a service failed. Work done so far is kept, and the same call resumes it."""
+
+
+class Cancelled(BaseException):
+    """The run was told to stop. Like Ctrl-C, this is no failure of any one file."""
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from nirflow.storage.regions import Region, Shape
 _WHOLE = MIB  # a sample, or an array, up to this size is one chunk
 _PIECE = 256 * KIB  # a larger one is cut into chunks of about this size
 _BLOCKS = 32  # enough to share the work, and to lose little of it in a crash
+_MANY_BLOCKS = 2**14  # past this they grow as far as memory allows, because each has to be accounted for
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _block(array: Array, largest: int) -> list[int]:
     for axis in range(len(block)):
         while nbytes() > largest and block[axis] > 1:
             block[axis] = -(-block[axis] // 2)
-    usual = min(max(array.nbytes // _BLOCKS, 2 * MIB), 16 * MIB)
+    usual = min(max(array.nbytes // _BLOCKS, 2 * MIB), max(16 * MIB, array.nbytes // _MANY_BLOCKS))
     for axis in reversed(range(len(block))):
         # Growing the last axes first, and further, keeps a sample in few pieces.
         room = max(1, min(largest, max(usual, block[0] * _WHOLE) if axis else usual) // nbytes())

@@ -1,7 +1,7 @@
 """One document on its way through the steps, and what all documents of a run share."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -37,11 +37,12 @@ class Run:
     target: Location
     format: Format | None
     """None when each store goes back to the format it came from."""
-    ledger: Ledger | None
-    """Set when `target` is a folder of results."""
+    is_folder: bool
+    """Whether `target` is a folder of results."""
+    ledger: Ledger
     progress: Progress
     targets: dict[str, str] = field(default_factory=dict)
-    """The source that each target has been given to."""
+    """The source that each target has been given to, by its path."""
 
 
 class Conversion:
@@ -57,6 +58,10 @@ class Conversion:
         self.result = Result(name)
         if found and found.stat and not found.stat.is_folder:
             self.result.source_bytes = found.stat.size
+        self.expected = self.result.source_bytes
+        """The source bytes that `Progress` has been told to expect."""
+        self.listed: str | None = None
+        """Its key in the ledger."""
         self.source: Source | None = None
         self.identity: str | None = None
         """Changes whenever the source's content does; None if nothing says when that is."""
@@ -78,8 +83,17 @@ class Conversion:
     def skip(self, reason: str) -> None:
         self.result.outcome, self.result.reason = "skipped", reason
 
+    def wait(self, reason: str) -> None:
+        self.result.outcome, self.result.reason, self.result.error = "waiting", reason, None
+
+    def release(self) -> None:
+        """Let go of what was opened."""
+        self.source = None
+        vars(self).pop("document", None)
+
 
 Batch = list[Conversion]
+Step = Callable[[Batch, Run], None]
 
 
 def pending(batch: Batch) -> Batch:

@@ -15,10 +15,8 @@ from nirflow.tasks.validate import enforce
 
 
 def is_recorded(conversion: Conversion, run: Run) -> bool:
-    """Reads no value of the source. If so, the conversion has its outcome."""
-    if in_ledger(conversion, run):
-        return True
-    if not conversion.format.is_store or not is_occupied(conversion, run):
+    """Reads no value of the source, and so is not for a run that verifies. If so, the conversion has its outcome."""
+    if run.settings.verify or not conversion.format.is_store or not is_occupied(conversion, run):
         return False
     return is_current(conversion, run, run.engine, by_value=False)
 
@@ -27,11 +25,6 @@ def is_occupied(conversion: Conversion, run: Run) -> bool:
     """Once whatever an interrupted run left has been settled."""
     format, target = conversion.format, conversion.target
     return (run.settings.dry_run or format.settle(target, run.settings.overwrite)) and format.occupies(target)
-
-
-def in_ledger(conversion: Conversion, run: Run) -> bool:
-    entry = run.ledger.look_up(conversion.target, content_key(conversion, run)) if run.ledger else None
-    return entry is not None and _unchanged(conversion, run, entry)
 
 
 def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool = True) -> bool:

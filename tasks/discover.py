@@ -1,5 +1,6 @@
 """From a file, folder or glob to the documents in it, and the name that each gets in a target folder."""
 
+import fnmatch
 import glob
 import itertools
 import posixpath
@@ -28,6 +29,10 @@ class Found:
     @property
     def is_hidden(self) -> bool:
         return self.searched and self.location.name.startswith(".")
+
+    def matches(self, pattern: str) -> bool:
+        """By its path below the folder, or by its last part."""
+        return any(fnmatch.fnmatchcase(name, pattern) for name in (self.name, self.location.name))
 
     @property
     def may_be_other(self) -> bool:

@@ -1,19 +1,24 @@
-"""Runs work on Dask's threads, with no more in flight than the memory limit has room for."""
+"""Runs work on Dask's threads or on its cluster, with no more in flight than the memory limit has room for."""
 
+import copy
 import functools
 import itertools
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from nirflow.storage import buffers, helpers
-from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.errors import Cancelled, DataError, UsageError
+from nirflow.storage.files.location import Location
 from nirflow.storage.limits import MIB
-from nirflow.storage.runner import Inline, R, T
+from nirflow.storage.runner import Inline, R, T, cores
 from nirflow.tasks.heap import Heap
 from nirflow.tasks.units import parse_size, show_size
+
+if TYPE_CHECKING:
+    from nirflow.tasks.cluster import Cluster
 
 MEMORY = "1GiB"
 
@@ -25,21 +30,59 @@ _GRACE = 2.0  # seconds that running tasks get after Ctrl-C
 
 
 class Engine:
-    """`remote` says that requests will be waited for. `resident` is what else this process holds for the job."""
+    """`remote` says that requests will be waited for. `resident` is what else this process holds for the job.
+
+    With a `scheduler`, `memory` is for each process, and `workers` caps the tasks that are under way.
+    """
 
     def __init__(
-        self, memory: str | int = MEMORY, workers: int | None = None, remote: bool = False, resident: int = 0
+        self,
+        memory: str | int = MEMORY,
+        workers: int | None = None,
+        remote: bool = False,
+        resident: int = 0,
+        scheduler: str | None = None,
     ) -> None:
         if workers is not None and workers < 1:
             raise UsageError(f"workers must be at least 1, found {workers}")
         self.memory, self.remote = parse_size(memory), remote
-        self.workers = workers or _cores()
+        self.workers, self.limit = workers or cores(), workers
+        self.scheduler, self.stopped = scheduler, threading.Event()
+        self.cluster: Cluster | None = None
         self.resident = resident + _DRIVER * remote
         if self.room(self.memory) < 4 * MIB:
             needed = show_size(self.needed(4 * MIB))
             raise UsageError(f"memory of {show_size(self.memory)} is too little to start in; give at least {needed}")
         self.helpers = self._helpers(self.memory)
         helpers.allow(self.helpers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cluster": None, "stopped": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, stopped=threading.Event())
+
+    def check_going(self) -> None:
+        """Setting `stopped`, from any thread, ends the work before its next task."""
+        if self.stopped.is_set():
+            raise Cancelled
+
+    @contextmanager
+    def connected(self, folder: Location | None, sources: Sequence[Location]) -> Iterator[None]:
+        """To the scheduler, if there is one, whose workers must all see `sources` and be able to write in `folder`."""
+        if self.scheduler is None:
+            yield
+            return
+        from nirflow.tasks.cluster import connected
+
+        with connected(self.scheduler, folder, sources, self.limit, self.check_going) as self.cluster:
+            yield
+
+    def beside(self, nbytes: int) -> "Engine":
+        """This engine, with so much less room for tasks."""
+        other = copy.copy(self)
+        vars(other).update(vars(self), resident=self.resident + nbytes)
+        return other
 
     @property
     def largest_block(self) -> int:
@@ -66,8 +109,19 @@ class Engine:
         return self.memory - self.room(self.memory) + min(tasks, self._slots(cost)) * self._full(cost)
 
     def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
+        if self.cluster:
+            return self.cluster.each(work, items, take, self._full(cost), self.room(self.memory))
+        return self.here(work, items, take, cost)
+
+    def here(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
+        """`each`, in this process, so that nothing has to pickle."""
+
+        def unless_stopped(item: T) -> R:
+            self.check_going()
+            return work(item)
+
         try:
-            self._each(work, iter(items), take, cost)
+            self._each(unless_stopped, iter(items), take, cost)
         finally:
             buffers.release()
 
@@ -139,7 +193,3 @@ def _take(take: Callable[[R], object], result: list[R], *_: None) -> None:
 def _largest_block(memory: int) -> int:
     share = (memory - _PROCESS - helpers.HELPER_BYTES) // 8
     return min(1 << max(share, MIB).bit_length() - 1, 64 * MIB)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

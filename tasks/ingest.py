@@ -37,8 +37,9 @@ def gather(sources: Sequence[Location | Document], target: Location | None) -> t
 def ingest(batch: Batch, run: Run) -> None:
     share_files(pending(batch), run, _open_all)
     for conversion in pending(batch):
-        if conversion.source and conversion.source.stat.is_folder:
-            run.progress.expect(0, conversion.result.source_bytes)
+        if conversion.result.source_bytes != conversion.expected:  # a listing does not tell a store's size
+            run.progress.expect(0, conversion.result.source_bytes - conversion.expected)
+            conversion.expected = conversion.result.source_bytes
         with conversion.attempt():
             _aim(conversion, run)
 
@@ -82,7 +83,7 @@ def _aim(conversion: Conversion, run: Run) -> None:
         raise DataError("this store was not made from a file, so it has no format to go back to; name one with --to")
     conversion.format = run.format or base.named(document.origin or "")
     conversion.target = run.target
-    if run.ledger and found:
+    if run.is_folder and found:
         original = document.provenance.get("source") if run.format is None else None
         conversion.target /= target_name(found.name, conversion.format, original)
     conversion.result.target, conversion.result.kind = str(conversion.target), document.kind
@@ -98,7 +99,7 @@ def _aim(conversion: Conversion, run: Run) -> None:
         raise TargetError(
             "the target is the source, or one holds the other; sources are never changed", conversion.target
         )
-    if (rival := run.targets.setdefault(target, conversion.result.source)) != conversion.result.source:
+    if (rival := run.targets.setdefault(conversion.target.path, conversion.result.source)) != conversion.result.source:
         if conversion.result.source.startswith(rival) and document.provenance.get("source") == posixpath.basename(
             rival
         ):

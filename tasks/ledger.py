@@ -1,49 +1,40 @@
-"""A folder job's record of its single-file results, which have no place for one of their own.
+"""What earlier runs made of each source, kept with their results, so that a rerun need not open it.
 
-It only saves time: without it, a rerun compares the values.
+It only saves time. Without it, a rerun opens the sources and finds their results by record or by value.
 """
 
 import json
-import os
+import time
 from contextlib import suppress
 from typing import Any
 
 from nirflow.storage.errors import StorageError
 from nirflow.storage.files.location import Location
-from nirflow.tasks.discover import LEDGER
+
+_SAVE_EVERY = 5.0  # seconds, at the least
 
 
 class Ledger:
+    """`folder` holds the file `results.json`: an entry for each source, under a name of the caller's choosing."""
+
     def __init__(self, folder: Location) -> None:
-        self.folder, self.place = folder, folder / LEDGER / "results.json"
-        self.entries: dict[str, Any] = {}
-        self.changed = False
-        with suppress(ValueError, TypeError):
-            self.entries = dict(json.loads(self.place.read_if_there() or b"{}"))
+        self.folder, self.place = folder, folder / "results.json"
+        self.unsaved: dict[str, Any] = {}
+        self.due = 0.0
 
-    def look_up(self, target: Location, key: str | None) -> dict[str, Any] | None:
-        """What was noted of the conversion `key`, if `target` is still as that left it."""
-        entry = self.entries.get(self._name(target))
-        same = isinstance(entry, dict) and key and entry.get("key") == key and entry.get("target") == _version(target)
-        return entry if same else None
+    def load(self) -> dict[str, Any]:
+        with suppress(ValueError, TypeError, RecursionError):
+            return dict(json.loads(self.place.read_if_there() or b"{}"))
+        return {}
 
-    def note(self, target: Location, key: str | None, record: dict[str, Any]) -> None:
-        if key and (version := _version(target)):
-            self.entries[self._name(target)] = {"key": key, "target": version} | record
-            self.changed = True
-
-    def save(self) -> None:
-        if self.changed:
-            volume, folder = self.place.volume, os.path.dirname(self.place.path)
-            with suppress(OSError, StorageError):
-                volume.make_folder(folder, parents=True)
-                volume.replace(self.place.path, [json.dumps(self.entries).encode()], folder)
-                self.changed = False
-
-    def _name(self, target: Location) -> str:
-        return target.path.removeprefix(f"{self.folder.path}/")
-
-
-def _version(target: Location) -> str | None:
-    stat = target.stat()
-    return f"{stat.size}-{stat.version}" if stat and stat.version else None
+    def save(self, if_due: bool = False) -> None:
+        """On top of what other runs have saved. A long ledger is saved less often, so that this stays cheap."""
+        started = time.monotonic()
+        if not self.unsaved or (if_due and started < self.due):
+            return
+        with suppress(OSError, StorageError):
+            self.folder.volume.make_folder(self.folder.path, parents=True)
+            data = json.dumps(self.load() | self.unsaved).encode()
+            self.folder.volume.replace(self.place.path, [data], self.folder.path)
+            self.unsaved = {}
+        self.due = started + max(_SAVE_EVERY, 50 * (time.monotonic() - started))

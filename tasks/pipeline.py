@@ -1,27 +1,37 @@
 """Takes sources through the five steps, in batches. `convert` and the Prefect flow both run exactly this."""
 
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from nirflow.storage.document import Document
-from nirflow.storage.errors import UsageError, naming
+from nirflow.storage.errors import BusyError, UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.conversion import Batch, Progress, Run
+from nirflow.tasks.arrivals import hold_back
+from nirflow.tasks.conversion import Batch, Progress, Run, Step, pending
+from nirflow.tasks.discover import LEDGER
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.ingest import gather, ingest
 from nirflow.tasks.ledger import Ledger
+from nirflow.tasks.plan import digest
+from nirflow.tasks.recall import Memory
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import SOURCE, Settings
 from nirflow.tasks.transform import transform
+from nirflow.tasks.turns import turn
 from nirflow.tasks.validate import validate
 from nirflow.tasks.verify import verify
 from nirflow.tasks.write import write
 
-Step = Callable[[Batch, Run], None]
 STEPS: tuple[Step, ...] = (ingest, validate, transform, write, verify)
 
+Perform = Callable[[Step, Batch, Run], None]
+"""Calls a step. A flow does so as a Prefect task."""
+
 _BATCH = 300
+_BATCH_ON_CLUSTER = 2000
 
 
 def convert(
@@ -30,24 +40,73 @@ def convert(
     settings: Settings,
     engine: Engine,
     progress: Progress,
-    steps: Sequence[Step] = STEPS,
+    perform: Perform = operator.call,
 ) -> Report:
     """A failure of one source is in its result. Only a wrong call raises."""
     started = time.perf_counter()
+    if engine.scheduler and any(isinstance(source, Document) for source in sources):
+        raise UsageError("a cluster converts files, which its workers read themselves; this is a document in Python")
     conversions, many = gather(sources, target)
+    if settings.only:
+        conversions = [item for item in conversions if not item.found or item.found.matches(settings.only)]
     with naming(target):
         run = _start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
-    progress.expect(len(conversions), sum(conversion.result.source_bytes for conversion in conversions))
-    results = []
-    conversions.reverse()
-    for batch in _batches(conversions, engine.largest_block // 3):
-        for step in steps:
-            step(batch, run)
+    with session(run, conversions):
+        _convert(conversions, run, perform)
+    return Report([conversion.result for conversion in conversions], time.perf_counter() - started)
+
+
+@contextmanager
+def session(run: Run, conversions: Batch) -> Iterator[None]:
+    """What a run holds from start to end: its job's turn, its cluster, and the ledger's unsaved entries."""
+    settings, state = run.settings, run.ledger.folder
+    with ExitStack() as stack:
+        with naming(run.target):
+            if settings.job and not settings.dry_run:
+                stack.enter_context(turn(state / digest(settings.job, run.target.name)))
+            found = [item.found for item in conversions if item.found and item.found.stat]
+            probes = {item.location.path.removesuffix(item.name): item.location for item in found}
+            stack.enter_context(run.engine.connected(None if settings.dry_run else state, list(probes.values())[:100]))
+        stack.callback(run.ledger.save)
+        yield
+
+
+def _convert(conversions: Batch, run: Run, perform: Perform) -> None:
+    def finish(batch: Batch) -> None:
         for conversion in batch:
-            progress.advance(conversion.result.source_bytes - conversion.reported)
-            progress.finish(conversion.result)
-            results.append(conversion.result)
-    return Report(results, time.perf_counter() - started)
+            if run.settings.job and isinstance(conversion.result.error, BusyError):
+                conversion.wait(conversion.result.reason or "")
+        memory.note(batch)
+        for conversion in batch:
+            run.progress.advance(conversion.expected - conversion.reported)
+            run.progress.finish(conversion.result)
+            conversion.release()
+
+    memory = Memory(run)
+    memory.recall(conversions)
+    if run.settings.job:
+        hold_back(conversions, run.settings.settle)
+    waiting = pending(conversions)
+    run.progress.expect(len(conversions), sum(conversion.expected for conversion in waiting))
+    for conversion in conversions:
+        if conversion.result.outcome:
+            run.progress.finish(conversion.result)
+    memory.stamp(waiting)
+    for start in range(0, len(waiting), _BATCH_ON_CLUSTER) if run.engine.cluster else ():
+        perform(distribute, batch := waiting[start : start + _BATCH_ON_CLUSTER], run)
+        finish([conversion for conversion in batch if conversion.result.outcome])
+    for batch in _batches(pending(waiting), run.engine.largest_block // 3):
+        for step in STEPS:
+            run.engine.check_going()
+            perform(step, batch, run)
+        finish(batch)
+
+
+def distribute(batch: Batch, run: Run) -> None:
+    """All five steps, on the cluster's workers."""
+    from nirflow.tasks.spread import spread
+
+    spread(STEPS, batch, run)
 
 
 def _start(target: Location, many: bool, named: bool, settings: Settings, engine: Engine, progress: Progress) -> Run:
@@ -70,14 +129,19 @@ def _start(target: Location, many: bool, named: bool, settings: Settings, engine
     format = by_suffix or (None if settings.to == SOURCE else chosen or base.named("zarr"))
     if format:
         settings.check_fits(format)
-    return Run(settings, engine, target, format, Ledger(target) if is_folder else None, progress)
+    ledger = Ledger((target if is_folder else target.parent) / LEDGER)
+    return Run(settings, engine, target, format, is_folder, ledger, progress)
 
 
 def _batches(waiting: Batch, limit: int) -> Iterator[Batch]:
-    """Small files together and large ones alone. Empties `waiting` from its end, so that documents are freed."""
-    while waiting:
-        batch = [waiting.pop()]
-        held = batch[0].result.source_bytes
-        while waiting and len(batch) < _BATCH and (held := held + waiting[-1].result.source_bytes) <= limit:
-            batch.append(waiting.pop())
+    """Small files together and large ones alone."""
+    batch: Batch = []
+    held = 0
+    for conversion in waiting:
+        if batch and (len(batch) == _BATCH or held + conversion.expected > limit):
+            yield batch
+            batch, held = [], 0
+        batch.append(conversion)
+        held += conversion.expected
+    if batch:
         yield batch

@@ -12,8 +12,10 @@ from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Draft, WriteOptions
 from nirflow.tasks.conversion import Conversion, Run
 from nirflow.tasks.report import Estimate
+from nirflow.tasks.settings import Settings
 
 _PER_ARRAY = 6 * KIB  # its place in the document, the draft and the record
+_PER_BLOCK = KIB  # its receipt, its key and its line in the record
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,20 @@ class Plan:
     fingerprint: str
     """Equal for plans that write the same bytes."""
     estimate: Estimate
+    books: int
+    """The bytes held beside the tasks, to keep account of them."""
 
 
 def content_key(conversion: Conversion, run: Run) -> str | None:
     """Equal for conversions that give the same document in the same format."""
     if conversion.identity is None:
         return None
-    settings = run.settings
-    stages = [stage.to_json() for stage in settings.stages]
-    return _digest(conversion.identity, conversion.format.name, settings.compression, stages, settings.graph)
+    return digest(conversion.identity, conversion.format.name, *recipe(run.settings))
+
+
+def recipe(settings: Settings) -> tuple[object, ...]:
+    """The settings that decide what a result holds."""
+    return settings.compression, [stage.to_json() for stage in settings.stages], settings.graph
 
 
 def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:
@@ -40,15 +47,17 @@ def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:
         engine.check_fits(4 * max(atoms), f"one source chunk of {show(path)}")
     options = WriteOptions(engine.largest_block, run.settings.compression)
     draft = conversion.format.draft(conversion.document, options, runner)
-    cost = draft.cost + _PER_ARRAY * len(draft.pieces)
+    blocks = sum(len(piece.tiling) for piece in draft.pieces)
+    cost = draft.cost + _PER_ARRAY * len(draft.pieces) + _PER_BLOCK * blocks
     if draft.pieces:
         engine.check_fits(cost, f"the work on {show(max(draft.pieces, key=lambda piece: piece.cost).path)}")
-    blocks = sum(len(piece.tiling) for piece in draft.pieces)
     nbytes = sum(piece.array.nbytes for piece in draft.pieces)
     peak = engine.peak(draft.cost, 1 + nbytes // 2**20) + cost - draft.cost
     tilings = [(piece.tiling.block, piece.tiling.chunk) for piece in draft.pieces]
-    fingerprint = _digest(content_key(conversion, run) or os.urandom(16), tilings, versions())
-    return Plan(draft, fingerprint, Estimate(nbytes, draft.objects, blocks, min(peak, engine.memory)))
+    fingerprint = digest(content_key(conversion, run) or os.urandom(16), tilings, versions())
+    return Plan(
+        draft, fingerprint, Estimate(nbytes, draft.objects, blocks, min(peak, engine.memory)), cost - draft.cost
+    )
 
 
 @functools.cache
@@ -57,5 +66,5 @@ def versions() -> dict[str, str]:
     return {name: version(name) for name in ("nirflow", "numcodecs")}
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode("utf-8", "backslashreplace")).hexdigest()[:32]

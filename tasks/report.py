@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nirflow.storage.errors import NirflowError
 from nirflow.storage.findings import Finding
 
-Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "skipped", "failed"]
+Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "skipped", "waiting", "failed"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Result:
     target: str | None = None
     outcome: Outcome | None = None
     reason: str | None = None
-    """Why it failed or was skipped, in one line."""
+    """Why it failed, was skipped or waits, in one line."""
     kind: str | None = None
     source_bytes: int = 0
     target_bytes: int = 0

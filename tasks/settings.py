@@ -26,6 +26,14 @@ class Settings:
     """What sources that are stored as differences were taken against."""
     graph: Outline | None = None
     """Of the graph that recordings should fit."""
+    job: str | None = None
+    """The name of the job that this is a run of. A job is incremental, and never overlaps itself."""
+    settle: float = 0.0
+    """In a job: the seconds for which a file must have been left alone."""
+    only: str | None = None
+    """A pattern for the names of the sources to take."""
+    retry: bool = False
+    """In a job: whether to open again the sources that the ledger has as bad."""
 
     def __post_init__(self) -> None:
         if self.to is not None:

@@ -8,6 +8,7 @@ from nirflow.storage import helpers, plugins
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import Inline, Runner
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
+from nirflow.tasks.ledger import Ledger
 
 GroupWork = Callable[[Batch, Run, Runner], None]
 
@@ -29,7 +30,7 @@ def share(batch: Batch, run: Run, work: GroupWork) -> None:
         if not (in_helpers and _delegate(work, group, run, returned=("result",))):
             work(group, run, Inline())
 
-    engine.each(do, [small[start::count] for start in range(count)], lambda _: None, cost=6 * limit)
+    engine.here(do, [small[start::count] for start in range(count)], lambda _: None, cost=6 * limit)
     for conversion in large:
         work([conversion], run, engine)
 
@@ -43,7 +44,7 @@ def share_files(batch: Batch, run: Run, work: GroupWork) -> None:
         if not (in_helpers and _delegate(work, group, run, returned=("result", "source", "document", "identity"))):
             work(group, run, Inline())
 
-    run.engine.each(do, [batch[start : start + size] for start in range(0, len(batch), size)], lambda _: None, cost=0)
+    run.engine.here(do, [batch[start : start + size] for start in range(0, len(batch), size)], lambda _: None, cost=0)
 
 
 def _is_for_helpers(batch: Batch, run: Run) -> bool:
@@ -64,7 +65,7 @@ def _delegate(work: GroupWork, group: Batch, run: Run, returned: tuple[str, ...]
 
 
 def portable(run: Run) -> Run:
-    return replace(run, ledger=None, progress=Progress(), targets={})
+    return replace(run, ledger=Ledger(run.ledger.folder), progress=Progress(), targets={})
 
 
 def in_helper(work: GroupWork, group: Batch, run: Run, returned: tuple[str, ...]) -> list[dict[str, Any]]:

@@ -25,9 +25,9 @@ from nirflow.tasks.transform import applied
 
 
 def verify(batch: Batch, run: Run) -> None:
-    """Read back what this run wrote, and compare it with the source."""
-    if run.settings.verify:
-        share([conversion for conversion in batch if conversion.result.outcome == "converted"], run, _read_back)
+    """Read back each result, and compare it with its source. An earlier run may have been stopped before this."""
+    if run.settings.verify and not run.settings.dry_run:
+        share([item for item in batch if item.result.outcome in ("converted", "unchanged")], run, _read_back)
 
 
 def _read_back(group: Batch, run: Run, runner: Runner) -> None:

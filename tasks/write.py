@@ -10,7 +10,7 @@ from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Writing
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
-from nirflow.tasks.current import in_ledger, is_current, is_occupied
+from nirflow.tasks.current import is_current, is_occupied
 from nirflow.tasks.plan import Plan, content_key, make_plan, versions
 from nirflow.tasks.sharing import share
 from nirflow.tasks.validate import enforce
@@ -21,24 +21,7 @@ _ROUNDS = 10
 
 
 def write(batch: Batch, run: Run) -> None:
-    waiting = pending(batch)
-    if run.ledger:
-        run.target.volume.each(lambda conversion: _look_up(conversion, run), waiting)
-    share(waiting := pending(waiting), run, _in_step)
-    if run.ledger and not run.settings.dry_run:
-        run.target.volume.each(lambda conversion: _note(conversion, run), waiting)
-        run.ledger.save()
-
-
-def _look_up(conversion: Conversion, run: Run) -> None:
-    with conversion.attempt():
-        in_ledger(conversion, run)
-
-
-def _note(conversion: Conversion, run: Run) -> None:
-    if run.ledger and conversion.result.outcome != "failed" and not conversion.format.is_store:
-        with conversion.attempt():
-            run.ledger.note(conversion.target, content_key(conversion, run), conversion.result.record())
+    share(pending(batch), run, _in_step)
 
 
 def _in_step(group: Batch, run: Run, runner: Runner) -> None:
@@ -76,7 +59,8 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
                 return
             format.check_replaceable(target)
             if not settings.overwrite:
-                raise TargetError("this already holds something else; --overwrite replaces it", target)
+                remedy = "`overwrite: true` in the job" if settings.job else "--overwrite"
+                raise TargetError(f"this already holds something else; {remedy} replaces it", target)
         plan = plan or make_plan(conversion, run, runner)
         result.plan = plan.estimate
         if settings.dry_run:
@@ -115,4 +99,5 @@ def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Wr
             "earlier_stages": [*earlier.get("earlier_stages", []), *earlier.get("stages", [])],
         } | result.record()
 
+    runner = run.engine.beside(plan.books) if runner is run.engine else runner
     return Writing(runner, plan.fingerprint, functools.partial(probe_for, conversion.document), advance, approve)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
-from nirflow.storage.errors import DataError
+from nirflow.storage.errors import BusyError
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.single import drop_draft, new_draft
@@ -59,7 +59,7 @@ class Source:
         now = self.location.stat()
         if now is None or (now.size, now.version) != (self.stat.size, self.stat.version):
             cause = "the file changed while it was being read; try again once it is finished"
-            raise DataError(cause, self.location)
+            raise BusyError(cause, self.location)
 
     @contextmanager
     def steady(self) -> Iterator[None]:

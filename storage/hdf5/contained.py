@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from h5py import h5f, h5fd, h5p
 
-from nirflow.storage.errors import DataError, NirflowError, StorageError
+from nirflow.storage.errors import BusyError, DataError, NirflowError, StorageError
 from nirflow.storage.hdf5 import scan
 from nirflow.storage.helpers import ask_caller
 from nirflow.storage.limits import GIB, KIB, MIB
@@ -55,7 +55,7 @@ def run(
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EACCES, errno.EIO):
             raise StorageError(os.strerror(error.errno)) from None
-        raise DataError(_explained(error)) from None
+        raise (BusyError if "unable to lock file" in str(error) else DataError)(_explained(error)) from None
 
 
 @contextmanager

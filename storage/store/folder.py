@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nirflow.storage import limits
-from nirflow.storage.errors import DataError, TargetError
+from nirflow.storage.errors import BusyError, DataError, TargetError
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Range, Stat
-from nirflow.storage.store.claim import Claim
+from nirflow.storage.store.claim import Claim, Log
 from nirflow.storage.store.places import FIRST_TICKET, METADATA, WORK, is_metadata, is_object, is_passing, where_else
 from nirflow.storage.store.reader import Store
 from nirflow.storage.store.record import Record
@@ -46,7 +46,8 @@ def open_folder(folder: Location) -> Store:
     if reason := where_else(folder):
         raise DataError(reason)
     if (folder / WORK).stat():
-        raise DataError("the store is incomplete: it is being written, or that was interrupted; a rerun finishes it")
+        kind = BusyError if any(map(Log(folder).is_live, Log(folder).tickets())) else DataError
+        raise kind("the store is incomplete: it is being written, or that was interrupted; a rerun finishes it")
     raise DataError(f"the store is damaged, or none at all: its root {METADATA} is missing")
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
+from nirflow.storage.runner import cores
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.steps import Seconds, Steps, seconds
 
@@ -65,8 +66,8 @@ def runs(samples: Sequence[int]) -> list[tuple[slice, slice]]:
 
 def shared(work: Callable[[slice], R], count: int, nbytes: int) -> list[R]:
     """Divide `count` items of about `nbytes` among threads. A data loader's workers are parallel already."""
-    cores = 1 if multiprocessing.parent_process() else min(os.cpu_count() or 1, 16)
-    parts = max(1, min(cores, count, count * nbytes // MIB))
+    threads = 1 if multiprocessing.parent_process() else min(cores(), 16)
+    parts = max(1, min(threads, count, count * nbytes // MIB))
     shares = [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
     others = [_pool(os.getpid()).submit(work, share) for share in shares[1:]]
     return [work(shares[0]), *(other.result() for other in others)]

@@ -1,0 +1,1 @@
+"""Pictures of documents, for the dashboard and for `nirflow inspect --plot`."""
