@@ -1,26 +1,29 @@
-"""Starts a flow run from this process."""
+"""Where commands enter this layer. Job files are checked before Prefect, which is slow to import, is needed."""
 
-import os
+import collections
+from collections.abc import Callable, Sequence
 
-from nirflow.flows.job import JobFile
+from nirflow.flows.job import JobFile, Overrides
+from nirflow.storage.errors import UsageError
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.report import Report
 
-# In the environment, because the embedded server is another process. A user's own setting wins.
-_DEFAULTS = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120",
-    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://127.0.0.1",
-    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
-}
 
-
-def run_job(path: str, progress: Progress) -> Report:
+def run_job(path: str, overrides: Overrides, progress: Progress) -> Report:
     job = JobFile(path)
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
-    from nirflow.flows.convert import start
+    job.engine(overrides)
+    from nirflow.flows.connection import connected
+    from nirflow.flows.flow import JobRun
 
-    return start(job, progress)
+    with connected():
+        return JobRun(job.name, lambda: job, progress).start(overrides)
+
+
+def serve_jobs(paths: Sequence[str], port: int, say: Callable[..., None]) -> None:
+    jobs = [JobFile(path) for path in paths]
+    name, count = collections.Counter(job.name for job in jobs).most_common(1)[0]
+    if count > 1:
+        raise UsageError(f"{count} jobs are named {name}; give each its own `name`")
+    from nirflow.flows.serve import serve
+
+    serve(jobs, port, say)

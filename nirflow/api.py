@@ -180,10 +180,10 @@ def run(
 
     `only` is a pattern for the names of the files to take.
     """
+    from nirflow.flows.job import Overrides
     from nirflow.flows.launch import run_job
 
-    overrides = {"only": only, "dry_run": dry_run, "workers": workers, "retry_failed": retry_failed}
-    report = run_job(os.path.abspath(job), overrides, progress or Progress())
+    report = run_job(os.path.abspath(job), Overrides(only, dry_run, workers, retry_failed), progress or Progress())
     if check:
         report.raise_failures()
     return report

@@ -28,9 +28,11 @@ def test_a_job_runs_as_a_flow_on_the_embedded_server(s3, moto, graph_file, large
     assert all(item["verified"] for item in report["results"] if item["outcome"] == "converted")
 
     nirflow.convert(tmp_path / "in", tmp_path / "direct", check=False)
-    assert files(f"{s3}/out") == files(tmp_path / "direct")
+    assert {name: data for name, data in files(f"{s3}/out").items() if ".nirflow-job" not in name} == files(
+        tmp_path / "direct"
+    )
 
-    ((run, state),) = query(prefect_home, "select id, state_type from flow_run where name = 'nightly'")
+    ((run, state),) = query(prefect_home, "select id, state_type from flow_run where name like 'nightly 20%'")
     tasks = dict(query(prefect_home, f"select name, state_type from task_run where flow_run_id = '{run}'"))
     assert state == "FAILED" and tasks["ingest {net}.nir and 2 more"] == "FAILED"
     for step in ("ingest", "validate", "transform", "write", "verify"):
@@ -64,6 +66,10 @@ def test_a_job_converts_the_real_graphs(samples, tmp_path):
         (f"source: a\ntarget: [s3://key:{SECRET}@b]\n", "line 2: target: Input should be a valid string"),
         (f"source: a\ntarget: b\ns3://key:{SECRET}@b: 1\n", "line 3: unknown key"),
         ("source: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+        ("source: a\ntarget: b\nschedule:\n  cron: 0 25 * * *\n", "line 4: schedule.cron: expected minute, hour"),
+        ("source: a\ntarget: b\nschedule: {interval: soon}\n", "line 3: schedule.interval: this is not a duration"),
+        ("source: a\ntarget: b\nschedule: {interval: 1h, timezone: Mars}\n", "schedule.timezone: expected a name"),
+        ("source: a\ntarget: b\nschedule: {}\n", "line 3: schedule: give one of cron and interval"),
         ("", "a job file is a mapping"),
     ],
 )

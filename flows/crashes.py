@@ -1,0 +1,32 @@
+"""Has the server mark a run as Crashed once its heartbeats stop, which Prefect does not do by itself."""
+
+from datetime import timedelta
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.events.schemas.automations import AutomationCore
+
+TAG = "nirflow"
+
+_NAME = "nirflow: mark silent runs as crashed"
+_SILENCE = timedelta(seconds=80)  # two heartbeats missed, and time to spare within two minutes
+
+
+def watch_for_crashes(client: SyncPrefectClient) -> None:
+    """An operator may edit or disable the automation; it is made only if it is missing."""
+    if client.read_automations_by_name(_NAME):
+        return
+    ends = ("Completed", "Failed", "Cancelled", "Skipped", "Crashed")
+    trigger = {
+        "type": "event",
+        "posture": "Proactive",
+        "match": {"prefect.resource.id": "prefect.flow-run.*"},
+        "match_related": {"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{TAG}"},
+        "after": ["prefect.flow-run.heartbeat"],
+        "expect": [f"prefect.flow-run.{event}" for event in ("heartbeat", *ends)],
+        "for_each": ["prefect.resource.id"],
+        "threshold": 1,
+        "within": _SILENCE,
+    }
+    message = "Its process has gone silent. What it had written is kept, and the next run resumes the work."
+    action = {"type": "change-flow-run-state", "state": "CRASHED", "message": message}
+    client.create_automation(AutomationCore.model_validate({"name": _NAME, "trigger": trigger, "actions": [action]}))

@@ -1,0 +1,17 @@
+"""The entry point for Prefect's work pools: `nirflow.flows.pool.flow` runs the job file that NIRFLOW_JOB names."""
+
+import os
+
+from nirflow.flows.flow import JobRun
+from nirflow.flows.job import JobFile
+from nirflow.storage.errors import UsageError
+from nirflow.tasks.conversion import Progress
+
+
+def _job() -> JobFile:
+    if "NIRFLOW_JOB" not in os.environ:
+        raise UsageError("set NIRFLOW_JOB to the path of a job file, in the deployment's job variables")
+    return JobFile(os.path.abspath(os.environ["NIRFLOW_JOB"]))
+
+
+flow = JobRun("nirflow", _job, Progress()).flow
