@@ -10,23 +10,29 @@ from matplotlib.ticker import MaxNLocator
 from nirflow.storage.array import Flattened, Values
 from nirflow.storage.document import Document, show
 from nirflow.storage.errors import DataError
+from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Grid, Observable
 from nirflow.storage.timing import spans
 from nirflow.tasks.pictures.labels import label
 
-_PANELS, _TRACES, _NEURONS = 6, 5, 2048
-_CELLS, _STEPS, _EVENTS = 2**21, 20_000, 50_000
+# Little enough to read at once, and to tell apart in a panel.
+_PANELS, _TRACES, _NEURONS = 6, 5, 256
+_STEPS, _TRACED_STEPS, _SPIKES = 8192, 2000, 8000
+_ATOM = 256 * MIB
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """The start of a sample. With `signal`, `times` are those of its rows; else those of the spikes of `neurons`."""
+    """Part of a sample. With `signal`, `times` are those of its rows; else those of the spikes of `neurons`."""
 
     times: Values
     neurons: Values | None
     signal: Values | None
+    width: int
+    """It is of the first so many neurons."""
     span: tuple[float, float]
     is_whole: bool
+    """Whether it has all that those neurons did in the sample."""
 
 
 def draw_recording(figure: Figure, document: Document, sample: int) -> str:
@@ -35,49 +41,76 @@ def draw_recording(figure: Figure, document: Document, sample: int) -> str:
     shown = [(path, item) for path, item in found if 0 <= sample < item.n_samples][:_PANELS]
     if not shown:
         raise DataError(f"no observable has a sample {sample} to draw")
-    figure.set_size_inches(9, 0.7 + 1.7 * len(shown))
+    figure.set_size_inches(9, 0.7 + 1.9 * len(shown))
     for axes, (path, item) in zip(figure.subplots(len(shown), squeeze=False)[:, 0], shown):
         part = excerpt(item, sample)
-        draw(axes, part)
-        what = f"{len(part.times):,} spikes" if part.signal is None else f"{min(_TRACES, item.n_neurons)} traces"
-        cut = "" if part.is_whole else ", from the start of the sample"
-        axes.set_title(f"{label(path, 50)}: {what} of {item.n_neurons:,} neurons{cut}", loc="left", size=9)
+        what = draw(axes, part)
+        first = f"the first {part.width} of " if part.width < item.n_neurons else ""
+        cut = "" if part.is_whole else ", part of the sample"
+        axes.set_title(f"{label(path, 36)}: {what} of {first}{item.n_neurons:,} neurons{cut}", loc="left", size=9)
     axes.set_xlabel("time (s)")
     more = f", {len(shown)} of {len(found):,} observables" if len(shown) < len(found) else ""
     return f"sample {sample} of {shown[0][1].n_samples:,}{more}"
 
 
 def excerpt(item: Observable, sample: int) -> Excerpt:
+    if max(column.atom for column in item.columns.values()) > _ATOM:
+        raise DataError("one chunk of it is too large to read for a picture")
+    width = min(item.n_neurons, _NEURONS)
     if isinstance(item, Grid):
-        width = min(item.n_neurons, _NEURONS)
-        steps = min(item.n_steps, _STEPS, _CELLS // max(1, width))
-        values = Flattened(item.data).read((slice(sample, sample + 1), slice(0, steps), slice(0, width)))[0]
+        flat = Flattened(item.data)  # it reads whole channels of a convolutional layer
+        steps = min(item.n_steps, _STEPS, max(1, _STEPS * _NEURONS // max(1, flat.row)))
+        values = flat.read((slice(sample, sample + 1), slice(0, steps), slice(0, width)))[0]
+        is_spikes = _is_spikes(values)
+        steps = steps if is_spikes else min(steps, _TRACED_STEPS)
         times, span = item.t0 + item.dt * np.arange(steps), (item.t0, item.t0 + item.dt * steps)
-        is_whole = (steps, width) == (item.n_steps, item.n_neurons)
-        if not _is_spikes(values):
-            return Excerpt(times, None, values.real, span, is_whole)
+        if not is_spikes:
+            return Excerpt(times, None, values[:steps].real, width, span, steps == item.n_steps)
         rows, neurons = np.nonzero(values)
-        end = times[rows[_EVENTS]] if len(rows) > _EVENTS else span[1]
-        return Excerpt(times[rows[:_EVENTS]], neurons[:_EVENTS], None, (span[0], end), is_whole and end == span[1])
-    stretch = next(spans.stretches(item, [sample]), None)
-    idx, times = (stretch.columns["idx"], stretch.columns["time"]) if stretch else (np.zeros(0, int), np.zeros(0))
-    real = idx != item.no_event
-    is_whole = int(real.sum()) <= _EVENTS
-    idx, times = idx[real][:_EVENTS], times[real][:_EVENTS].astype(float) * (item.time_unit or 1)
-    return Excerpt(times, idx, None, (item.t0, item.t_max if is_whole else times.max()), is_whole)
+        return _raster(times[rows], neurons, width, span, steps == item.n_steps)
+    groups = spans.grouped(item, [sample], None)
+    columns = spans.read(item, next(groups, [])).columns
+    idx, times, span = columns["idx"], columns["time"].astype(float) * (item.time_unit or 1), (item.t0, item.t_max)
+    is_event = (idx != item.no_event) & np.isfinite(times)
+    is_whole = next(groups, None) is None or not is_event[-1]  # what follows padding is padding
+    if not is_whole:
+        span = (item.t0, times[is_event].max())
+    return _raster(times[is_event & (idx < width)], idx[is_event & (idx < width)], width, span, is_whole)
 
 
-def draw(axes: Any, part: Excerpt) -> None:
-    if part.signal is not None:
-        picked = np.unique(np.linspace(0, part.signal.shape[1] - 1, _TRACES).astype(int))
-        axes.plot(part.times, part.signal[:, picked].astype(float), linewidth=0.8, label=[str(n) for n in picked])
-        axes.legend(title="neuron", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=7)
-    else:
-        axes.plot(part.times, part.neurons, "|", color="#1f2937", markersize=2.5, markeredgewidth=0.7, rasterized=True)
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-        axes.set_ylabel("neuron")
+def _raster(times: Values, neurons: Values, width: int, span: tuple[float, float], is_whole: bool) -> Excerpt:
+    if len(times) <= _SPIKES:
+        return Excerpt(times, neurons, None, width, span, is_whole)
+    earliest = np.argsort(times, kind="stable")[:_SPIKES]
+    return Excerpt(times[earliest], neurons[earliest], None, width, (span[0], times[earliest[-1]]), False)
+
+
+def draw(axes: Any, part: Excerpt) -> str:
+    """Says what it has drawn."""
+    axes.set_ylabel("neuron")
     if np.isfinite(part.span).all() and part.span[0] < part.span[1]:
         axes.set_xlim(*part.span)
+    if part.signal is not None:
+        return _traces(axes, part.times, part.signal)
+    size = np.clip(200 / max(1, part.width), 1.0, 12)
+    axes.plot(part.times, part.neurons, "|", color="#1f2937", markersize=size, markeredgewidth=0.8, rasterized=True)
+    axes.set_ylim(-0.5 - part.width / 50, max(1, part.width) * 1.02 - 0.5)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    return f"{len(part.times):,} spike{'s' * (len(part.times) != 1)}"
+
+
+def _traces(axes: Any, times: Values, signal: Values) -> str:
+    """Each in a lane of its own, and all to one scale."""
+    picked = np.unique(np.linspace(0, signal.shape[1] - 1, _TRACES).astype(int))
+    traces = signal[:, picked].astype(float)
+    finite = traces[np.isfinite(traces)]
+    low, high = (finite.min(), finite.max()) if finite.size else (np.nan, np.nan)
+    lanes = np.arange(len(picked))
+    with np.errstate(all="ignore"):
+        axes.plot(times, lanes + 0.9 * ((traces - low) / (high - low or 1) - 0.5), linewidth=0.8)
+    axes.set_yticks(lanes, [str(neuron) for neuron in picked])
+    axes.set_ylim(-0.55, len(picked) - 0.45)
+    return f"{len(picked)} trace{'s' * (len(picked) != 1)} ({low:.3g} to {high:.3g})"
 
 
 def _is_spikes(values: Values) -> bool:
