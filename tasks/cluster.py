@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import math
 import os
 import pickle
 import threading
@@ -18,12 +19,15 @@ import distributed
 
 from nirflow.storage import helpers
 from nirflow.storage.array import Array
-from nirflow.storage.errors import NirflowError, StorageError, UsageError, naming
+from nirflow.storage.errors import Cancelled, NirflowError, StorageError, UsageError, naming
 from nirflow.storage.files.location import Location
+from nirflow.storage.limits import KIB
 from nirflow.storage.observables import Observable
 from nirflow.storage.runner import R, T
 
 _PATIENCE = 60.0  # seconds that a cluster may be without a worker
+_CONNECTING = 10.0  # seconds
+_SMALL = 32 * KIB  # an array that pickles to no more than this goes with each task
 _AHEAD = 4  # tasks submitted for each thread of the cluster
 
 
@@ -35,6 +39,8 @@ class WorkerLost(StorageError):
 class _Terms:
     """What a worker must meet before it does anything for a run."""
 
+    run: str
+    """Tells runs apart, so that each is judged afresh."""
     version: str
     marker: Location | None
     """A file that the client has put with the target."""
@@ -49,7 +55,16 @@ class Cluster:
 
     @property
     def threads(self) -> int:
-        return max(1, sum(self.client.nthreads().values()))
+        with _explained():
+            return int(sum(self.client.nthreads().values()))
+
+    def await_worker(self) -> None:
+        started = time.monotonic()
+        while not self.threads:
+            self.check()
+            if time.monotonic() - started > _PATIENCE:
+                raise StorageError(f"the Dask cluster has had no worker for {_PATIENCE:.0f} s")
+            time.sleep(0.2)
 
     def each(
         self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int, room: int
@@ -57,17 +72,18 @@ class Cluster:
         """As `Runner.each`, with a bounded number of tasks submitted, and within `room` bytes on each worker."""
         shared: dict[int, tuple[object, Any]] = {}
         window = collections.deque[Any]()
-        size, measured = 0, -_PATIENCE
+        size, measured = 0, -math.inf
         try:
             for item in items:
                 if time.monotonic() - measured > 5:  # clusters grow and shrink
-                    size, measured = self.limit or _AHEAD * self.threads, time.monotonic()
+                    size, measured = self.limit or _AHEAD * max(1, self.threads), time.monotonic()
                 while len(window) >= size:
                     take(self._result(window))
                 packer = _Packer(self.client, shared)
                 packer.dump((work, item))
                 task = (self.terms, packer.file.getvalue(), min(cost, room), room, *packer.needs)
-                window.append(self.client.submit(_perform, *task, key=_key("nirflow")))
+                with _explained():
+                    window.append(self.client.submit(_perform, *task, key=_key("nirflow")))
             while window:
                 take(self._result(window))
         finally:
@@ -75,20 +91,14 @@ class Cluster:
                 self.client.cancel(list(window))
 
     def _result(self, window: collections.deque[Any]) -> Any:
-        staffed = time.monotonic()
         while True:
             self.check()
             try:
-                failed, value = window[0].result(timeout=1)
+                with _explained():
+                    failed, value = window[0].result(timeout=0.5)
                 break
             except TimeoutError:
-                staffed = time.monotonic() if self.client.nthreads() else staffed
-                if time.monotonic() - staffed > _PATIENCE:
-                    raise StorageError(f"the Dask cluster has had no worker for {_PATIENCE:.0f} s") from None
-            except distributed.KilledWorker:
-                raise WorkerLost("each Dask worker that took this on died; they may have too little memory") from None
-            except Exception as error:
-                raise StorageError(f"the Dask cluster failed: {type(error).__name__}: {error}") from None
+                self.await_worker()
         window.popleft()
         if failed:
             raise value
@@ -101,28 +111,27 @@ def connected(
 ) -> Iterator[Cluster]:
     """Once every worker has shown that it has this nirflow, sees `sources`, and can write in `folder`."""
     try:
-        client = distributed.Client(address, timeout=10, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECTING, set_as_default=False)
     except (OSError, ValueError):
         raise StorageError("no Dask scheduler answers here", address) from None
     marker = folder / _key("marker") if folder else None
     with client:
         try:
-            try:
-                client.wait_for_workers(1, _PATIENCE)
-            except TimeoutError:
-                raise StorageError(f"the Dask cluster has had no worker for {_PATIENCE:.0f} s", address) from None
+            seen = tuple(source for source in sources if source.stat())  # a broken link is no fault of a worker
+            cluster = Cluster(client, _Terms(_key("run"), version("nirflow"), marker, seen), limit, check)
+            with naming(address):
+                cluster.await_worker()
             if marker:
                 marker.volume.make_folder(marker.parent.path, parents=True)
                 marker.volume.create(marker.path, [b"nirflow"])
-            terms = _Terms(version("nirflow"), marker, tuple(sources))
             try:
-                objections = client.run(_objection, terms)
+                objections = client.run(_objection, cluster.terms)
             except ImportError:
                 raise UsageError("a worker does not have nirflow installed", address) from None
             for worker, objection in objections.items():
                 if objection:
                     raise UsageError(f"the worker {worker} {objection}", address)
-            yield Cluster(client, terms, limit, check)
+            yield cluster
         finally:
             if marker:
                 with suppress(OSError, NirflowError):
@@ -130,12 +139,47 @@ def connected(
                     marker.volume.remove_folder(marker.parent.path)
 
 
+@contextmanager
+def watching(stopped: threading.Event) -> Iterator[None]:
+    """In a long task: sets `stopped` once its run is cancelled or dead, because Dask would let the task finish."""
+    worker, done = distributed.get_worker(), threading.Event()
+    task = worker.state.tasks[worker.get_current_task()]
+
+    def watch() -> None:
+        while task.state != "cancelled":
+            if done.wait(0.2):
+                return
+        stopped.set()
+
+    threading.Thread(target=watch, name="nirflow-watch", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise
+    except distributed.KilledWorker:
+        raise WorkerLost("each Dask worker that took this on died; they may have too little memory") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise StorageError(f"the Dask cluster failed: {cause}") from None
+
+
 def _key(name: str) -> str:
     return f"{name}-{os.urandom(16).hex()}"
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends each array once, as a task of its own: it may list thousands of objects, and as many tasks use it."""
+    """Sends a large array once, as a task of its own: it may list thousands of objects, and as many tasks use it.
+
+    A small one is not worth that, because Dask prefers the workers that hold a task's inputs.
+    """
 
     def __init__(self, client: Any, shared: dict[int, tuple[object, Any]]) -> None:
         self.file, self.needs = io.BytesIO(), list[Any]()
@@ -146,8 +190,12 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(item, Array | Observable):
             return None
         if id(item) not in self.shared:
-            self.shared[id(item)] = item, self.client.submit(pickle.loads, cloudpickle.dumps(item), key=_key("array"))
-        self.needs.append(self.shared[id(item)][1])
+            data = cloudpickle.dumps(item)
+            sent = self.client.submit(pickle.loads, data, key=_key("array")) if len(data) > _SMALL else None
+            self.shared[id(item)] = item, sent
+        if (sent := self.shared[id(item)][1]) is None:
+            return None
+        self.needs.append(sent)
         return len(self.needs) - 1
 
 
@@ -198,6 +246,8 @@ def _perform(terms: _Terms, task: bytes, cost: int, room: int, *arrays: object) 
         helpers.allow(1)
         work, item = _Unpacker(task, arrays).load()
         return False, work(item)
+    except Cancelled:  # heard of only if Dask has taken the task up again
+        return True, StorageError("the task was cancelled")
     except Exception as error:
         return True, error
     finally:

@@ -1,10 +1,12 @@
 """On a cluster: whole documents go to the workers in groups, and large stores come back to be shared by blocks."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
+from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.limits import MIB
-from nirflow.tasks.cluster import WorkerLost
+from nirflow.tasks.cluster import WorkerLost, watching
 from nirflow.tasks.conversion import Batch, Conversion, Run, Step, pending
 from nirflow.tasks.discover import target_name
 from nirflow.tasks.engine import Engine
@@ -21,18 +23,19 @@ def spread(steps: Sequence[Step], batch: Batch, run: Run) -> None:
         _reserve(conversion, run)
     waiting = pending(batch)
     assert run.engine.cluster is not None
-    groups = list(_groups(waiting, max(1, min(_GROUP, len(waiting) // (2 * run.engine.cluster.threads)))))
+    groups = list(_groups(waiting, max(1, min(_GROUP, len(waiting) // (2 * run.engine.cluster.threads or 1)))))
     while groups:
         try:
             _send(steps, groups, run)
-        except Exception as error:
-            group = groups.pop(0)
-            if isinstance(error, WorkerLost) and len(group) > 1:  # so that only the file to blame fails
+        except WorkerLost as error:
+            if len(group := groups.pop(0)) > 1:  # one by one, so that only the file to blame fails
                 groups[:0] = [[conversion] for conversion in group]
-                continue
-            for conversion in group if isinstance(error, WorkerLost) else [*group, *(c for g in groups for c in g)]:
+            else:
+                group[0].result.fail(error)
+        except Exception as error:
+            for conversion in itertools.chain(*groups):
                 conversion.result.fail(error)
-            groups = groups if isinstance(error, WorkerLost) else []
+            return
 
 
 def _reserve(conversion: Conversion, run: Run) -> None:
@@ -83,10 +86,11 @@ def _on_worker(steps: Sequence[Step], run: Run, task: tuple[Batch, dict[str, str
     group, run.targets = task
     run.engine = Engine(run.engine.memory, distributed.get_worker().state.nthreads, run.engine.remote)
     first, *rest = steps
-    first(group, run)
-    here = [conversion for conversion in pending(group) if not _is_for_sharing(conversion)]
-    for step in rest:
-        step(here, run)
+    with watching(run.engine.stopped):
+        first(group, run)
+        here = [conversion for conversion in pending(group) if not _is_for_sharing(conversion)]
+        for step in rest:
+            step(here, run)
     for conversion in group:
         conversion.release()
     return group
@@ -96,4 +100,4 @@ def _is_for_sharing(conversion: Conversion) -> bool:
     """A single file has one writer, and a downloaded source lies on this worker's own disk."""
     source = conversion.source
     reachable = source is not None and source.bytes_at is source.location
-    return reachable and conversion.format.name == "zarr" and conversion.document.nbytes > _WORTH_SHARING
+    return reachable and isinstance(conversion.format, ZarrFolder) and conversion.document.nbytes > _WORTH_SHARING

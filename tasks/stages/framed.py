@@ -118,7 +118,8 @@ def _apply(
         total.add(measure)
         kept.update((number, blob) for number, blob in measure.blobs.items() if context.room.take(len(blob)))
 
-    engine.each(functools.partial(_measure, source, reader, probe if stored else None), reads, take, cost)
+    keep = engine.cluster is None  # a cluster's workers encode again, rather than send data here
+    engine.each(functools.partial(_measure, source, reader, probe if stored else None, keep), reads, take, cost)
     context.findings += merged(total.findings)
     figures: dict[str, Any] = {"bytes": total.nbytes, "bytes saved": array.nbytes - total.nbytes}
     if any(item.lossy for item in source.stages):
@@ -175,7 +176,7 @@ class _Measure:
             self.wrong, self.energy = self.wrong + wrong, self.energy + energy
 
 
-def _measure(source: _Source, reader: Encoded | None, probe: Probe | None, numbers: range) -> _Measure:
+def _measure(source: _Source, reader: Encoded | None, probe: Probe | None, keep: bool, numbers: range) -> _Measure:
     """An encoding is undone as a reader will: from its bytes, by stages made afresh from their record."""
     measure, lossy = _Measure(), any(item.lossy for item in source.stages)
     for frame, values, output, metadata in source.outputs(numbers):
@@ -184,7 +185,8 @@ def _measure(source: _Source, reader: Encoded | None, probe: Probe | None, numbe
         measure.longest = max(measure.longest, len(blob))
         measure.findings += probe(frame.region or (), values) if probe else []
         if reader:
-            measure.blobs[frame.number], restored = blob, reader.decode(frame.number, blob)
+            restored = reader.decode(frame.number, blob)
+            measure.blobs |= {frame.number: blob} if keep else {}
         else:
             measure.dtype, restored = output.dtype, source.stages[0].at(frame).backward(output, metadata[0])
         if not lossy and values.tobytes() != restored.tobytes():

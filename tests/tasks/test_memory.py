@@ -83,3 +83,14 @@ def test_the_limit_holds_on_s3(s3, tmp_path):
     source = repeated(tmp_path / "in.h5", (384, 1000, 256), chunks, simulate.layer(*chunks)[0])
     for call in ([source, f"{s3}/in.h5"], [f"{s3}/in.h5", f"{s3}/t.zarr", "--verify"]):
         assert peak_memory(NIRFLOW, "convert", *call, "--memory", "320MiB") < 320 * 2**20
+
+
+def test_ten_terabytes_are_planned_within_the_limit(tmp_path):
+    shape, limit = (2_500_000, 1000, 1000), 2**30
+    source = save_grid(tmp_path / "in.h5", None, shape=shape, dtype="f4", chunks=(1, 250, 1000), compression="gzip")
+    assert peak_memory(NIRFLOW, "convert", source, tmp_path / "t.zarr", "--dry-run", "--memory", limit) < LIMIT
+    (result,) = nirflow.convert(source, tmp_path / "t.zarr", dry_run=True, memory=limit).results
+    assert (result.outcome, result.plan.bytes) == ("planned", 10**13) and result.plan.peak_memory <= limit
+    assert 10**13 / 2**26 <= result.plan.blocks < 200_000 and not (tmp_path / "t.zarr").exists()
+    with pytest.raises(nirflow.DataError, match=r"it needs --memory \d+MiB"):
+        nirflow.convert(source, tmp_path / "t.zarr", dry_run=True, memory=LIMIT)
