@@ -2,17 +2,20 @@
 
 import os
 import time
-from dataclasses import replace
+from contextlib import suppress
 
 import psutil
 
-from nirflow.tasks.conversion import Batch, pending
+from nirflow.storage.errors import BusyError, DataError, NirflowError
+from nirflow.tasks.conversion import Batch, Run, pending
+from nirflow.tasks.discover import Found
 
 _PATIENCE = 5.0  # seconds that a run waits for files that have only just been finished
 
 
-def hold_back(conversions: Batch, settle: float) -> None:
+def hold_back(conversions: Batch, run: Run) -> None:
     """Those that changed in the last `settle` seconds, and those that a program here has open for writing."""
+    settle = run.settings.settle
     files = [(item, item.found) for item in pending(conversions) if item.found and not item.found.is_hidden]
     rests = {}
     for conversion, found in files:
@@ -24,14 +27,35 @@ def hold_back(conversions: Batch, settle: float) -> None:
                 conversion.wait(f"it changed {age:.0f} s ago, and must rest for {settle:.0f} s")
             elif age < settle:
                 rests[conversion] = settle - age
-    time.sleep(max(rests.values(), default=0))
+    run.engine.stopped.wait(max(rests.values(), default=0))
+    run.engine.check_going()
     writing = _open_for_writing() if any(not found.location.volume.remote for _, found in files) else set()
     for conversion, found in files:
         with conversion.attempt():
-            if conversion in rests and replace(found, stat=found.location.stat()) != found:
+            if conversion in rests and _has_changed(found):
                 conversion.wait("it is still being written")
             elif writing and not found.location.volume.remote and os.path.realpath(found.location.path) in writing:
                 conversion.wait("a program has it open for writing")
+
+
+def excuse(conversions: Batch) -> None:
+    """Those that failed only because they were being written wait too."""
+    for conversion in conversions:
+        found, error = conversion.found, conversion.result.error
+        with suppress(OSError, NirflowError):
+            if isinstance(error, BusyError):
+                conversion.wait(error.cause)
+            elif isinstance(error, DataError) and found and _has_changed(found):
+                conversion.wait("it is still being written")
+
+
+def _has_changed(found: Found) -> bool:
+    """Since it was listed. Times are left out, because a service may round them in only some of its answers."""
+    then = found.stat
+    if then is None or then.is_folder or not then.version:
+        return False
+    now = found.location.stat()
+    return now is None or (now.size, now.version) != (then.size, then.version)
 
 
 def _open_for_writing() -> set[str]:

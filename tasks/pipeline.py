@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from nirflow.storage.document import Document
-from nirflow.storage.errors import BusyError, UsageError, naming
+from nirflow.storage.errors import UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.arrivals import hold_back
+from nirflow.tasks.arrivals import excuse, hold_back
 from nirflow.tasks.conversion import Batch, Progress, Run, Step, pending
 from nirflow.tasks.discover import LEDGER
 from nirflow.tasks.engine import Engine
@@ -73,9 +73,8 @@ def session(run: Run, conversions: Batch) -> Iterator[None]:
 
 def _convert(conversions: Batch, run: Run, perform: Perform) -> None:
     def finish(batch: Batch) -> None:
-        for conversion in batch:
-            if run.settings.job and isinstance(conversion.result.error, BusyError):
-                conversion.wait(conversion.result.reason or "")
+        if run.settings.job:
+            excuse(batch)
         memory.note(batch)
         for conversion in batch:
             run.progress.advance(conversion.expected - conversion.reported)
@@ -85,7 +84,7 @@ def _convert(conversions: Batch, run: Run, perform: Perform) -> None:
     memory = Memory(run)
     memory.recall(conversions)
     if run.settings.job:
-        hold_back(conversions, run.settings.settle)
+        hold_back(conversions, run)
     waiting = pending(conversions)
     run.progress.expect(len(conversions), sum(conversion.expected for conversion in waiting))
     for conversion in conversions:

@@ -7,6 +7,7 @@ from nirflow.storage.errors import BusyError, DamageError, DataError, NirflowErr
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Stat
 from nirflow.storage.formats import base
+from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.store.places import METADATA
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.plan import digest, recipe, versions
@@ -45,15 +46,16 @@ class Memory:
                 return
             if entry["outcome"] in ("failed", "skipped"):
                 if settings.job and not settings.retry and entry["means"] == self.means:
-                    result.adopt(entry)
                     reason = str(entry["reason"])
+                    result.adopt(entry)
                     conversion.skip(reason) if entry["outcome"] == "skipped" else result.fail(DataError(reason))
                 return
             target = self.folder / entry["target"]
-            trusted = (entry["verified"] or not settings.verify) and (settings.job or not entry["is_store"])
-            if trusted and entry["version"] == _version(target / METADATA if entry["is_store"] else target):
+            trusted = (entry["verified"] or not settings.verify) and (settings.job or not entry["is_folder"])
+            if trusted and entry["version"] == _version(target, entry["is_folder"]):
+                kept = {name: entry[name] for name in _KEPT}
                 result.adopt(entry)
-                vars(result).update({name: entry[name] for name in _KEPT}, target=str(target), outcome="unchanged")
+                vars(result).update(kept, target=str(target), outcome="unchanged")
                 self.run.targets[target.path] = result.source
 
     def _note(self, conversion: Conversion) -> None:
@@ -62,12 +64,12 @@ class Memory:
             return
         entry = {"source": found.name, "outcome": result.outcome, "key": conversion.listed} | result.record()
         if result.outcome in ("converted", "unchanged"):
-            target, is_store = conversion.target, conversion.format.is_store
+            target, is_folder = conversion.target, isinstance(conversion.format, ZarrFolder)
             with suppress(OSError, NirflowError):
-                entry["version"] = _version(target / METADATA if is_store else target)
+                entry["version"] = _version(target, is_folder)
             if not entry.get("version"):
                 return
-            entry |= {"target": target.path.removeprefix(self.folder.path).lstrip("/"), "is_store": is_store}
+            entry |= {"target": target.path.removeprefix(self.folder.path).lstrip("/"), "is_folder": is_folder}
             entry |= {name: getattr(result, name) for name in _KEPT}
         elif result.outcome in ("failed", "skipped") and self.run.settings.job:
             own = isinstance(result.error, DataError | None) and not isinstance(result.error, BusyError | DamageError)
@@ -91,12 +93,13 @@ class Memory:
         found = conversion.found
         if found is None or found.stat is None:
             return None
-        version = _version(found.location / METADATA) if found.stat.is_folder else _of(found.stat)
+        version = _version(found.location, True) if found.stat.is_folder else _of(found.stat)
         return version and digest(self.asked, version, found.location.volume.remote and found.location.identity)
 
 
-def _version(place: Location) -> str | None:
-    return _of(place.stat())
+def _version(place: Location, is_folder: bool) -> str | None:
+    """A store's root changes with its content, because it lists the checksums."""
+    return _of((place / METADATA if is_folder else place).stat())
 
 
 def _of(stat: Stat | None) -> str | None:

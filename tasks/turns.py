@@ -29,3 +29,5 @@ def turn(folder: Location) -> Iterator[None]:
             with suppress(Superseded, OSError, NirflowError):
                 clear_work(folder, claim)
                 folder.volume.remove_folder(folder.path)
+                folder.volume.remove_folder(folder.parent.path)
+            stack.close()  # so that the run's own errors are not taken for the loss of this claim
