@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from importlib.metadata import entry_points
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from nirflow.storage.document import Document, Kind
 from nirflow.storage.errors import DataError, TargetError, UnknownFormatError, UsageError, naming
@@ -36,6 +36,10 @@ class Format(ABC):
     @abstractmethod
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         """Plan the output, refusing what the format cannot hold."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Formats are told apart by identity, so another process uses its own."""
+        return named, (self.name,)
 
     def occupies(self, target: Location) -> bool:
         """Whether something is at `target` that a write would replace."""

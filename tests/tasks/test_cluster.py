@@ -25,7 +25,7 @@ from nirflow.tasks import pipeline
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.settings import Settings
-from support import cli, files, hdf5_content, save_grid
+from support import SOAK, cli, files, hdf5_content, save_grid
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read the processes' counters in /proc")
 
@@ -135,6 +135,7 @@ def test_both_workers_share_the_work_and_give_the_bytes_of_a_local_run(cluster, 
     assert shares.min() > 0.05 * sum(result.target_bytes for result in report.results)
     assert progress.files == progress.finished == len(report.results)
     assert progress.done == pytest.approx(progress.expected) == sum(result.source_bytes for result in report.results)
+    (tmp_path / "out/.nirflow-job/results.json").unlink()
     assert cluster.run(source, tmp_path / "out").counts == {"unchanged": len(report.results)}
 
 
@@ -168,7 +169,9 @@ def test_events_stages_functions_and_the_way_back_to_hdf5(cluster, recording_fil
     assert results(tmp_path / "t.zarr") == local(recording_file, tmp_path / "local.zarr", stages=stages)
     assert cluster.run(recording_file, tmp_path / "archive").ok
     assert cluster.run(tmp_path / "archive", tmp_path / "back", to="source").ok
-    assert hdf5_content(tmp_path / "back/rec.h5") == hdf5_content(recording_file)
+    assert cluster.run(tmp_path / "archive", tmp_path / "named", to="h5").ok
+    for folder in ("back", "named"):
+        assert hdf5_content(tmp_path / folder / "rec.h5") == hdf5_content(recording_file)
 
 
 def test_each_file_keeps_its_own_outcome(cluster, graph_file, tmp_path):
@@ -245,7 +248,7 @@ def test_stopping_also_stops_a_worker_that_is_writing_a_single_file(cluster, lar
 
 @pytest.mark.parametrize("kind", ["small", "large"])
 def test_a_job_survives_the_death_of_a_worker(cluster, kind, request, tmp_path):
-    source, victim, before = request.getfixturevalue(kind), cluster.workers[0], None
+    source, victim = request.getfixturevalue(kind), cluster.workers[0]
     cluster.run(source, tmp_path / "unused", dry_run=True)
     before, left = cluster.written()[0], []
 
@@ -260,6 +263,24 @@ def test_a_job_survives_the_death_of_a_worker(cluster, kind, request, tmp_path):
     assert victim.wait() == -9 and left[0] < len(report.results)
     assert all(result.verified for result in report.results)
     assert results(tmp_path / "out") == local(source, tmp_path / "local")
+
+
+@pytest.mark.skipif(not SOAK, reason="it starts eight more workers")
+def test_a_file_that_ends_every_worker_fails_alone(cluster, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    for number in range(8):
+        save_grid(source / f"{number}.h5", np.full((1, 4, 4), number, "f4"))
+    fatal = nirflow.stage(lambda values: os._exit(1) if values.max() == 2 else values)
+    over = threading.Event()
+    hiring = threading.Thread(target=until, args=[lambda: cluster.hire() or over.is_set()])
+    hiring.start()
+    try:
+        report = cluster.run(source, tmp_path / "out", stages=(fatal,))
+    finally:
+        over.set()
+        hiring.join()
+    (failure,) = report.failures
+    assert failure.source.endswith("2.h5") and "each Dask worker that took this on died" in failure.reason
 
 
 def test_no_scheduler_is_an_error_of_one_line(graph_file, tmp_path, monkeypatch):

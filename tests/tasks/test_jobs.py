@@ -233,6 +233,14 @@ def test_a_lost_or_corrupt_ledger_loses_nothing(incoming, out, damage, opened):
     assert files(out / "a.nir.zarr") == before
 
 
+def test_helper_processes_find_results_without_the_ledger(incoming, out, graphs):
+    for number in range(48):
+        (incoming / f"{number}.nir").write_bytes(graphs[0])
+    assert run(incoming, out, Engine(workers=2), verify=False).counts == {"converted": 50}
+    (out / LEDGER).unlink()
+    assert run(incoming, out, Engine(workers=2), verify=False).counts == {"unchanged": 50}
+
+
 def test_jobs_that_share_a_target_keep_each_others_entries(incoming, out, opened):
     other = Calling(lambda: run(incoming, out, job="other", only="b.nir"))
     assert run(incoming, out, progress=other, only="a.nir").ok and "b.nir" in opened()
