@@ -11,9 +11,12 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from uuid import UUID
 
+import httpx
+import tenacity
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
-from prefect.client.schemas.responses import SetStateStatus
+from prefect.client.schemas.responses import FlowRunResponse, SetStateStatus
+from prefect.events import Event, Resource
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
@@ -32,7 +35,16 @@ Say = Callable[..., None]
 """Takes a line for the operator, and its facts by name."""
 
 _EVERY = 1.0  # seconds
+_HICCUP = 10  # failed turns in a row that are not worth a line; SQLite is often busy for one
 _STARTUP = 180.0  # seconds
+_ID = "prefect.resource.id"
+
+_unless_busy = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(lambda e: isinstance(e, httpx.HTTPStatusError) and e.response.status_code == 503),
+    wait=tenacity.wait_fixed(0.5),
+    stop=tenacity.stop_after_delay(60),
+    reraise=True,
+)
 
 
 class _Deployment:
@@ -54,16 +66,15 @@ class _Deployment:
             schedules=[DeploymentScheduleCreate(schedule=schedule.to_prefect())] if schedule else [],
             description=flow.description and flow.description.partition("\n")[0],
             tags=[TAG],
-            parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
+            parameter_openapi_schema=flow.parameters.model_dump_for_openapi() | {"additionalProperties": False},
             enforce_parameter_schema=True,
             paused=paused,
         )
 
-    def tend(self) -> None:
-        """Of the scheduled runs that are due only the newest is kept, since it does the work of all."""
+    def tend(self, due: list[FlowRunResponse]) -> None:
+        """Of the scheduled runs that are `due`, oldest first, only the newest is kept: it does the work of all."""
         self.settle()
-        due = self.client.get_scheduled_flow_runs_for_deployments([self.id], datetime.now(UTC))
-        due.sort(key=lambda run: run.expected_start_time or run.created or datetime.now(UTC))
+        _announce(self.client, [run for run in due if run.auto_scheduled and run.state_name == "Scheduled"])
         for run in [run for run in due if run.auto_scheduled][:-1]:
             self.client.set_flow_run_state(run.id, Cancelled(name="Skipped", message="A later run does its work."))
             due.remove(run)
@@ -82,12 +93,25 @@ class _Deployment:
             state = self.client.read_flow_run(run).state
             known = {served.COMPLETED: Completed, served.FAILED: Failed, served.CANCELLED: Cancelled}.get(code)
             if state is None or not state.is_final() or (known and state.is_crashed()):
-                how = f"was killed by {signal.strsignal(-code)} (signal {-code})" if code < 0 else f"exited with {code}"
+                how = f"was ended by signal {-code}" if code < 0 else f"exited with {code}"
                 state = known() if known else Crashed(message=f"Its process {how}. The next run resumes the work.")
                 self.client.set_flow_run_state(run, state, force=True)
             line = f"{self.job.name}: {state.name}. {state.message or ''}".strip()
             self.say(line, job=self.job.name, run=str(run), state=state.name)
         self.current = None
+
+
+def _announce(client: SyncPrefectClient, runs: Sequence[FlowRunResponse]) -> None:
+    """Prefect's scheduler emits no event for a run, yet automations wait for it if the run starts within minutes."""
+    events = [
+        Event(
+            id=run.state_id, event="prefect.flow-run.Scheduled", resource=Resource({_ID: f"prefect.flow-run.{run.id}"})
+        )
+        for run in runs
+        if run.state_id
+    ]
+    if events:
+        client.request("POST", "/events", json=[event.model_dump(mode="json") for event in events])
 
 
 def serve(jobs: Sequence[JobFile], port: int, say: Say) -> None:
@@ -102,10 +126,10 @@ def serve(jobs: Sequence[JobFile], port: int, say: Say) -> None:
         if server and not _comes_up(server, client, stopping):
             return
         try:
-            watch_for_crashes(client)
-            deployments = [_Deployment(job, client, say) for job in jobs]
+            _unless_busy(watch_for_crashes, client)
+            deployments = [_unless_busy(_Deployment, job, client, say) for job in jobs]
             if server:
-                _unschedule_others(client, deployments)
+                _unless_busy(_unschedule_others, client, deployments)
         except AWAY as error:
             raise unreachable(error) from None
         if server:
@@ -140,24 +164,26 @@ def _unschedule_others(client: SyncPrefectClient, deployments: Sequence[_Deploym
 
 
 def _tend(deployments: Sequence[_Deployment], server: Server | None, stopping: threading.Event, say: Say) -> None:
-    is_away = False
+    client, failures = deployments[0].client, 0
     while not stopping.wait(_EVERY):
         if server and server.process.poll() is not None:
             say("The Prefect server has ended; starting it again")
             children.stop([server.process])
             server.start()
-            is_away = True
+            failures = _HICCUP
         try:
-            if is_away:
+            if failures:
                 _restore(deployments)
-                say("The Prefect server is back")
-                is_away = False
+            due = client.get_scheduled_flow_runs_for_deployments([item.id for item in deployments], datetime.now(UTC))
             for deployment in deployments:
-                deployment.tend()
+                deployment.tend([run for run in due if run.deployment_id == deployment.id])
         except AWAY as error:
-            if not is_away:
+            if (failures := failures + 1) == _HICCUP:
                 say(f"{unreachable(error)}. Runs in progress go on.")
-            is_away = True
+            continue
+        if failures >= _HICCUP:
+            say("The Prefect server is back")
+        failures = 0
 
 
 def _restore(deployments: Sequence[_Deployment]) -> None:

@@ -94,13 +94,8 @@ def notified(service):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        api = {
-            "PREFECT_API_URL": f"{service.url}/api",
-            "PREFECT_API_AUTH_STRING": service.password,
-            "DO_NOT_TRACK": "1",
-        }
         script = [sys.executable, ROOT / "deployments/notify.py", f"http://127.0.0.1:{server.server_port}"]
-        subprocess.run(script, env=service.environment | api, check=True)
+        subprocess.run(script, env=service.client_environment, check=True)
         yield messages
         server.shutdown()
 
@@ -140,7 +135,9 @@ def test_the_documented_automation_tells_of_a_failure(failed, notified):
 
 def test_the_dashboard_shows_the_run_in_a_browser(service, failed):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--no-proxy-server"])
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--no-proxy-server", "--disable-quic"]
+        )
         page, strays = browser.new_page(viewport={"width": 1400, "height": 1200}), []
         page.route(lambda url: not url.startswith(service.url), lambda route: (strays.append(route), route.abort()))
         page.on("dialog", strays.append)
@@ -157,7 +154,7 @@ def test_the_dashboard_shows_the_run_in_a_browser(service, failed):
 
         show("progress")
         expect(page.get_by_text("4 of 4 files")).to_be_visible()
-        expect(page.get_by_role("progressbar")).to_be_visible()
+        expect(page.get_by_text("Progress: 100%")).to_be_visible()
         show("files")
         expect(page.get_by_role("row", name="today/new.h5")).to_contain_text("MiB/s")
         expect(page.get_by_role("cell", name=f"today/{BROKEN}", exact=True)).to_be_visible()
@@ -191,9 +188,9 @@ def test_a_run_takes_only_safe_overrides(service, gate):
     }
     run = service.start("slow", only="1?.h5", dry_run=True, workers=2)
     assert service.ended(run)["message"] == "10 planned"
-    with pytest.raises(httpx.HTTPStatusError):
-        service.start("slow", workers=0)
-    assert service.ended(service.start("slow", target="elsewhere"))["type"] == "FAILED"
+    for override in ({"workers": 0}, {"target": "elsewhere"}):
+        with pytest.raises(httpx.HTTPStatusError, match="409"):
+            service.start("slow", **override)
     assert not (service.folder / "slow").exists()
 
 

@@ -32,13 +32,17 @@ class Service:
         self.password = (folder / "home/nirflow-password").read_text().strip()
         self.api = httpx.Client(base_url=f"{url}/api", auth=tuple(self.password.split(":")), trust_env=False)
         self.api.timeout = 30
+        access = {"PREFECT_API_URL": f"{url}/api", "PREFECT_API_AUTH_STRING": self.password, "DO_NOT_TRACK": "1"}
+        self.client_environment = environment | access
 
     def lines(self, text):
         lines = map(json.loads, (self.folder / "serve.log").read_text().splitlines())
         return [line for line in lines if text in line["message"]]
 
     def post(self, path, **body):
-        return self.api.post(path, json=body).raise_for_status().json()
+        """503 is how Prefect says that SQLite was busy."""
+        answers = until(lambda: [answer] if (answer := self.api.post(path, json=body)).status_code != 503 else None)
+        return answers[0].raise_for_status().json()
 
     def deployment(self, job):
         return self.api.get(f"/deployments/name/{job}/{job}").raise_for_status().json()
