@@ -15,7 +15,9 @@ from importlib.metadata import version
 from typing import Any
 
 import cloudpickle
+import dask.config
 import distributed
+from distributed.comm.addressing import get_address_host
 
 from nirflow.storage import helpers
 from nirflow.storage.array import Array
@@ -110,10 +112,7 @@ def connected(
     address: str, folder: Location | None, sources: Sequence[Location], limit: int | None, check: Callable[[], None]
 ) -> Iterator[Cluster]:
     """Once every worker has shown that it has this nirflow, sees `sources`, and can write in `folder`."""
-    try:
-        client = distributed.Client(address, timeout=_CONNECTING, set_as_default=False)
-    except (OSError, ValueError):
-        raise StorageError("no Dask scheduler answers here", address) from None
+    client = _client(address)
     marker = folder / _key("marker") if folder else None
     with client:
         try:
@@ -137,6 +136,20 @@ def connected(
                 with suppress(OSError, NirflowError):
                     marker.volume.delete(marker.path)
                     marker.volume.remove_folder(marker.parent.path)
+
+
+def _client(address: str) -> Any:
+    """The address is checked first, because a client that trips over it hangs while it is cleared away."""
+    try:
+        get_address_host(address)
+    except ValueError:
+        raise UsageError("this is no address of a Dask scheduler; write one such as tcp://host:8786", address) from None
+    if address.startswith(("tls://", "wss://")) and not dask.config.get("distributed.comm.tls.ca-file", None):
+        raise UsageError("Dask's configuration names no certificates; set them under distributed.comm.tls", address)
+    try:
+        return distributed.Client(address, timeout=_CONNECTING, set_as_default=False)
+    except OSError:
+        raise StorageError("no Dask scheduler answers here", address) from None
 
 
 @contextmanager

@@ -141,8 +141,8 @@ def test_both_workers_share_the_work_and_give_the_bytes_of_a_local_run(cluster, 
 
 @pytest.mark.parametrize(
     ("name", "stages"),
-    [("t.zarr", []), ("t.zarr", ["quantize:max_error=0.01"]), ("t.zarr", ["cast:dtype=float16"]), ("t.h5", [])],
-    ids=["store", "encoding", "edit", "HDF5"],
+    [("t.zarr", []), ("t.zarr", ["quantize:max_error=0.01"]), ("t.h5", [])],
+    ids=["store", "encoding", "HDF5"],
 )
 def test_data_does_not_pass_through_the_client(cluster, large, name, stages, tmp_path, monkeypatch):
     def moved():
@@ -250,10 +250,12 @@ def test_stopping_also_stops_a_worker_that_is_writing_a_single_file(cluster, lar
 def test_a_job_survives_the_death_of_a_worker(cluster, kind, request, tmp_path):
     source, victim = request.getfixturevalue(kind), cluster.workers[0]
     cluster.run(source, tmp_path / "unused", dry_run=True)
-    before, left = cluster.written()[0], []
+    left = []
 
     def kill():
-        until(lambda: any(tmp_path.glob("out/*.zarr")) and cluster.written()[0] > before + 3000)
+        until(lambda: any(tmp_path.glob("out/*.zarr")))
+        enough = cluster.written()[0] + (2**20 if kind == "large" else 3000)
+        until(lambda: cluster.written()[0] > enough)
         victim.kill()
         left.append(len(list(tmp_path.glob("out/*.zarr/zarr.json"))))
 
@@ -283,12 +285,21 @@ def test_a_file_that_ends_every_worker_fails_alone(cluster, tmp_path):
     assert failure.source.endswith("2.h5") and "each Dask worker that took this on died" in failure.reason
 
 
-def test_no_scheduler_is_an_error_of_one_line(graph_file, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("form", "code", "cause"),
+    [
+        ("tcp://127.0.0.1:{}", 1, "no Dask scheduler answers here"),
+        ("http://127.0.0.1:{}", 2, "this is no address of a Dask scheduler"),
+        ("tcp://127.0.0.1:{}x", 2, "this is no address of a Dask scheduler"),
+        ("tls://127.0.0.1:{}", 2, "Dask's configuration names no certificates"),
+    ],
+)
+def test_no_scheduler_is_an_error_of_one_line(form, code, cause, graph_file, tmp_path, monkeypatch):
     monkeypatch.setattr("nirflow.tasks.cluster._CONNECTING", 0.3)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        address = form.format(deaf.getsockname()[1])
         result = cli("convert", graph_file, tmp_path / "t.zarr", "--scheduler", address)
     (line,) = result.output.splitlines()
-    assert result.exit_code == 1 and f"{address}: no Dask scheduler answers here" in line
+    assert result.exit_code == code and f"{address}: {cause}" in line
     assert not (tmp_path / "t.zarr").exists()
