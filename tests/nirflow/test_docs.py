@@ -26,10 +26,11 @@ def test_the_snippets_run_and_write_sound_stores(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(errors="replace"), re.MULTILINE)
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
 def test_the_deployments_are_valid_jobs(tmp_path):
-    for path in (ROOT / "deployments").glob("*.yaml"):
+    assert (paths := list((ROOT / "deployments/jobs").glob("*.yaml")))
+    for path in paths:
         assert JobFile(shutil.copy(path, tmp_path)).name == path.stem
