@@ -31,6 +31,7 @@ def test_links_lead_somewhere():
 
 
 def test_the_deployments_are_valid_jobs(tmp_path):
-    assert (paths := list((ROOT / "deployments/jobs").glob("*.yaml")))
+    paths = list((ROOT / "deployments/jobs").glob("*.yaml"))
+    assert paths
     for path in paths:
         assert JobFile(shutil.copy(path, tmp_path)).name == path.stem
