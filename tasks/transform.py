@@ -16,6 +16,7 @@ from nirflow.tasks.validate import check_structure
 def transform(batch: Batch, run: Run) -> None:
     room = Allowance(run.engine.largest_block)
     for conversion in pending(batch) if run.settings.stages else ():
+        run.engine.check_going()
         with conversion.attempt():
             if is_recorded(conversion, run):
                 continue

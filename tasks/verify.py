@@ -32,6 +32,7 @@ def verify(batch: Batch, run: Run) -> None:
 
 def _read_back(group: Batch, run: Run, runner: Runner) -> None:
     for conversion in group:
+        run.engine.check_going()
         with conversion.attempt():
             _check(conversion.target, conversion.document, conversion.result, run.settings.bases, run.engine, runner)
 

@@ -31,6 +31,7 @@ def _in_step(group: Batch, run: Run, runner: Runner) -> None:
         while active:
             paths: list[str] = []
             for conversion, steps in list(active.items()):
+                run.engine.check_going()
                 unflushed = None
                 with conversion.attempt():
                     unflushed = next(steps, None)

@@ -130,7 +130,7 @@ def test_a_schedule_fires_and_takes_what_is_new(service, killed, failed):
 
 
 def test_the_documented_automation_tells_of_a_failure(failed, notified):
-    assert notified.get(timeout=60).startswith(f"{failed['name']} Failed: 1 failed")
+    assert notified.get(timeout=60).startswith(f"{failed['name']} Failed: 2 unchanged, 1 failed")
 
 
 def test_the_dashboard_shows_the_run_in_a_browser(service, failed):
@@ -160,7 +160,7 @@ def test_the_dashboard_shows_the_run_in_a_browser(service, failed):
         expect(page.get_by_role("cell", name=f"today/{BROKEN}", exact=True)).to_be_visible()
         show("problems")
         expect(page.locator("code").first).to_have_text(f"today/{BROKEN}")
-        expect(page.get_by_text("The next run tries again")).to_be_visible()
+        expect(page.locator("li").get_by_text("The next run tries again")).to_be_visible()
         show("pictures")
         expect(page.get_by_alt_text("raster")).to_have_js_property("naturalWidth", 900)
         assert not strays
