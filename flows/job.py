@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +13,7 @@ from nirflow.flows.schedule import Schedule
 from nirflow.storage.errors import naming
 from nirflow.storage.files.location import Location, locate
 from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
 from nirflow.tasks import pipeline
 from nirflow.tasks.checks.graph import outline_of
 from nirflow.tasks.conversion import Progress
@@ -36,6 +37,13 @@ class Job(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str
     stages: list[str] = pydantic.Field(default=[], repr=False)
     base: str | None = pydantic.Field(default=None, repr=False)
     graph: str | None = pydantic.Field(default=None, repr=False)
+    dt: str | None = None
+    axes: str | list[str] | None = None
+    time_unit: str | None = None
+    columns: str | list[str] | None = None
+    t0: str | None = None
+    t_max: str | None = None
+    neurons: int | None = None
     compression: str | None = None
     strict: bool = False
     overwrite: bool = False
@@ -76,6 +84,7 @@ class JobFile:
                 job.verify,
                 base=as_base(job.base, folder) if job.base else None,
                 graph=outline_of(base.read(*base.find(locate(job.graph, folder)))) if job.graph else None,
+                hints=Hints(**{field.name: getattr(job, field.name) for field in fields(Hints)}),
                 job=self.name,
                 settle=job.settle,
             )

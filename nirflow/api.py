@@ -12,6 +12,7 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import UsageError
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base as formats
+from nirflow.storage.hints import Hints
 from nirflow.tasks import pipeline
 from nirflow.tasks.checks.graph import Outline, outline_of
 from nirflow.tasks.conversion import Progress
@@ -29,12 +30,13 @@ from nirflow.tasks.verify import verify_stores
 Target = Place | IO[bytes]
 
 
-def open(url: Place, base: Any = None) -> Document:
+def open(url: Place, base: Any = None, **hints: Any) -> Document:
     """The document at a path or URL, in any format. Large arrays are read only when asked for.
 
-    `base` is what a store made by the stage `delta` was taken against.
+    `base` is what a store made by the stage `delta` was taken against. `hints`, here and in the other functions, are
+    what a file does not say about itself: dt, axes, time_unit, columns, t0, t_max and neurons.
     """
-    return with_bases(formats.read(*formats.find(locate(url))), _bases(base))
+    return with_bases(formats.read(*formats.find(locate(url), None, Hints(**hints))), _bases(base))
 
 
 def stage(spec: Any, **options: Any) -> Stage:
@@ -65,6 +67,7 @@ def convert(
     scheduler: str | None = None,
     progress: Progress | None = None,
     check: bool = True,
+    **hints: Any,
 ) -> Report:
     """Convert a file, a folder, a glob or a list of those. `dst` may also be a binary file open for writing.
 
@@ -79,7 +82,16 @@ def convert(
     def into(target: Location, to: str | None) -> Report:
         parsed = tuple(map(specs.stage, stages if isinstance(stages, list | tuple) else [stages]))
         settings = Settings(
-            to, parsed, compression, strict, overwrite, verify, dry_run, _base(base), graph=_outline(graph)
+            to,
+            parsed,
+            compression,
+            strict,
+            overwrite,
+            verify,
+            dry_run,
+            _base(base),
+            graph=_outline(graph),
+            hints=Hints(**hints),
         )
         engine = _engine(memory, workers, target, *places, scheduler=scheduler)
         return pipeline.convert(sources, target, settings, engine, progress or Progress())
@@ -113,6 +125,7 @@ def validate(
     memory: str | int = MEMORY,
     workers: int | None = None,
     progress: Progress | None = None,
+    **hints: Any,
 ) -> Report:
     """Everything that is wrong with files, folders or an object that `write` takes, in `findings`.
 
@@ -121,7 +134,7 @@ def validate(
     given = list(src) if isinstance(src, list | tuple) else [src]
     sources = [locate(item) if isinstance(item, str | os.PathLike | Location) else _document(item) for item in given]
     engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
-    return validate_all(sources, _outline(graph), _base(base), engine, progress or Progress())
+    return validate_all(sources, _outline(graph), _base(base), Hints(**hints), engine, progress or Progress())
 
 
 def verify(
@@ -133,6 +146,7 @@ def verify(
     workers: int | None = None,
     progress: Progress | None = None,
     check: bool = True,
+    **hints: Any,
 ) -> Report:
     """Check every object of a store, or of a folder of stores, and with `against` every value.
 
@@ -140,21 +154,23 @@ def verify(
     """
     stores, sources = locate(store), None if against is None else locate(against)
     engine = _engine(memory, workers, stores, sources or stores)
-    report = verify_stores(stores, sources, _bases(base), engine, progress or Progress())
+    report = verify_stores(stores, sources, _bases(base), Hints(**hints), engine, progress or Progress())
     if check:
         report.raise_failures()
     return report
 
 
 def diff(
-    a: Place, b: Place, *, base: Any = None, memory: str | int = MEMORY, workers: int | None = None
+    a: Place, b: Place, *, base: Any = None, memory: str | int = MEMORY, workers: int | None = None, **hints: Any
 ) -> list[Difference]:
     """How two documents differ in structure or in any bit of a value, whatever their formats."""
     engine, base = _engine(memory, workers, locate(a), locate(b)), base if base is None else as_base(base)
-    return differences(open(a, base), open(b, base), engine, engine)
+    return differences(open(a, base, **hints), open(b, base, **hints), engine, engine)
 
 
-def inspect(url: Place, plot: Place | None = None, *, sample: int = 0, base: Any = None) -> dict[str, Any]:
+def inspect(
+    url: Place, plot: Place | None = None, *, sample: int = 0, base: Any = None, **hints: Any
+) -> dict[str, Any]:
     """A summary of a document, as plain JSON values.
 
     `plot` is a .png, .svg or .pdf file for the diagram of a graph, or the spikes and traces of one `sample`.
@@ -162,8 +178,8 @@ def inspect(url: Place, plot: Place | None = None, *, sample: int = 0, base: Any
     if plot is not None:
         from nirflow.tasks.pictures.draw import save
 
-        save(open(url, base), locate(url), locate(plot), sample)
-    return summarise(locate(url))
+        save(open(url, base, **hints), locate(url), locate(plot), sample)
+    return summarise(locate(url), Hints(**hints))
 
 
 def run(

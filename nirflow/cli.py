@@ -16,6 +16,16 @@ from nirflow.storage.errors import Cancelled, NirflowError, UsageError
 Command = Callable[..., bool]
 """Returns whether all is well."""
 
+_HINTS = [
+    ("--dt", "TIME", "For a file that does not say: the length of a step, such as 1ms."),
+    ("--axes", "NAMES", "For such a file: its axes, such as sample,time,neuron."),
+    ("--time-unit", "UNIT", "For such a file: the unit of its times, such as ms."),
+    ("--columns", "NAMES", "For such a table: what its columns are, such as time,neuron."),
+    ("--t0", "TIME", "For such a file: when it starts.  [default: 0]"),
+    ("--t-max", "TIME", "For such a file: when it ends.  [default: with its data]"),
+    ("--neurons", "N", "For such a file: how many neurons there are.  [default: as in its data]"),
+]
+
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
@@ -75,11 +85,18 @@ def command(function: Command) -> click.Command:
     return made
 
 
+def hints(function: Command) -> Command:
+    """What a file may not say about itself."""
+    for name, metavar, text in reversed(_HINTS):
+        function = click.option(name, metavar=metavar, help=text)(function)
+    return function
+
+
 def resources(function: Command) -> Command:
     memory = click.option("--memory", default="1GiB", show_default=True, help="Peak memory to stay under.")
     workers = click.option("--workers", type=click.IntRange(min=1), help="Parallel tasks.  [default: all cores]")
     base = click.option("--base", metavar="SRC", help="What a store made by the stage delta was taken against.")
-    return base(memory(workers(function)))
+    return base(memory(workers(hints(function))))
 
 
 @command
@@ -185,6 +202,7 @@ def diff(terminal: Any, a: str, b: str, **options: Any) -> bool:
 )
 @click.option("--sample", type=int, default=0, show_default=True, help="The sample to plot.")
 @click.option("--base", metavar="SRC", help="What a store made by the stage delta was taken against.")
+@hints
 def inspect(terminal: Any, src: str, **options: Any) -> bool:
     """Show what a file or store holds."""
     terminal.summary(nirflow.inspect(src, **options))

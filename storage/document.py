@@ -20,6 +20,8 @@ SCALARS = (bool, int, float, complex, str, bytes)
 _CONTAINERS, _LEAVES = (dict, list, tuple), (Array, Grid, Events, PaddedEvents)
 EXTRAS = "_extras"
 """Stands first in the path of what is in `Document.extras`."""
+SAMPLE_COLUMNS, NEURON_COLUMNS = "sample_columns", "neuron_columns"
+"""Keys of `Document.extras`. They are absent, not empty, if there are no such columns."""
 
 
 class Subrecording(dict[Any, Any]):
@@ -42,6 +44,20 @@ class Document(Mapping[Any, Any]):
     """The name of the original file's format."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """If it was read from a store, what that says of how it was made."""
+    left_out: list[str] = field(default_factory=list)
+    """What its file holds that it does not, each as a path or a phrase. With any, it is no full copy of that file."""
+    assumed: list[str] = field(default_factory=list)
+    """What neither its file nor the user said and was taken from the data, as in "--t-max is 0.3 s, the last spike"."""
+
+    @property
+    def sample_columns(self) -> dict[str, Array]:
+        """A recording's labels and the like: arrays with one row for each sample."""
+        return dict(self.extras.get(SAMPLE_COLUMNS, {}))
+
+    @property
+    def neuron_columns(self) -> dict[str, dict[str, Array]]:
+        """By node: arrays with one row for each of its neurons, such as their ids."""
+        return dict(self.extras.get(NEURON_COLUMNS, {}))
 
     @property
     def findings(self) -> list[Finding]:

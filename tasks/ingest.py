@@ -9,6 +9,7 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.discover import contains, discover, target_name
@@ -47,19 +48,21 @@ def ingest(batch: Batch, run: Run) -> None:
 def _open_all(group: Batch, run: Run, _: Runner) -> None:
     for conversion in group:
         with conversion.attempt():
-            open_source(conversion, run.settings.base, stores_only=run.format is None)
+            open_source(conversion, run.settings.base, run.settings.hints, stores_only=run.format is None)
             if conversion.source:
                 conversion.source.checked_later = True  # before the commit
 
 
-def open_source(conversion: Conversion, against: Base | None, stores_only: bool = False) -> None:
+def open_source(
+    conversion: Conversion, against: Base | None, hints: Hints, stores_only: bool = False, frugal: bool = False
+) -> None:
     """Skips what a search found and is not meant."""
     if (found := conversion.found) is None:
         return None
     if found.is_hidden:
         return conversion.skip("hidden")
     try:
-        source, format = base.find(found.location, found.stat)
+        source, format = base.find(found.location, found.stat, hints, frugal)
     except UnknownFormatError as error:
         if not found.may_be_other:
             raise

@@ -114,7 +114,7 @@ def _start(target: Location, many: bool, named: bool, settings: Settings, engine
         raise UsageError("HTTP can be a source, but not a target")
     by_suffix = base.by_suffix(target.name)
     chosen = base.named(settings.to) if settings.to not in (None, SOURCE) else None
-    suffixes = ", ".join(format.suffixes[0] for format in base.installed().values())
+    suffixes = ", ".join(format.suffixes[0] for format in base.writers())
     if by_suffix and many:
         raise UsageError("this names one document, but the source is a folder or a pattern; give a folder")
     if by_suffix and chosen and chosen is not by_suffix:

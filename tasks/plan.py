@@ -37,7 +37,7 @@ def content_key(conversion: Conversion, run: Run) -> str | None:
 
 def recipe(settings: Settings) -> tuple[object, ...]:
     """The settings that decide what a result holds."""
-    return settings.compression, [stage.to_json() for stage in settings.stages], settings.graph
+    return settings.compression, [stage.to_json() for stage in settings.stages], settings.graph, settings.hints
 
 
 def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:

@@ -1,11 +1,12 @@
 """The options of a conversion, the same for Python, the command line and job files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nirflow.storage.encoded import Base
 from nirflow.storage.errors import UsageError
 from nirflow.storage.formats import base as formats
 from nirflow.storage.hdf5.compression import Compression
+from nirflow.storage.hints import Hints
 from nirflow.tasks.checks.graph import Outline
 from nirflow.tasks.stages.base import Stage
 
@@ -26,6 +27,7 @@ class Settings:
     """What sources that are stored as differences were taken against."""
     graph: Outline | None = None
     """Of the graph that recordings should fit."""
+    hints: Hints = field(default_factory=Hints)
     job: str | None = None
     """The name of the job that this is a run of. A job is incremental, and never overlaps itself."""
     settle: float = 0.0

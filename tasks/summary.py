@@ -11,12 +11,14 @@ from nirflow.storage.array import Array
 from nirflow.storage.document import Path, show
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
 from nirflow.storage.nir_nodes import as_text, edges_of
 from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.tasks.validate import check_reading
 
 
-def summarise(location: Location) -> dict[str, Any]:
-    source, format = base.find(location)
+def summarise(location: Location, hints: Hints) -> dict[str, Any]:
+    source, format = base.find(location, None, hints)
     document = base.read(source, format)
     summary: dict[str, Any] = {
         "source": str(location),
@@ -27,7 +29,7 @@ def summarise(location: Location) -> dict[str, Any]:
         "bytes": document.nbytes,
         "arrays": [],
         "observables": [],
-        "findings": list(map(asdict, document.findings)),
+        "findings": list(map(asdict, document.findings or check_reading(document))),
     }
     for path, leaf in document.leaves():
         if not isinstance(leaf, Array):

@@ -25,7 +25,7 @@ def transform(batch: Batch, run: Run) -> None:
             if conversion.document.kind == "graph":  # the store's findings are of the graph that it holds
                 result.findings = check_structure(conversion.document, None)
             result.findings += context.findings
-            result.full_copy = all(_keeps_all(stage, conversion.format.is_store) for stage in result.stages)
+            result.full_copy &= all(_keeps_all(stage, conversion.format.is_store) for stage in result.stages)
 
 
 def applied(document: Document, stages: Sequence[Stage], context: Context) -> tuple[Document, list[dict[str, Any]]]:

@@ -11,9 +11,10 @@ from nirflow.storage.encoded import Base
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.findings import Finding, merged
+from nirflow.storage.hints import Hints
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.graph import Outline, check_graph
-from nirflow.tasks.checks.recording import check_recording
+from nirflow.tasks.checks.recording import check_columns, check_recording
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.conversion import Batch, Progress, Run, pending
 from nirflow.tasks.engine import Engine
@@ -25,13 +26,19 @@ def validate(batch: Batch, run: Run) -> None:
     for conversion in pending(batch):
         with conversion.attempt():
             findings = conversion.result.findings = check_structure(conversion.document, run.settings.graph)
+            conversion.result.full_copy = not conversion.document.left_out
             if run.settings.strict and _errors(findings):  # nothing will be written, so the values are read here
                 findings += check_values(conversion.document, run.engine, run.engine.largest_block)
                 enforce(findings, strict=True)
 
 
 def validate_all(
-    sources: Sequence[Location | Document], graph: Outline | None, base: Base | None, engine: Engine, progress: Progress
+    sources: Sequence[Location | Document],
+    graph: Outline | None,
+    base: Base | None,
+    hints: Hints,
+    engine: Engine,
+    progress: Progress,
 ) -> Report:
     started, results = time.perf_counter(), []
     waiting = gather(sources, None)[0][::-1]
@@ -40,7 +47,7 @@ def validate_all(
         item = waiting.pop()
         listed = item.result.source_bytes
         with item.attempt():
-            open_source(item, base)
+            open_source(item, base, hints)
             if item.result.outcome is None:
                 item.result.kind, item.result.findings = item.document.kind, check_structure(item.document, graph)
                 item.result.findings += check_values(item.document, engine, engine.largest_block)
@@ -60,11 +67,18 @@ def check_structure(document: Document, graph: Outline | None) -> list[Finding]:
     if document.kind == "graph":
         findings = check_graph(document.tree)[1]
     elif document.kind == "recording":
-        findings = check_recording(document.tree, graph)
+        findings = check_recording(document.tree, graph) + check_columns(document)
+    findings += check_reading(document)
     for path in document.extras.get("members", {}):
         if path != "/version":
             findings.append(finding("unknown-field", (path,), "this is no part of NIR's layout"))
     return findings
+
+
+def check_reading(document: Document) -> list[Finding]:
+    """What was not taken from its file, and what that file did not say."""
+    findings = [finding("left-out", (what,), "this is not taken from the file") for what in document.left_out]
+    return findings + ([finding("assumed", (), "; ".join(document.assumed))] if document.assumed else [])
 
 
 def enforce(findings: list[Finding], strict: bool) -> None:

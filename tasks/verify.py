@@ -1,6 +1,7 @@
 """Step 5, and `nirflow verify`: check results against their own record, and against their sources."""
 
 import time
+from contextlib import suppress
 
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
@@ -8,6 +9,7 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DamageError, DataError, UsageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
 from nirflow.storage.store.record import damaged_record
@@ -38,7 +40,7 @@ def _read_back(group: Batch, run: Run, runner: Runner) -> None:
 
 
 def verify_stores(
-    stores: Location, against: Location | None, bases: list[Base], engine: Engine, progress: Progress
+    stores: Location, against: Location | None, bases: list[Base], hints: Hints, engine: Engine, progress: Progress
 ) -> Report:
     started = time.perf_counter()
     pairs = _pairs(discover(stores), discover(against, leave_out=stores) if against else None)
@@ -49,7 +51,7 @@ def verify_stores(
         assert named is not None
         item = Conversion(None, str(named.location))
         with item.attempt():
-            _verify_pair(item, store, source, against is not None, bases, engine)
+            _verify_pair(item, store, source, against is not None, bases, hints, engine)
         results.append(item.result)
         progress.finish(item.result)
     if all(result.outcome == "skipped" for result in results):
@@ -65,7 +67,7 @@ def _pairs(stores: list[Found], sources: list[Found] | None) -> list[tuple[Found
     by_name = {store.name: store for store in stores}
     pairs: list[tuple[Found | None, Found | None]] = []
     for source in sources:
-        names = dict.fromkeys(target_name(source.name, format) for format in base.installed().values())
+        names = dict.fromkeys(target_name(source.name, format) for format in base.writers())
         made = [by_name[name] for name in names if name in by_name and by_name[name].location != source.location]
         pairs += [(store, source) for store in made] or [(None, source)]
     # In a folder that was converted in place, each pair is found both ways round.
@@ -82,10 +84,19 @@ def _pairs(stores: list[Found], sources: list[Found] | None) -> list[tuple[Found
 
 
 def _verify_pair(
-    item: Conversion, store: Found | None, source: Found | None, against: bool, bases: list[Base], engine: Engine
+    item: Conversion,
+    store: Found | None,
+    source: Found | None,
+    against: bool,
+    bases: list[Base],
+    hints: Hints,
+    engine: Engine,
 ) -> None:
     item.found = source or store
-    open_source(item, None, stores_only=source is None)
+    if store and source:  # the source is read as it was when the store was made
+        with suppress(DataError), damaged_record():  # which is reported below
+            hints = Hints(**base.read(*base.find(store.location)).provenance.get("hints", {}) | hints.given())
+    open_source(item, None, hints, stores_only=source is None)
     if item.result.outcome:
         return
     if store is None:
@@ -98,6 +109,7 @@ def _verify_pair(
         raise DataError("none of the sources has this store's name")
     with damaged_record():
         item.result.adopt(with_bases(base.read(*base.find(store.location)), bases).provenance | {"findings": []})
+    item.result.full_copy &= not item.document.left_out
     document = _replayed(item.document, item.result, bases, engine) if source else None
     _check(store.location, document, item.result, bases, engine, engine)
     item.result.outcome = "verified"

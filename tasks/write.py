@@ -97,6 +97,7 @@ def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Wr
             "nirflow": versions()["nirflow"],
             "source": original,
             "key": content_key(conversion, run),
+            "hints": run.settings.hints.given(),
             "earlier_stages": [*earlier.get("earlier_stages", []), *earlier.get("stages", [])],
         } | result.record()
 

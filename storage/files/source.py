@@ -13,6 +13,7 @@ from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.single import drop_draft, new_draft
 from nirflow.storage.files.volume import Bytes, Stat
+from nirflow.storage.hints import Hints
 from nirflow.storage.limits import MIB
 
 if TYPE_CHECKING:
@@ -24,8 +25,10 @@ _FETCH_WHOLE = 2 * MIB
 class Source:
     """`parsed` lets formats that share a container, such as HDF5, parse it once between them."""
 
-    def __init__(self, location: Location, stat: Stat) -> None:
-        self.location, self.stat = location, stat
+    def __init__(self, location: Location, stat: Stat, hints: Hints | None = None) -> None:
+        self.location, self.stat, self.hints = location, stat, hints or Hints()
+        self.frugal = False
+        """Set by a caller that will keep thousands open: even small arrays are then left in the file."""
         self.token = os.urandom(8).hex()
         """Names this opening of the file in caches."""
         self.parsed: dict[str, Any] = {}

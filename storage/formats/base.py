@@ -11,6 +11,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.files.single import clear_drafts
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
+from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store.places import where_else
 from nirflow.storage.store.reader import Store
@@ -20,8 +21,11 @@ from nirflow.storage.writing import Draft, WriteOptions
 class Format(ABC):
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
-    """The first is given to new files."""
-    kinds: ClassVar[tuple[Kind, ...]]
+    """The first is given to new files. No two formats share one, so a format that is only read may have none."""
+    kinds: ClassVar[tuple[Kind, ...]] = ()
+    """Those that it can be written from."""
+    is_last_resort: ClassVar[bool] = False
+    """Whether it is tried only after all others, because it would also recognise their files."""
     is_store: ClassVar[bool] = False
     """Whether it keeps its own record of its content, and so has a `store`."""
 
@@ -33,9 +37,9 @@ class Format(ABC):
     def read(self, source: Source) -> Document:
         """Read the structure, and leave large values where they are."""
 
-    @abstractmethod
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         """Plan the output, refusing what the format cannot hold."""
+        raise DataError(f"the format {self.name} is only read")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Formats are told apart by identity, so another process uses its own."""
@@ -68,6 +72,10 @@ def installed() -> dict[str, Format]:
     return found
 
 
+def writers() -> list[Format]:
+    return [format for format in installed().values() if format.kinds]
+
+
 def named(name: str) -> Format:
     key = name.lower().removeprefix(".")
     if format := installed().get(key) or by_suffix(f".{key}", whole=True):
@@ -87,15 +95,18 @@ def by_suffix(name: str, whole: bool = False) -> Format | None:
     return None if whole and stem else format
 
 
-def find(location: Location, stat: Stat | None = None) -> tuple[Source, Format]:
+def find(
+    location: Location, stat: Stat | None = None, hints: Hints | None = None, frugal: bool = False
+) -> tuple[Source, Format]:
     """What is at `location`, and its format."""
     with naming(location):
         stat = stat or location.stat()
         if stat is None:
             raise DataError(where_else(location) or "no such file or folder")
-        source = Source(location, stat)
+        source = Source(location, stat, hints)
+        source.frugal = frugal
         likely = by_suffix(location.name)
-        for format in sorted(installed().values(), key=lambda format: format is not likely):
+        for format in sorted(installed().values(), key=lambda format: (format.is_last_resort, format is not likely)):
             if format.recognises(source):
                 return source, format
         raise UnknownFormatError(_why_not(source))
@@ -105,6 +116,8 @@ def read(source: Source, format: Format) -> Document:
     with naming(source.location):
         document = format.read(source)
     source.parsed.pop("hdf5", None)
+    if source.frugal:
+        source.content = None
     return document
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nirflow.storage.array import Array, Flattened
-from nirflow.storage.document import Document, Path, Subrecording, is_subrecording, show
+from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, Subrecording, is_subrecording, show
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
@@ -38,14 +38,32 @@ class NirRecording(Format):
         file = read_tree(source)
         assert file is not None
         tree = dict(_Reader(file).recording(file.root, "/"))
-        return Document("recording", tree, extras.beyond(file, _Layout(tree, flatten=False).file), self.name)
+        columns = _columns(file.root, tree)
+        return Document("recording", tree, columns | extras.beyond(file, _Layout(tree, columns, False).file), self.name)
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.hdf5.write import Hdf5Draft
 
         # NIR has one neuron axis. A file that had more all the same gets them back.
-        layout = _Layout(document.tree, flatten=document.origin != self.name)
+        columns = {key: document.extras[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in document.extras}
+        layout = _Layout(document.tree, columns, flatten=document.origin != self.name)
         return Hdf5Draft(extras.restored(layout.file, document.extras), layout.roles, options)
+
+
+def _columns(root: dict[str, Any], tree: dict[Any, Any]) -> dict[str, Any]:
+    """Labels and the like are in two groups beside /nodes, which `nir` ignores."""
+
+    def is_table(group: Any) -> bool:
+        return isinstance(group, dict) and bool(group) and all(isinstance(c, Array) and c.ndim for c in group.values())
+
+    by_node = root.get(NEURON_COLUMNS)
+    fits = {
+        SAMPLE_COLUMNS: is_table(root.get(SAMPLE_COLUMNS)),
+        NEURON_COLUMNS: isinstance(by_node, dict)
+        and by_node
+        and all(n in tree and is_table(by_node[n]) for n in by_node),
+    }
+    return {key: root[key] for key in fits if fits[key]}
 
 
 class _Reader:
@@ -105,11 +123,11 @@ class _Reader:
 class _Layout:
     """The file for a recording's tree."""
 
-    def __init__(self, tree: dict[Any, Any], flatten: bool) -> None:
+    def __init__(self, tree: dict[Any, Any], columns: dict[str, Any], flatten: bool) -> None:
         self.file = Tree({})
         self.roles: dict[str, Role] = {}
         self.flatten = flatten
-        self.file.root = self.recording(tree, "/", ())
+        self.file.root = self.recording(tree, "/", ()) | columns
 
     def recording(self, tree: dict[Any, Any], path: str, inside: Path) -> dict[str, Any]:
         self.file.attributes[path] = {"__type__": "NIRGraphData"}

@@ -35,7 +35,7 @@ def _is_hdf5(source: Source) -> bool:
 
 
 def _parse(source: Source) -> Tree:
-    allowance = min(2 * source.stat.size, 4 * limits.MIB)
+    allowance = 0 if source.frugal else min(2 * source.stat.size, 4 * limits.MIB)
     with source.steady():
         tree: Tree = sandbox.call(source, "structure", allowance)
     members = list(_members(tree.root)) + list(_members(tree.attributes))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nirflow.storage.array import Array
-from nirflow.storage.document import Path, is_subrecording, leaves, show
+from nirflow.storage.document import Document, Path, is_subrecording, leaves, show
 from nirflow.storage.findings import Finding
 from nirflow.storage.observables import Events, Grid, Observable
 from nirflow.tasks.checks.codes import finding
@@ -77,3 +77,18 @@ def _sizes(observables: dict[Any, Any], node: Outline, path: Path) -> Iterator[F
         ):
             found = shape if shape and len(shape) > 1 else item.n_neurons
             yield finding("neuron-mismatch", (*path, name), f"{found} neurons, but the {node.kind} has {node.gives}")
+
+
+def check_columns(document: Document) -> list[Finding]:
+    observables = {path: leaf for path, leaf in document.leaves() if isinstance(leaf, Observable)}
+    tables: list[tuple[Path, dict[str, Any], set[int]]]
+    tables = [(("sample_columns",), document.sample_columns, {item.n_samples for item in observables.values()})]
+    for node, columns in document.neuron_columns.items():
+        sizes = {int(item.n_neurons) for path, item in observables.items() if path[:-1] == (node,)}
+        tables.append((("neuron_columns", node), columns, sizes))
+    return [
+        finding("column-length", (*path, name), f"it has the shape {column.shape}; expected {min(sizes)} rows")
+        for path, columns, sizes in tables
+        for name, column in columns.items()
+        if sizes and not (column.shape and column.shape[0] in sizes)
+    ]
