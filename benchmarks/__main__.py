@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import conversions, encodings, jobs, object_store, reading
+from benchmarks import conversions, encodings, exports, jobs, object_store, reading
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
 
@@ -19,6 +19,7 @@ ROWS = {
         conversions.events,
         conversions.export,
         conversions.graphs,
+        exports.join,
         jobs.run,
         jobs.rerun,
         object_store.s3,

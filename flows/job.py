@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import pydantic
 
@@ -18,6 +18,7 @@ from nirflow.tasks import pipeline
 from nirflow.tasks.checks.graph import outline_of
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.engine import MEMORY, Engine
+from nirflow.tasks.export.run import Choice, export
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import Settings
 from nirflow.tasks.stages.delta import as_base
@@ -27,8 +28,23 @@ from nirflow.tasks.units import parse_duration, parse_size
 _PREFECT = 144 * 2**20  # what Prefect's client adds to this process
 
 
-class Job(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
+class Export(pydantic.BaseModel, extra="forbid", frozen=True):
+    nodes: str | list[str] | None = None
+    observables: str | list[str] | None = None
+    samples: str | list[str] | None = None
+    time: str | None = None
+    where: str | list[str] | None = None
+    part_size: str | None = None
+    part_samples: int | None = None
+
+
+class Job(pydantic.BaseModel, extra="forbid", frozen=True):
     """`source` and `target` may hold credentials, so nothing of a job but its name and schedule goes to Prefect."""
+
+    @pydantic.field_validator("export", mode="before")
+    @classmethod
+    def _may_be_bare(cls, export: Any) -> Any:
+        return {} if export is None or export is True else export
 
     name: str | None = None
     source: str | list[str] = pydantic.Field(repr=False, min_length=1)
@@ -53,6 +69,7 @@ class Job(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str
     scheduler: str | None = pydantic.Field(default=None, repr=False)
     settle: Annotated[float, pydantic.BeforeValidator(parse_duration)] = 3.0
     schedule: Schedule | None = None
+    export: Export | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,8 @@ class JobFile:
             given = [job.source] if isinstance(job.source, str) else job.source
             self.sources: list[Location] = [locate(source, folder) for source in given]
             self.target = locate(job.target, folder)
+            self.graph = locate(job.graph, folder) if job.graph else None
+            self.choice = job.export and Choice.parse(**job.export.model_dump())
             self.settings = Settings(
                 job.to,
                 tuple(stage(spec, folder) for spec in job.stages),
@@ -83,7 +102,7 @@ class JobFile:
                 job.overwrite,
                 job.verify,
                 base=as_base(job.base, folder) if job.base else None,
-                graph=outline_of(base.read(*base.find(locate(job.graph, folder)))) if job.graph else None,
+                graph=outline_of(base.read(*base.find(self.graph))) if self.graph else None,
                 hints=Hints(**{field.name: getattr(job, field.name) for field in fields(Hints)}),
                 job=self.name,
                 settle=job.settle,
@@ -97,4 +116,6 @@ class JobFile:
 
     def work(self, overrides: Overrides, engine: Engine, progress: Progress, perform: pipeline.Perform) -> Report:
         settings = replace(self.settings, only=overrides.only, dry_run=overrides.dry_run, retry=overrides.retry_failed)
+        if self.choice:
+            return export(self.sources, self.target, self.choice, self.graph, settings, engine, progress, perform)
         return pipeline.convert(self.sources, self.target, settings, engine, progress, perform)

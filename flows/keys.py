@@ -13,11 +13,19 @@ from nirflow.storage.errors import UsageError
 M = TypeVar("M", bound=pydantic.BaseModel)
 
 
+class _Loader(yaml.SafeLoader):
+    """Leaves numbers and dates as they were typed, for the model to read. To YAML, the range 10:20 is 620."""
+
+
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
 def parse(path: str, model: type[M]) -> M:
     """The libraries' own messages quote the input, which may hold a credential, so these are ours."""
     try:
         text = Path(path).read_bytes()
-        content, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        content, root = yaml.load(text, _Loader), yaml.compose(text, _Loader)
     except OSError as error:
         raise UsageError(f"the job file cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

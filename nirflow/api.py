@@ -73,14 +73,11 @@ def convert(
 
     One file's failure does not stop the others. It is raised at the end, unless `check` is false.
     """
-    given = [src] if isinstance(src, str | os.PathLike | Location | Document) else list(src)
-    sources = [item if isinstance(item, Document) else locate(item) for item in given]
-    if not sources:
-        raise UsageError("there is no source")
+    sources = [item if isinstance(item, Document) else locate(item) for item in _listed(src)]
     places = [item for item in sources if isinstance(item, Location)]
 
     def into(target: Location, to: str | None) -> Report:
-        parsed = tuple(map(specs.stage, stages if isinstance(stages, list | tuple) else [stages]))
+        parsed = _stages(stages)
         settings = Settings(
             to,
             parsed,
@@ -112,6 +109,64 @@ def convert(
                     shutil.copyfileobj(file, dst)
         for result in report.results:
             result.target = None
+    if check:
+        report.raise_failures()
+    return report
+
+
+def export(
+    src: Place | Sequence[Place],
+    dst: Place,
+    *,
+    nodes: Any = None,
+    observables: Any = None,
+    samples: Any = None,
+    time: Any = None,
+    where: str | Sequence[str] = (),
+    part_size: str | int | None = None,
+    part_samples: int | None = None,
+    to: str | None = None,
+    stages: Sequence[Any] = (),
+    base: Any = None,
+    graph: Place | None = None,
+    compression: str | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    memory: str | int = MEMORY,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+    check: bool = True,
+    **hints: Any,
+) -> Report:
+    """Join recordings along the sample axis, into one dataset or into a folder of parts. docs/exports.md has more.
+
+    A source may be a pattern with fields, as in "runs/{chip}/{run}.h5", and `where` filters on those and on labels,
+    as in "chip=speck". The `graph` is checked against the result, and saved beside it.
+    """
+    from nirflow.tasks.export import run as exports
+
+    sources, target = [locate(item) for item in _listed(src)], locate(dst)
+    choice = exports.Choice.parse(
+        where, part_size, part_samples, nodes=nodes, observables=observables, samples=samples, time=time
+    )
+    settings = Settings(
+        to,
+        _stages(stages),
+        compression,
+        strict,
+        overwrite,
+        verify,
+        dry_run,
+        _base(base),
+        _outline(graph),
+        Hints(**hints),
+    )
+    engine = _engine(memory, workers, target, *sources, scheduler=scheduler)
+    carried = None if graph is None else locate(graph)
+    report = exports.export(sources, target, choice, carried, settings, engine, progress or Progress())
     if check:
         report.raise_failures()
     return report
@@ -203,6 +258,17 @@ def run(
     if check:
         report.raise_failures()
     return report
+
+
+def _listed(src: Any) -> list[Any]:
+    given = [src] if isinstance(src, str | os.PathLike | Location | Document) else list(src)
+    if not given:
+        raise UsageError("there is no source")
+    return given
+
+
+def _stages(given: Any) -> tuple[Stage, ...]:
+    return tuple(map(specs.stage, given if isinstance(given, list | tuple) else [given]))
 
 
 def _document(obj: Any) -> Document:

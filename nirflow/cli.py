@@ -99,21 +99,30 @@ def resources(function: Command) -> Command:
     return base(memory(workers(hints(function))))
 
 
+def writing(function: Command) -> Command:
+    """The options of the commands that write."""
+    options = [
+        click.option(
+            "--to", metavar="FORMAT", help="Such as zarr, h5 or parquet; source is what a store was made from."
+        ),
+        click.option(
+            "--stage", "stages", multiple=True, metavar="SPEC", help="Such as to-grid:dt=1ms,on=*/spikes. Repeatable."
+        ),
+        click.option("--compression", metavar="NAME", help="For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none."),
+        click.option("--strict", is_flag=True, help="Refuse a document that has errors."),
+        click.option("--overwrite", is_flag=True, help="Replace a target that holds something else."),
+        click.option("--verify", is_flag=True, help="Read each result back and compare it with its source."),
+        click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
+        click.option("--scheduler", metavar="URL", help="Run on this Dask cluster, such as tcp://host:8786."),
+    ]
+    return functools.reduce(lambda inner, option: option(inner), reversed(options), resources(function))
+
+
 @command
 @click.argument("src")
 @click.argument("dst")
-@click.option("--to", metavar="FORMAT", help="zarr, zarr.zip, nir, h5, or source: what each store was made from.")
-@click.option(
-    "--stage", "stages", multiple=True, metavar="SPEC", help="Such as to-grid:dt=1ms,on=*/spikes. Repeatable."
-)
 @click.option("--graph", metavar="G", help="Also validate recordings against this graph.")
-@click.option("--compression", metavar="NAME", help="For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none.")
-@click.option("--strict", is_flag=True, help="Refuse a document that has errors.")
-@click.option("--overwrite", is_flag=True, help="Replace a target that holds something else.")
-@click.option("--verify", is_flag=True, help="Read each result back and compare it with its source.")
-@click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
-@click.option("--scheduler", metavar="URL", help="Run on this Dask cluster, such as tcp://host:8786.")
-@resources
+@writing
 def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
     """Convert a file, folder or glob.
 
@@ -122,6 +131,30 @@ def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
     """
     with terminal.progress() as progress:
         report = nirflow.convert(src, dst, progress=progress, check=False, **options)
+    terminal.report(report)
+    return report.ok
+
+
+@command
+@click.argument("src", nargs=-1, required=True)
+@click.argument("dst")
+@click.option("--nodes", metavar="NAMES", help="Such as lif1,lif2 or 'lif*'.")
+@click.option("--observables", metavar="NAMES", help="Such as spikes.")
+@click.option("--samples", metavar="NUMBERS", help="Of each source, such as 0:64.")
+@click.option("--time", metavar="WINDOW", help="Such as 0s:250ms.")
+@click.option("--where", multiple=True, metavar="CONDITION", help="Such as chip=a+b or label!=0. Repeatable.")
+@click.option("--part-size", metavar="SIZE", help="Write a folder of parts with at most this much of values each.")
+@click.option("--part-samples", type=int, metavar="N", help="Write a folder of parts with at most N samples each.")
+@click.option("--graph", metavar="G", help="Check the result against this graph, and save that beside it.")
+@writing
+def export(terminal: Any, src: tuple[str, ...], dst: str, **options: Any) -> bool:
+    """Join recordings into one dataset.
+
+    SRC may have fields, as in 'runs/{chip}/{run}.h5', which become columns. DST is a .zarr, .h5, .npz,
+    .parquet or .csv, or with parts a folder. After an interruption, the same command resumes.
+    """
+    with terminal.progress() as progress:
+        report = nirflow.export(src, dst, progress=progress, check=False, **options)
     terminal.report(report)
     return report.ok
 

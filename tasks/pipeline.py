@@ -50,7 +50,7 @@ def convert(
     if settings.only:
         conversions = [item for item in conversions if not item.found or item.found.matches(settings.only)]
     with naming(target):
-        run = _start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
+        run = start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
     with session(run, conversions):
         _convert(conversions, run, perform)
     return Report([conversion.result for conversion in conversions], time.perf_counter() - started)
@@ -91,8 +91,8 @@ def _convert(conversions: Batch, run: Run, perform: Perform) -> None:
         if conversion.result.outcome:
             run.progress.finish(conversion.result)
     memory.stamp(waiting)
-    for start in range(0, len(waiting), _BATCH_ON_CLUSTER) if run.engine.cluster else ():
-        perform(distribute, batch := waiting[start : start + _BATCH_ON_CLUSTER], run)
+    for first in range(0, len(waiting), _BATCH_ON_CLUSTER) if run.engine.cluster else ():
+        perform(distribute, batch := waiting[first : first + _BATCH_ON_CLUSTER], run)
         finish([conversion for conversion in batch if conversion.result.outcome])
     for batch in _batches(pending(waiting), run.engine.largest_block // 3):
         for step in STEPS:
@@ -108,7 +108,7 @@ def distribute(batch: Batch, run: Run) -> None:
     spread(STEPS, batch, run)
 
 
-def _start(target: Location, many: bool, named: bool, settings: Settings, engine: Engine, progress: Progress) -> Run:
+def start(target: Location, many: bool, named: bool, settings: Settings, engine: Engine, progress: Progress) -> Run:
     """Decide whether `target` is one document or a folder of them, and the format."""
     if target.volume.is_http:
         raise UsageError("HTTP can be a source, but not a target")

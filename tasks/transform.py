@@ -25,7 +25,7 @@ def transform(batch: Batch, run: Run) -> None:
             if conversion.document.kind == "graph":  # the store's findings are of the graph that it holds
                 result.findings = check_structure(conversion.document, None)
             result.findings += context.findings
-            result.full_copy &= all(_keeps_all(stage, conversion.format.is_store) for stage in result.stages)
+            result.full_copy &= all(keeps_all(stage, conversion.format.is_store) for stage in result.stages)
 
 
 def applied(document: Document, stages: Sequence[Stage], context: Context) -> tuple[Document, list[dict[str, Any]]]:
@@ -46,7 +46,7 @@ def applied(document: Document, stages: Sequence[Stage], context: Context) -> tu
     return document, records
 
 
-def _keeps_all(record: dict[str, Any], is_store: bool) -> bool:
+def keeps_all(record: dict[str, Any], is_store: bool) -> bool:
     """A difference is no copy without its base; a function whose output goes beside its input drops nothing."""
     drops = (record["lossy"] and "into" not in record["options"]) or (record["name"] == "delta" and is_store)
     return not (drops and record["applied"])

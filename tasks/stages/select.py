@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array
-from nirflow.storage.document import Document, Path, show
+from nirflow.storage.array import Array, InMemory
+from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Grid, Observable, PaddedEvents
 from nirflow.storage.padding import unpadded
@@ -60,11 +60,30 @@ class Select(Stage):
         document = replace(document, tree=self._kept(document.tree, (), context, applied))
         if self._cuts and applied and document.extras.get("members"):
             for path in document.extras["members"]:
-                context.findings.append(
-                    finding("left-behind", (path,), "select cannot tell which part of this belongs to the selection")
-                )
+                _leave_behind((path,), context)
             document.extras = document.extras | {"members": {}}
-        return document
+        return self._with_columns(document)
+
+    def _with_columns(self, document: Document) -> Document:
+        """Columns follow the observables, unless `on` has left some of those as they were."""
+        kept = [path for path, leaf in document.leaves() if isinstance(leaf, Observable)]
+
+        def rows(columns: dict[str, Array], chosen: str | None, name: str, paths: list[Path]) -> dict[str, Array]:
+            if chosen is None or not all(map(self.aims_at, paths)):
+                return columns
+            return {key: _rows(column, chosen, name) for key, column in columns.items()}
+
+        nodes = {node: [path for path in kept if path[0] == node] for node in document.neuron_columns}
+        tables = {
+            SAMPLE_COLUMNS: rows(document.sample_columns, self.samples, "sample", kept),
+            NEURON_COLUMNS: {
+                node: rows(columns, self.neurons, "neuron", nodes[node])
+                for node, columns in document.neuron_columns.items()
+                if nodes[node]
+            },
+        }
+        extras = {key: item for key, item in (document.extras | tables).items() if item or key not in tables}
+        return replace(document, extras=extras)
 
     @property
     def _cuts(self) -> bool:
@@ -81,9 +100,7 @@ class Select(Stage):
             elif not self._named(here) or (isinstance(item, Array) and self._cuts and self.aims_at(here)):
                 applied[show(here)] = {"dropped": 1}
                 if self._named(here):
-                    context.findings.append(
-                        finding("left-behind", here, "select cannot tell which part of this belongs to the selection")
-                    )
+                    _leave_behind(here, context)
             elif isinstance(item, Observable) and self._cuts and self.aims_at(here):
                 with blaming(self.name, show(here)):
                     kept[name] = self._cut(item, context)
@@ -122,6 +139,16 @@ class Select(Stage):
 
     def _window(self) -> choice.Window:
         return self.time and tuple(edge.strip() or None for edge in self.time.split(":"))
+
+
+def _leave_behind(path: Path, context: Context) -> None:
+    context.findings.append(
+        finding("left-behind", path, "select cannot tell which part of this belongs to the selection")
+    )
+
+
+def _rows(column: Array, chosen: str, name: str) -> Array:
+    return InMemory(column.read()[np.asarray(_indices(chosen, column.shape[0], name), int)])
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -28,7 +28,9 @@ def test_the_nightly_job_archives_and_the_bulk_export_gives_the_spikes_back(tmp_
         job = JobFile(str(moved(name, tmp_path)))
         report = job.work(Overrides(), job.engine(Overrides()), Progress(), lambda step, *given: step(*given))
         assert (job.name, report.counts) == (name, {"converted": count})
-    before, after = (nirflow.open(tmp_path / f"{folder}/recording.h5")["lif1"] for folder in ("incoming", "export"))
+    before, after = (
+        nirflow.open(tmp_path / name)["lif1"] for name in ("incoming/recording.h5", "export/part-00000.h5")
+    )
     assert (before["spikes"].grid() == after["spikes"].grid()).all()
 
 

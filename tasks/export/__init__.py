@@ -1,0 +1,1 @@
+"""Many recordings as one dataset: `patterns` finds them, `pieces` picks from each, `joining` joins, `run` writes."""

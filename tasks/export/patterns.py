@@ -1,0 +1,72 @@
+"""Paths with fields, as in runs/{chip}/{run}.h5, and conditions on those fields and on labels."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage.array import Values
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.files.location import Location
+
+_FIELD = r"\{([A-Za-z_]\w*)\}"
+_WILD = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+class Pattern:
+    """`glob` finds the files. A field stands for one or more characters of one name."""
+
+    def __init__(self, source: Location) -> None:
+        self.names = re.findall(_FIELD, source.path)
+        if self.names and source.stat():  # a folder that really has braces in its name
+            self.names = []
+        if len(set(self.names)) < len(self.names):
+            raise UsageError("a field is named twice in this pattern", source)
+        self.glob = source
+        if self.names:
+            self.glob = Location(source.volume, re.sub(_FIELD, "?*", source.path))
+        self.expression = re.sub(rf"{_FIELD}|\*\*/?|\[!?[^]/]+\]|.", _translated, source.path) + "(?:/.*)?"
+
+    def fields(self, found: Location) -> dict[str, str]:
+        if not self.names:
+            return {}
+        if not (match := re.fullmatch(self.expression, found.path, re.DOTALL)):
+            raise DataError("the pattern's fields cannot be read from this path", found)
+        return match.groupdict()
+
+
+def _translated(token: re.Match[str]) -> str:
+    if token[1]:
+        return f"(?P<{token[1]}>[^/]+)"
+    return "[^/]" if len(token[0]) > 2 and token[0][0] == "[" else _WILD.get(token[0], re.escape(token[0]))
+
+
+@dataclass(frozen=True)
+class Condition:
+    """As in `chip=loihi+speck` or `label!=3`."""
+
+    column: str
+    values: tuple[str, ...]
+    negated: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Condition":
+        if not (match := re.fullmatch(r"\s*([^=!<>]+?)\s*(!=|==?)(.*)", text, re.DOTALL)):
+            raise UsageError(f"{text!r} is not a condition; write one such as chip=a, label=1+2 or label!=0")
+        return cls(match[1], tuple(value.strip() for value in match[3].split("+")), match[2] == "!=")
+
+    def holds(self, column: Values) -> NDArray[np.bool_]:
+        if column.ndim != 1:
+            raise DataError(f"the column {self.column} has several values for each sample, so it cannot be filtered on")
+        if column.dtype.kind in "OSU":
+            texts = (item.decode(errors="replace") if isinstance(item, bytes) else item for item in column.tolist())
+            return np.array([(text in self.values) != self.negated for text in texts], bool)
+        try:
+            if column.dtype.kind == "f":
+                wanted = np.array([float(value) for value in self.values], column.dtype).tolist()
+            else:
+                wanted = [int({"true": "1", "false": "0"}.get(value.lower(), value)) for value in self.values]
+        except ValueError:
+            raise DataError(f"the column {self.column} holds {column.dtype}, not {'+'.join(self.values)}") from None
+        return np.array([(item in wanted) != self.negated for item in column.tolist()], bool)

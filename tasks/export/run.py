@@ -1,0 +1,252 @@
+"""An export: all sources are opened and fitted together first, and each part is then written as a conversion is."""
+
+import itertools
+import json
+import operator
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nirflow.storage.array import Allowance
+from nirflow.storage.errors import DataError, TargetError, UsageError, naming
+from nirflow.storage.files.location import Location
+from nirflow.storage.formats import base
+from nirflow.storage.limits import KIB
+from nirflow.storage.runner import Runner
+from nirflow.tasks import pipeline
+from nirflow.tasks.arrivals import hold_back
+from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
+from nirflow.tasks.discover import contains
+from nirflow.tasks.engine import Engine
+from nirflow.tasks.export.joining import joined, misfit
+from nirflow.tasks.export.patterns import Condition, Pattern
+from nirflow.tasks.export.pieces import Piece, dealt, picked
+from nirflow.tasks.ingest import gather, open_source
+from nirflow.tasks.plan import digest
+from nirflow.tasks.report import Report
+from nirflow.tasks.settings import SOURCE, Settings
+from nirflow.tasks.sharing import share_files
+from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.select import Select
+from nirflow.tasks.units import parse_size
+
+DONE = "_SUCCESS"
+"""Written last into a folder of parts, and lists them. Readers of Parquet folders skip such names."""
+
+_BATCH = 1000
+_PER_ARRAY, _PER_SAMPLE = 4 * KIB, 64  # bytes that an open source holds
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What to take from each source, and how large a part may be."""
+
+    select: Select
+    where: tuple[Condition, ...]
+    part_bytes: int | None
+    part_samples: int | None
+
+    @classmethod
+    def parse(
+        cls, where: Any = None, part_size: str | int | None = None, part_samples: int | None = None, **selection: Any
+    ) -> "Choice":
+        nbytes = None if part_size is None else parse_size(part_size)
+        if any(limit is not None and limit < 1 for limit in (nbytes, part_samples)):
+            raise UsageError("a part must have room for something")
+        for name, value in selection.items():  # Select joins with +, because a stage's options are joined by commas
+            selection[name] = value.replace(",", "+") if isinstance(value, str) and name != "time" else value
+        conditions = map(Condition.parse, [where] if isinstance(where, str) else where or ())
+        return cls(Select(**selection), tuple(conditions), nbytes, part_samples)
+
+    @property
+    def in_parts(self) -> bool:
+        return bool(self.part_bytes or self.part_samples)
+
+
+def export(
+    sources: Sequence[Location],
+    target: Location,
+    choice: Choice,
+    graph: Location | None,
+    settings: Settings,
+    engine: Engine,
+    progress: Progress,
+    perform: pipeline.Perform = operator.call,
+) -> Report:
+    """If any source fails or waits, nothing is written. Its results are those sources, or else the parts."""
+    started = time.perf_counter()
+    with naming(target):
+        if settings.to == SOURCE:
+            raise UsageError("an export joins its sources, so it has no one format to go back to")
+        if settings.only and not settings.dry_run:
+            raise UsageError("`only` would make this another dataset; it is for a dry run of an export")
+        if choice.in_parts and base.by_suffix(target.name):
+            raise UsageError("parts go into a folder; give one, and name their format with --to")
+        run = pipeline.start(target, choice.in_parts, choice.in_parts, settings, engine, progress)
+        assert run.format is not None
+        base.check_holds(run.format, "recording")
+    work = _Export(run, choice)
+    found = work.find(sources)
+    with pipeline.session(work.run, found):
+        results = work.do(found, graph, perform)
+    return Report([conversion.result for conversion in results], time.perf_counter() - started)
+
+
+@dataclass
+class _Export:
+    run: Run
+    choice: Choice
+    columns: dict[Conversion, dict[str, str]] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    held: int = 0
+
+    def __post_init__(self) -> None:
+        # Edits may be what makes sources fit. Encodings work on whole arrays, so they wait for the join.
+        stages, run = self.run.settings.stages, self.run
+        self.edits = tuple(itertools.takewhile(lambda stage: not stage.stored, stages))
+        self.run = replace(run, settings=replace(run.settings, stages=stages[len(self.edits) :]))
+        self.context = Context(run.engine, Allowance(run.engine.largest_block // 2), run.settings.verify)
+
+    def find(self, sources: Sequence[Location]) -> Batch:
+        """Each file once, in the order of the sources, and within one by name with its numbers in order."""
+        target, only, found = self.run.target, self.run.settings.only, dict[str, Conversion]()
+        for source in sources:
+            with naming(source):
+                pattern = Pattern(source)
+            for item in sorted(gather([pattern.glob], target)[0], key=lambda item: _natural(item.result.source)):
+                if not item.found:
+                    found[item.result.source] = item
+                    continue
+                address = item.found.location.address
+                if contains(address, target.address) or contains(target.address, address):
+                    if item.found.searched and not contains(target.address, source.address):
+                        continue
+                    raise TargetError(
+                        "the target is a source, or one holds the other; sources are never changed", target
+                    )
+                self.columns[item] = fields = pattern.fields(item.found.location)
+                fits = (
+                    c.column not in fields or (fields[c.column] in c.values) != c.negated for c in self.choice.where
+                )
+                if all(fits) and (not only or item.found.matches(only)):
+                    found.setdefault(address, item)
+        named = [(item, item.found) for item in found.values() if item.found]
+        unique = len({file.name for _, file in named}) == len(named)
+        for item, file in named:
+            self.columns[item] = {"source_file": file.name if unique else file.location.path} | self.columns[item]
+        return list(found.values())
+
+    def do(self, found: Batch, graph: Location | None, perform: pipeline.Perform) -> Batch:
+        run = self.run
+        if run.settings.job:
+            hold_back(found, run)
+        for start in range(0, len(waiting := pending(found)), _BATCH):
+            perform(self.ingest, waiting[start : start + _BATCH], run)
+        results = [item for item in found if item.result.outcome]
+        outputs = [] if any(item.result.outcome != "skipped" for item in results) else self._outputs(graph)
+        run.progress.expect(len(results) + len(outputs), sum(output.expected for output in outputs))
+        for item in results:
+            run.progress.finish(item.result)
+        if run.is_folder and outputs and run.settings.overwrite and not run.settings.dry_run:
+            with naming(run.target):
+                run.target.volume.delete((run.target / DONE).path)
+        for output in outputs:
+            stages = run.settings.stages if output.document.kind == "recording" else ()
+            own = replace(run, settings=replace(run.settings, stages=stages), engine=run.engine.beside(self.held))
+            is_whole = output.result.full_copy
+            for step in pipeline.STEPS[1:]:
+                perform(step, [output], own)
+                output.result.full_copy &= is_whole
+            run.progress.advance(output.expected - output.reported)
+            run.progress.finish(output.result)
+            results.append(output)
+            if output.result.outcome == "failed":
+                return results
+        if run.is_folder and outputs and not run.settings.dry_run:
+            listing = json.dumps([output.target.name for output in outputs], indent=0).encode()
+            with naming(run.target):
+                run.target.volume.replace((run.target / DONE).path, [listing], run.target.path)
+        return results
+
+    def ingest(self, batch: Batch, run: Run) -> None:
+        share_files(batch, run, _open_all)
+        for item in pending(batch):
+            run.engine.check_going()
+            with item.attempt():
+                self._take(item)
+            item.release()
+            run.engine.check_fits(2 * self.held, f"the list of {len(self.pieces):,} sources so far")
+
+    def _take(self, item: Conversion) -> None:
+        assert item.found is not None
+        if (kind := item.document.kind) != "recording":
+            if item.found.searched:
+                return item.skip(f"not a recording, but of kind {kind}")
+            raise DataError(f"only recordings can be exported; this is of kind {kind}")
+        columns, choice = self.columns[item], self.choice
+        document, is_whole = picked(item.document, columns, choice.select, choice.where, self.edits, self.context)
+        identity = item.identity and (item.identity, columns)
+        piece = Piece(item.result.source, identity, document, item.result.source_bytes, is_whole)
+        if piece.n_samples:
+            if self.pieces and (reason := misfit(piece, self.pieces[0])):
+                raise DataError(reason)
+            self.pieces.append(piece)
+            self.held += _PER_ARRAY * len(list(document.arrays())) + _PER_SAMPLE * piece.n_samples
+        return None
+
+    def _outputs(self, graph: Location | None) -> Batch:
+        run, choice = self.run, self.choice
+        assert run.format is not None
+        if not self.pieces:
+            raise DataError("no sample is chosen, so there is nothing to export", run.target)
+        outputs = []
+        if graph:
+            place = run.target / "_graph.nir" if run.is_folder else None
+            place = place or run.target.parent / f"{base.split_suffix(run.target.name)[0]}.graph.nir"
+            (item,), _ = gather([graph], None)
+            open_source(item, None, run.settings.hints)
+            outputs.append(_aimed(item, place, base.named("nir")))
+        recipe = choice.select.to_json(), choice.where, [stage.to_json() for stage in self.edits]
+        for number, part in enumerate(dealt(self.pieces, choice.part_bytes, choice.part_samples, self.context)):
+            samples = sum(piece.n_samples for piece in part)
+            item = Conversion(None, f"{samples:,} sample{'s' * (samples > 1)} from {part[0].name}")
+            item.result.source += f" and {len(part) - 1:,} more" if len(part) > 1 else ""
+            with naming(run.target):
+                item.document = joined(part)
+            item.document.provenance["stages"] = [choice.select.to_json(), *recipe[2]]
+            if all(piece.identity for piece in part):
+                item.identity = digest([piece.identity for piece in part], recipe)
+            item.expected = item.result.source_bytes = round(sum(piece.stored for piece in part))
+            item.result.full_copy = all(piece.is_whole for piece in part)
+            place = run.target / f"part-{number:05}{run.format.suffixes[0]}" if run.is_folder else run.target
+            outputs.append(_aimed(item, place, run.format))
+        self._refuse_strays({output.target.name for output in outputs})
+        return outputs
+
+    def _refuse_strays(self, names: set[str]) -> None:
+        """A reader of the folder would take them for part of this dataset."""
+        target = self.run.target
+        with naming(target):
+            present = target.volume.children(target.path) if self.run.is_folder and target.stat() else {}
+        parts = {name for name in present if re.fullmatch(r"part-\d+", base.split_suffix(name)[0])}
+        if strays := sorted(parts - names):
+            cause = f"this holds {len(strays):,} parts that this export would not replace, such as {strays[0]}"
+            raise TargetError(f"{cause}; remove them, or choose another folder", target)
+
+
+def _open_all(group: Batch, run: Run, _: Runner) -> None:
+    for item in group:
+        with item.attempt():
+            open_source(item, run.settings.base, run.settings.hints, frugal=True)
+
+
+def _aimed(item: Conversion, target: Location, format: base.Format) -> Conversion:
+    item.target, item.format = target, format
+    item.result.target, item.result.kind = str(target), item.document.kind
+    return item
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
