@@ -6,6 +6,7 @@ from typing import Any
 
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
+from nirflow.storage.formats.adapting import adapted
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.conversion import Batch, Run, pending
 from nirflow.tasks.current import is_recorded
@@ -26,6 +27,14 @@ def transform(batch: Batch, run: Run) -> None:
                 result.findings = check_structure(conversion.document, None)
             result.findings += context.findings
             result.full_copy &= all(keeps_all(stage, conversion.format.is_store) for stage in result.stages)
+    for conversion in pending(batch):
+        run.engine.check_going()
+        with conversion.attempt():
+            before = len(conversion.document.left_out)
+            conversion.document = adapted(conversion.document, conversion.format)
+            for what in conversion.document.left_out[before:]:
+                conversion.result.full_copy = False
+                conversion.result.findings.append(finding("left-out", (what,), "the target's format cannot hold this"))
 
 
 def applied(document: Document, stages: Sequence[Stage], context: Context) -> tuple[Document, list[dict[str, Any]]]:
