@@ -1,0 +1,1 @@
+"""Sets of named tensors, and the files that hold them."""
