@@ -1,0 +1,1 @@
+"""Where two recordings of one network differ."""
