@@ -124,14 +124,14 @@ def read(source: Source, format: Format) -> Document:
 def check_holds(format: Format, kind: Kind) -> None:
     if kind not in format.kinds:
         able = ", ".join(name for name, other in installed().items() if kind in other.kinds)
+        if not format.kinds:
+            raise DataError(f"the format {format.name} is only read; a document of kind {kind} can go to: {able}")
         raise DataError(f"the format {format.name} cannot hold a document of kind {kind}; these can: {able}")
 
 
 def _why_not(source: Source) -> str:
     if source.stat.is_folder:
         return "this folder is not a nirflow store"
-    if source.parsed.get("hdf5"):
-        return "this HDF5 file is neither a NIR graph (no group /node) nor a NIR recording (no root __type__)"
     head = source.read(0, 64)
     if not head:
         return "the file is empty"

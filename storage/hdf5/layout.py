@@ -10,6 +10,9 @@ from nirflow.storage.regions import Shape
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 
+HEAP_ENTRY = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
+"""What a dataset of variable-length rows stores for each: how many values it has, and where they are in the heap."""
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -26,6 +29,15 @@ class Dataset:
     """Whether its bytes can be decoded without the HDF5 library."""
     fill: bytes
     """The value of unwritten chunks."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A list of rows of numbers, each of its own length."""
+
+    dtype: np.dtype[Any]
+    entries: Dataset
+    """Of `HEAP_ENTRY`. It is `direct` if the rows' values can be decoded without the library too."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ class Tree:
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
     unreadable: list[tuple[str, str]] = field(default_factory=list)
     """The path and the type of each object or attribute that was left out."""
+    rows: dict[str, Rows] = field(default_factory=dict)
+    """Those among `unreadable` that a format can still ask for, by path."""
+    is_nwb: bool = False
+    """If so, only /units was looked into, and no link was followed."""
 
 
 def child(path: str, name: str) -> str:

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.array import InMemory
+from nirflow.storage.array import Array, InMemory
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.files.source import Source
 from nirflow.storage.hdf5 import sandbox
 from nirflow.storage.hdf5.chunked import Hdf5Array
 from nirflow.storage.hdf5.layout import Dataset, Tree
+from nirflow.storage.nir_nodes import as_text
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def read_tree(source: Source) -> Tree | None:
@@ -28,10 +29,10 @@ def read_tree(source: Source) -> Tree | None:
 def _is_hdf5(source: Source) -> bool:
     if source.stat.is_folder:
         return False
-    if source.read(0, 8) == _SIGNATURE:
+    if source.read(0, 8) == SIGNATURE:
         return True
     after_user_block = [(1 << bits, (1 << bits) + 8) for bits in range(9, source.stat.size.bit_length())]
-    return _SIGNATURE in map(bytes, source.ranges(after_user_block))
+    return SIGNATURE in map(bytes, source.ranges(after_user_block))
 
 
 def _parse(source: Source) -> Tree:
@@ -45,13 +46,19 @@ def _parse(source: Source) -> Tree:
     if declared > limits.most_bytes_in(source.stat.size):
         refusal = f"the file declares {declared:,} bytes in {source.stat.size:,}, so nearly all were never written"
     for group, name, item in members:
-        if isinstance(item, np.ndarray):
-            group[name] = InMemory(item)
-        elif item.direct and item.offset is not None:
-            group[name] = Contiguous(source, item.offset, item.shape, item.dtype)
-        else:
-            group[name] = Hdf5Array(source, item, refusal)
+        group[name] = InMemory(item) if isinstance(item, np.ndarray) else lazy(source, item, refusal)
     return tree
+
+
+def lazy(source: Source, dataset: Dataset, refusal: str | None = None) -> Array:
+    if dataset.direct and dataset.offset is not None:
+        return Contiguous(source, dataset.offset, dataset.shape, dataset.dtype)
+    return Hdf5Array(source, dataset, refusal)
+
+
+def text(value: Any) -> str | None:
+    """An attribute or a dataset that is one string, however that is stored."""
+    return as_text(value.read().reshape(())[()] if isinstance(value, Array) and value.size == 1 else value)
 
 
 def _members(group: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:

@@ -3,7 +3,7 @@
 import array
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -12,7 +12,7 @@ from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DataError
-from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, SHUFFLE, ChunkTable, Dataset, Tree, child
+from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, HEAP_ENTRY, SHUFFLE, ChunkTable, Dataset, Rows, Tree, child
 from nirflow.storage.regions import Region
 
 Tick = Callable[[], None]
@@ -50,7 +50,25 @@ def chunks(file: Any, tick: Tick, dataset: Dataset) -> ChunkTable:
 
 
 def values(file: Any, tick: Tick, dataset: Dataset, region: Region) -> Any:
-    return np.asarray(h5py.Dataset(h5d.open(file, dataset.path))[region])
+    found = np.asarray(h5py.Dataset(h5d.open(file, dataset.path))[region])
+    if found.dtype.hasobject:
+        raise DataError("the list of its rows is damaged")
+    return found
+
+
+def lengths(file: Any, tick: Tick, rows: Rows) -> Any:
+    return np.fromiter(map(len, _each_row(file, tick, rows, 0, rows.entries.shape[0])), np.int64)
+
+
+def joined(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Any:
+    return np.concatenate(list(_each_row(file, tick, rows, start, stop)), dtype=rows.dtype)
+
+
+def _each_row(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Iterator[Any]:
+    dataset = h5py.Dataset(h5d.open(file, rows.entries.path))
+    for number in range(start, stop):
+        tick()
+        yield dataset[number].view(rows.dtype)  # h5py calls the bytes native, whichever order they are in
 
 
 class _Scan:
@@ -63,6 +81,9 @@ class _Scan:
         self.surveyed = False
 
     def run(self) -> Tree:
+        # An NWB file may hold hours of raw signals and links to other files, none of which is taken.
+        marked = h5a.exists(self.top, b"nwb_version") or self.top.links.exists(b"nwb_version")
+        self.tree.is_nwb = marked and not (self.top.links.exists(b"node") or h5a.exists(self.top, b"__type__"))
         self.tree.root = self.group(self.top, "/", 0)
         return self.tree
 
@@ -74,11 +95,18 @@ class _Scan:
         for name, kind, address in _links(group):
             self.tick()
             # Following any link but a first hard one could lead out of the file, or round in circles.
+            where = child(path, key := _text(name))
             if kind != h5l.TYPE_HARD or address in self.seen:
+                if self.tree.is_nwb:
+                    self.tree.unreadable.append((where, "a link"))
+                    continue
                 self.survey()
             self.seen.add(address)
-            item, where = h5o.open(group, name), child(path, key := _text(name))
-            if isinstance(item, h5g.GroupID):
+            item = h5o.open(group, name)
+            if self.tree.is_nwb and not depth and key != "units":
+                if not isinstance(item, h5g.GroupID) or item.get_num_objs():
+                    self.tree.unreadable.append((where, "outside the units table"))
+            elif isinstance(item, h5g.GroupID):
                 members[key] = self.group(item, where, depth + 1)
             elif not isinstance(item, h5d.DatasetID):
                 self.tree.unreadable.append((where, "a named data type"))
@@ -95,6 +123,7 @@ class _Scan:
             raise DataError(f"{path} {what}, which points at other files; nirflow reads only the file it is given")
         shape, stored = item.shape, item.get_type()
         if (dtype := self.supported(stored, shape, path)) is None:
+            self.note_rows(item, settings, path)
             return None
         nbytes = math.prod(shape) * dtype.itemsize
         limits.check(max(nbytes, *shape, 0), limits.DECLARED_BYTES, f"the declared size of {path}")
@@ -103,6 +132,20 @@ class _Scan:
         if cheap or dtype.kind == "O" or not shape or not nbytes:
             self.allowance -= nbytes
             return self.value(shape, stored, lambda out, kind: item.read(h5s.ALL, h5s.ALL, out, kind), not cheap)
+        return self.described(item, settings, path, dtype, stored.equal(h5t.py_create(dtype, logical=True)))
+
+    def note_rows(self, item: Any, settings: Any, path: str) -> None:
+        stored = item.get_type()
+        if isinstance(stored, h5t.TypeVlenID) and len(item.shape or ()) == 1:
+            dtype = (inner := stored.get_super()).dtype
+            if dtype.kind in "iuf":
+                usual = inner.equal(h5t.py_create(dtype)) and self.file.get_create_plist().get_sizes() == (8, 8)
+                self.tree.rows[path] = Rows(dtype, self.described(item, settings, path, HEAP_ENTRY, usual))
+
+    def described(self, item: Any, settings: Any, path: str, dtype: Any, usual: bool) -> Dataset:
+        """`usual` says that the stored bytes are those of `dtype`."""
+        layout = settings.get_layout()
+        chunk = settings.get_chunk() if layout == h5d.CHUNKED else None
         filters = tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
         if missing := [code for code in filters if not h5z.filter_avail(code)]:
             raise DataError(f"{path} is compressed with HDF5 filter {missing[0]}, which is not installed")
@@ -111,12 +154,12 @@ class _Scan:
         plain = set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
         # HDF5 versions disagree on whether addresses count the user block.
         located = (chunk or offset) is not None and not self.file.get_create_plist().get_userblock()
-        direct = plain and located and stored.equal(h5t.py_create(dtype, logical=True))
         fill = np.zeros(1, dtype)
-        if settings.get_fill_time() != h5d.FILL_TIME_NEVER and settings.fill_value_defined() == 2:
+        filled = settings.get_fill_time() != h5d.FILL_TIME_NEVER and settings.fill_value_defined() == 2
+        if filled and dtype is not HEAP_ENTRY:
             fill[0] = h5py.Dataset(item).fillvalue
         raw_path = path.encode("utf-8", "surrogateescape")
-        return Dataset(raw_path, shape, dtype, chunk, filters, offset, direct, fill.tobytes())
+        return Dataset(raw_path, item.shape, dtype, chunk, filters, offset, plain and located and usual, fill.tobytes())
 
     def attributes(self, item: Any, path: str) -> None:
         if not (number := h5a.get_num_attrs(item)):

@@ -23,6 +23,7 @@ Seconds = float | str
 MOST_STEPS = 2**40
 _UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "µs": 10**6, "μs": 10**6, "ns": 10**9}
 _FAR = 2**62  # stands for any step beyond every recording
+_INFINITE_HALF = 0x7C00
 
 
 def seconds(value: Any) -> float:
@@ -33,6 +34,13 @@ def seconds(value: Any) -> float:
     if not match or not match[0] or (match[2] or "s") not in _UNITS:
         raise UsageError(f"{value!r} is not a time; write one such as 0.5, 250ms or 100us")
     return float(Fraction(match[1] or 1) / _UNITS[match[2] or "s"])
+
+
+def ordered(times: Values) -> Values:
+    """Values that compare as `times` do. NumPy is slow on float16, whose bits will do if finite and unsigned."""
+    if times.dtype == np.float16 and (bits := times.view(np.uint16)).max(initial=0) < _INFINITE_HALF:
+        return bits
+    return times
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Steps:
 
     def of(self, times: Values, tick: float | None = None) -> NDArray[np.int64]:
         """The step of each time. Integers count in `tick` seconds. What is not finite is in no real step."""
+        if times.dtype == np.float16 and times.size > 1024:
+            return _of_halves(self).take(times.view(np.uint16), mode="wrap")
         return self._locate(times, tick, upward=False)
 
     def until(self, time: Any) -> int:
@@ -102,6 +112,13 @@ class Steps:
             off[near] = beyond > 0 if upward else beyond < 0
             steps += off if upward else -off.view(np.int8)
         return steps
+
+
+@functools.lru_cache(4)
+def _of_halves(steps: Steps) -> NDArray[np.int64]:
+    """The step of every float16 there is, by its bits."""
+    with np.errstate(invalid="ignore"):
+        return steps.of(np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float64))
 
 
 def _distance(times: Values, t0: float, edge: Values, dt: float, tolerance: Values) -> Values:

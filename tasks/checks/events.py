@@ -14,6 +14,7 @@ from nirflow.storage.findings import Finding, merged
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.regions import Region, Shape
 from nirflow.storage.timing.binned import outside
+from nirflow.storage.timing.steps import ordered
 from nirflow.tasks.checks.codes import finding
 
 _AT_ONCE = 2**18
@@ -112,7 +113,8 @@ class _Part:
     def _in_order(self, events: Events, tick: float) -> bool:
         """The usual case, in one pass: times rise within each sample, so only its ends can be out of range."""
         times, (along,) = self["time"], self.box
-        drops = np.flatnonzero(~(times[1:] >= times[:-1])) + 1
+        keys = ordered(times)
+        drops = np.flatnonzero(~(keys[1:] >= keys[:-1])) + 1
         firsts = events.starts[np.searchsorted(events.starts, drops + along.start)] - along.start
         ends = times[np.concatenate([drops, drops - 1, [0, -1]])].astype(float) * tick
         if not (np.array_equal(drops, firsts) and events.t0 <= ends.min() and ends.max() <= events.t_max):

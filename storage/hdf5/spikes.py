@@ -1,0 +1,165 @@
+"""What the HDF5 formats for spikes share: from a file's columns to events, with the extent that it does not state."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage import limits, regions
+from nirflow.storage.array import SLAB, Array, InMemory, Values
+from nirflow.storage.document import Document
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.hdf5.layout import Tree
+from nirflow.storage.hdf5.read import text
+from nirflow.storage.hints import Hints
+from nirflow.storage.observables import Events
+from nirflow.storage.regions import Region
+from nirflow.storage.timing.steps import ordered, seconds
+
+NODE = "neurons"
+"""For a file that names none."""
+
+_UNITS = {"second": "s", "sec": "s", "millisecond": "ms", "msec": "ms", "microsecond": "us", "nanosecond": "ns"}
+_MOST_NEURONS = 2**62
+
+
+@dataclass(frozen=True)
+class Train:
+    """One node's spikes as its file has them. Without `starts` they are one sample."""
+
+    idx: Array
+    time: Array
+    unit: float = 1.0
+    starts: NDArray[np.int64] | None = None
+    neurons: int | None = None
+
+
+def recording(trains: Mapping[str, Train], hints: Hints, origin: str) -> Document:
+    """All nodes get one duration. Reads the columns once, unless the options make that needless."""
+    timed = {node: _timed(train) for node, train in trains.items()}
+    t0, t_max, assumed = hints.t0 or 0.0, hints.t_max, ["--t0 is 0 s"] if hints.t0 is None else []
+    if t_max is None:
+        t_max = max([t0, *(_last(time, tick) for time, tick in timed.values())])
+        assumed.append(f"--t-max is {t_max} s, the last spike")
+    tree = {}
+    for node, train in trains.items():
+        neurons = train.neurons
+        if neurons is None:
+            neurons = _neurons(train.idx, hints.neurons, node)
+            whose = f" for {node}" if len(trains) > 1 else ""
+            assumed += [] if hints.neurons else [f"--neurons is {neurons}{whose}, from the highest index"]
+        offsets = InMemory(np.array([0, train.idx.size]) if train.starts is None else train.starts)
+        time, tick = timed[node]
+        events = Events(
+            idx=train.idx, time=time, offsets=offsets, n_neurons=neurons, t_max=t_max, t0=t0, time_unit=tick
+        )
+        tree[node] = {"spikes": events}
+    return Document("recording", tree, origin=origin, assumed=assumed)
+
+
+def column(file: Tree, path: str, kinds: str) -> Array:
+    """The flat dataset at `path`, which holds integers if `kinds` is "iu", and real numbers if it is "iuf"."""
+    item: Any = file.root
+    for name in path.split("/")[1:]:
+        item = item.get(name) if isinstance(item, dict) else None
+    if item is None:
+        raise DataError(f"{path} is {dict(file.unreadable).get(path, 'missing')}, so the spikes cannot be read")
+    if not isinstance(item, Array) or item.ndim != 1 or (item.size and item.dtype.kind not in kinds):
+        found = f"{item.dtype} of shape {item.shape}" if isinstance(item, Array) else "no array"
+        raise DataError(f"{path} must be a list of {'numbers' if 'f' in kinds else 'integers'}, found {found}")
+    return item if item.dtype.kind in kinds else InMemory(np.empty(0, np.int64))
+
+
+def stated_unit(file: Tree, path: str, attribute: str, usual: float | None, hints: Hints) -> float:
+    """In seconds. `usual` is what the format prescribes for a dataset that lacks the attribute."""
+    value = file.attributes.get(path, {}).get(attribute)
+    if value is None and usual:
+        return usual
+    name = (text(value) or "").strip().lower()
+    with suppress(UsageError):
+        if name.isalpha():
+            return seconds(_UNITS.get(name.removesuffix("s"), name))
+    hints.need(f"{path}, whose {attribute} is {name!r}," if name else path, "time_unit")
+    return cast("float", hints.time_unit)
+
+
+class Owners(Array):
+    """Each spike's neuron, where the spikes `ends[i - 1]:ends[i]` are those of `neurons[i]`."""
+
+    def __init__(self, ends: NDArray[np.int64], neurons: NDArray[np.int64]) -> None:
+        self.starts = np.append(0, ends)
+        self.neurons = neurons.astype(np.promote_types(np.min_scalar_type(-int(neurons.max(initial=0)) - 1), np.int16))
+        super().__init__((int(self.starts[-1]),), self.neurons.dtype, (2**14,))
+
+    def read_into(self, region: Region, out: Values) -> None:
+        for (span,), within in self.slabs(region):
+            out[within] = self.neurons.repeat(np.diff(self.starts.clip(span.start, span.stop)))
+
+
+class InSeconds(Array):
+    """Floating-point times of another unit, as float64 seconds that are on the same edges of steps.
+
+    Dividing rounds once, where multiplying by 0.001 would round twice. A float32 stands for the shortest decimal
+    that gives it: 136.7 ms is 0.1367 s, and not the 0.13669999695 s that would fall in the step before.
+    """
+
+    def __init__(self, inner: Array, unit: float) -> None:
+        super().__init__(inner.shape, np.float64, inner.block, inner.atom + 2 * SLAB)
+        whole = unit < 1 and math.isclose(1 / unit, round(1 / unit), rel_tol=1e-15)
+        self.inner, self.per_second = inner, float(round(1 / unit)) if whole else 1 / unit
+
+    def read_into(self, region: Region, out: Values) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            for box, within in self.slabs(region):
+                times = self.inner.read(box)
+                np.divide(times, self.per_second, out=out[within], dtype=np.float64)
+                if times.itemsize == 4:
+                    self._as_decimals(times, out[within])
+
+    def _as_decimals(self, times: Values, out: Values) -> None:
+        left = np.arange(len(times))
+        for places in range(13):
+            digits = np.rint(times[left].astype(np.float64) * 10**places)
+            fits = (digits / 10**places).astype(np.float32) == times[left]
+            out[left[fits]] = digits[fits] / (self.per_second * 10**places)
+            left = left[~fits]
+
+
+def _timed(train: Train) -> tuple[Array, float | None]:
+    """The times, and the length of a tick if they count ticks."""
+    if train.time.dtype.kind != "f":
+        return train.time, train.unit
+    return train.time if train.unit == 1 else InSeconds(train.time, train.unit), None
+
+
+def _by_slab(array: Array, summary: Callable[[Values], Any]) -> list[Any]:
+    limits.check(array.atom, 256 * limits.MIB, "bytes in one chunk of spikes")
+    return [summary(array.read(box)) for box, _ in array.slabs(regions.whole(array.shape))]
+
+
+def _last(time: Array, tick: float | None) -> float:
+    """The greatest finite time, in seconds. Validation reports the others."""
+
+    def greatest(times: Values) -> float:
+        top = times[ordered(times).argmax()]
+        return float(top if np.isfinite(top) else times.max(initial=-np.inf, where=np.isfinite(times)))
+
+    last = max(_by_slab(time, greatest), default=-math.inf)
+    return float(Fraction(last) * Fraction(repr(tick))) if tick and time.size else last
+
+
+def _neurons(idx: Array, given: int | None, node: str) -> int:
+    if given and idx.dtype.kind == "u" and given > np.iinfo(idx.dtype).max:
+        return given
+    ranges = _by_slab(idx, lambda values: (int(values.min()), int(values.max())))
+    least, most = min((low for low, _ in ranges), default=0), max((high for _, high in ranges), default=-1)
+    # Among events, -1 and the highest value of an unsigned type would pass for padding.
+    if least < 0 or most >= (given or _MOST_NEURONS):
+        reason = "which no neuron can have" if least < 0 or not given else f"but --neurons is {given}"
+        raise DataError(f"a spike of {node} has the index {least if least < 0 else most}, {reason}")
+    return given or most + 1
