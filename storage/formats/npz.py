@@ -1,0 +1,78 @@
+"""Several NumPy arrays (`.npz`): a set of tensors, a recording as nirflow writes one, or other tools' activity."""
+
+from typing import TYPE_CHECKING
+
+from nirflow.storage.document import Document
+from nirflow.storage.errors import UsageError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.base import Format
+from nirflow.storage.hdf5.compression import Compression
+from nirflow.storage.npy.archive import is_npz, open_archive
+from nirflow.storage.runner import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+if TYPE_CHECKING:
+    from nirflow.storage.npy.activity import Activity
+
+
+class Npz(Format):
+    name = "npz"
+    suffixes = (".npz",)
+    kinds = ("recording", "tensors")
+
+    def recognises(self, source: Source) -> bool:
+        return is_npz(source) and _activity(source) is None
+
+    def read(self, source: Source) -> Document:
+        from nirflow.storage.npy.layout import described
+
+        archive = open_archive(source)
+        _forget(source)
+        document = described(archive, self.name)
+        parameters = archive.is_numbered and len(archive.arrays) > 1
+        if not archive.is_ours and not parameters and any(array.ndim > 1 for array in archive.arrays.values()):
+            document.assumed.append("the arrays are tensors; --dt and --axes would make a recording of them")
+        return document
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.npy.layout import members_of
+        from nirflow.storage.npy.write import NpzDraft
+
+        asked = Compression.parse(options.compression or "none")
+        if asked.name not in ("gzip", "none"):
+            raise UsageError(f"an .npz file takes the compression gzip or none, not {asked.name}")
+        level = None if asked.name == "none" else 4 if asked.level is None else asked.level
+        return NpzDraft(members_of(document, runner), options.largest_block, level)
+
+
+class NpzActivity(Format):
+    """A format of its own, because the recording does not say how the file was laid out, and so cannot go back."""
+
+    name = "npz-activity"
+    suffixes = ()
+
+    def recognises(self, source: Source) -> bool:
+        return is_npz(source) and _activity(source) is not None
+
+    def read(self, source: Source) -> Document:
+        activity = _activity(source)
+        assert activity is not None
+        _forget(source)
+        return activity.document(self.name)
+
+
+def _activity(source: Source) -> "Activity | None":
+    from nirflow.storage.npy.activity import Activity
+
+    if "npz-activity" not in source.parsed:
+        archive = open_archive(source)
+        found = None if archive.is_ours else Activity(archive, source.hints)
+        source.parsed["npz-activity"] = found if found and found.is_recording else None
+    activity: Activity | None = source.parsed["npz-activity"]
+    return activity
+
+
+def _forget(source: Source) -> None:
+    """The arrays refer to their source, and in a cycle with it they would keep their temporary files for long."""
+    for key in ("npz", "npz-activity"):
+        source.parsed.pop(key, None)

@@ -1,0 +1,1 @@
+"""NumPy's files: their arrays, and the recordings that people keep in them."""
