@@ -7,10 +7,12 @@ from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.formats import base
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
+from nirflow.storage.tables.target import TableFormat
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.conversion import Conversion, Run
 from nirflow.tasks.diff import is_same
 from nirflow.tasks.plan import content_key
+from nirflow.tasks.tables import table_difference
 from nirflow.tasks.validate import enforce
 
 
@@ -34,8 +36,12 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
         source, format = base.find(target)
         if format is not conversion.format:
             return False
-        existing = with_bases(base.read(source, format), settings.bases)
-        if format.is_store:
+        record = None
+        if isinstance(format, TableFormat):
+            same = table_difference(conversion.document, source, format, run.engine, runner) is None
+        elif format.is_store:
+            existing = with_bases(base.read(source, format), settings.bases)
+            record = existing.provenance
             store, key = format.store(source), content_key(conversion, run)
             recorded = key is not None and existing.provenance.get("key") == key
             if settings.overwrite:  # which is also how a damaged store is repaired
@@ -45,6 +51,7 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
             else:
                 same = recorded or (by_value and is_same(conversion.document, existing, run.engine, runner))
         else:
+            existing = with_bases(base.read(source, format), settings.bases)
             same = not (settings.overwrite and settings.compression) and is_same(
                 conversion.document, existing, run.engine, runner
             )
@@ -56,7 +63,7 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
         conversion.source.check_unchanged()
     if same and not format.is_store:
         conversion.result.findings += check_values(conversion.document, runner, run.engine.largest_block)
-    return same and _unchanged(conversion, run, existing.provenance if format.is_store else conversion.result.record())
+    return same and _unchanged(conversion, run, conversion.result.record() if record is None else record)
 
 
 def _unchanged(conversion: Conversion, run: Run, record: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.limits import MIB
+from nirflow.storage.tables.spill import Spilled
 from nirflow.tasks.cluster import WorkerLost, watching
 from nirflow.tasks.conversion import Batch, Conversion, Run, Step, pending
 from nirflow.tasks.discover import target_name
@@ -97,7 +98,8 @@ def _on_worker(steps: Sequence[Step], run: Run, task: tuple[Batch, dict[str, str
 
 
 def _is_for_sharing(conversion: Conversion) -> bool:
-    """A single file has one writer, and a downloaded source lies on this worker's own disk."""
+    """A single file has one writer, and a downloaded or parsed source lies on this worker's own disk."""
     source = conversion.source
     reachable = source is not None and source.bytes_at is source.location
+    reachable &= not any(isinstance(array, Spilled) for array in conversion.document.arrays())
     return reachable and isinstance(conversion.format, ZarrFolder) and conversion.document.nbytes > _WORTH_SHARING

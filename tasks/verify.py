@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import Any
 
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
@@ -13,6 +14,7 @@ from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
 from nirflow.storage.store.record import damaged_record
+from nirflow.storage.tables.target import TableFormat
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
 from nirflow.tasks.diff import differences
 from nirflow.tasks.discover import Found, discover, target_name
@@ -23,6 +25,7 @@ from nirflow.tasks.sharing import share
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.delta import Delta
 from nirflow.tasks.stages.specs import from_record
+from nirflow.tasks.tables import note_dropped, table_difference
 from nirflow.tasks.transform import applied
 
 
@@ -95,7 +98,7 @@ def _verify_pair(
     item.found = source or store
     if store and source:  # the source is read as it was when the store was made
         with suppress(DataError), damaged_record():  # which is reported below
-            hints = Hints(**base.read(*base.find(store.location)).provenance.get("hints", {}) | hints.given())
+            hints = Hints(**_provenance(store.location, []).get("hints", {}) | hints.given())
     open_source(item, None, hints, stores_only=source is None)
     if item.result.outcome:
         return
@@ -108,25 +111,34 @@ def _verify_pair(
     elif against and not store.searched:
         raise DataError("none of the sources has this store's name")
     with damaged_record():
-        item.result.adopt(with_bases(base.read(*base.find(store.location)), bases).provenance | {"findings": []})
+        item.result.adopt(_provenance(store.location, bases) | {"findings": []})
     item.result.full_copy &= not item.document.left_out
     document = _replayed(item.document, item.result, bases, engine) if source else None
+    if document is not None:
+        note_dropped(item.result, document, base.find(store.location)[1])
     _check(store.location, document, item.result, bases, engine, engine)
     item.result.outcome = "verified"
     item.result.reason = "checked against its record only: it has no source" if against and not source else None
     return
 
 
+def _provenance(target: Location, bases: list[Base]) -> dict[str, Any]:
+    opened, format = base.find(target)
+    return {} if isinstance(format, TableFormat) else with_bases(base.read(opened, format), bases).provenance
+
+
 def _check(
     target: Location, source: Document | None, result: Result, bases: list[Base], engine: Engine, runner: Runner
 ) -> None:
     opened, format = base.find(target)
-    written = with_bases(base.read(opened, format), bases)
+    written = None if isinstance(format, TableFormat) else with_bases(base.read(opened, format), bases)
     store = format.store(opened) if format.is_store or source is None else None
     problems: list[object] = []
     if store and (source is None or audit.check_listing(store)):
         problems += audit.check(store, runner)
-    if source is not None and not problems:
+    if source is not None and isinstance(format, TableFormat):
+        problems += filter(None, [table_difference(source, opened, format, engine, runner)])
+    elif source is not None and written is not None and not problems:
         try:  # this reads every chunk, and so checks them too
             problems += differences(source, written, engine, runner, order=True)
         except DamageError:

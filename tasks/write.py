@@ -13,6 +13,7 @@ from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.current import is_current, is_occupied
 from nirflow.tasks.plan import Plan, content_key, make_plan, versions
 from nirflow.tasks.sharing import share
+from nirflow.tasks.tables import note_dropped
 from nirflow.tasks.validate import enforce
 
 Steps = Generator[Sequence[str], None, None]
@@ -54,6 +55,7 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
     settings, result = run.settings, conversion.result
     format, target = conversion.format, conversion.target
     plan = None
+    note_dropped(result, conversion.document, format)
     for _ in range(_ROUNDS):  # each further round follows another run's change to the target
         if occupied := is_occupied(conversion, run):
             if is_current(conversion, run, runner):

@@ -1,0 +1,36 @@
+"""Parquet: any program's spike tables and traces, and nirflow's own, whose metadata gives the whole recording back."""
+
+from nirflow.storage.document import Document
+from nirflow.storage.files.source import Source
+from nirflow.storage.runner import Runner
+from nirflow.storage.tables import notes
+from nirflow.storage.tables.arrow import opened
+from nirflow.storage.tables.layout import Layout
+from nirflow.storage.tables.parquet_draft import ParquetDraft
+from nirflow.storage.tables.reading import recording
+from nirflow.storage.tables.spill import Spill, parsed
+from nirflow.storage.tables.target import TableFormat
+from nirflow.storage.writing import WriteOptions
+
+
+class Parquet(TableFormat):
+    name = "parquet"
+    suffixes = (".parquet",)
+
+    def recognises(self, source: Source) -> bool:
+        return not source.stat.is_folder and source.read(0, 4) == b"PAR1"
+
+    def read(self, source: Source) -> Document:
+        with opened(source) as file:
+            found = notes.found_in(file.metadata)
+        return parsed(source, _parse) if found is None else notes.restored(source, found)
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> ParquetDraft:
+        return ParquetDraft(Layout(document, options.largest_block, runner))
+
+
+def _parse(source: Source, spill: Spill) -> Document:
+    from nirflow.storage.tables.columnar import ColumnarTable
+
+    with opened(source) as file:
+        return recording(ColumnarTable(file), source.hints, spill, Parquet.name)

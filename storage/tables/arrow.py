@@ -1,0 +1,63 @@
+"""Between NumPy and Arrow, by their buffers. Arrow's own conversions load pandas, for which --memory has no room."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.array import Values
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source, SourceFile
+from nirflow.storage.limits import KIB
+
+
+def arrow(values: Values) -> Any:
+    """Of flat numbers in this machine's byte order, or of text."""
+    import pyarrow as pa
+
+    if values.dtype.kind == "O":
+        texts = [text.encode() for text in values]
+        offsets = np.cumsum([0, *map(len, texts)]).astype(np.int32)
+        return pa.Array.from_buffers(
+            pa.string(), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
+        )
+    data = np.packbits(values, bitorder="little") if values.dtype.kind == "b" else np.ascontiguousarray(values)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+
+
+def numpy(column: Any) -> Values:
+    """Of Arrow's integers or floats. Nulls are NaN, which makes floats of integers."""
+    import pyarrow as pa
+
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind = "f" if pa.types.is_floating(column.type) else "i" if pa.types.is_signed_integer(column.type) else "u"
+    valid, data = column.buffers()
+    span = slice(column.offset, column.offset + len(column))
+    values = np.frombuffer(data or b"", f"{kind}{column.type.bit_width // 8}", span.stop)[span]
+    if not column.null_count:
+        return values
+    return np.where(np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[span], values, np.nan)
+
+
+@contextmanager
+def opened(source: Source, metadata: Any = None) -> Iterator[Any]:
+    """As a `ParquetFile` that holds a page at a time, and checks it."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    buffer = 1024 * KIB if source.location.volume.remote else 64 * KIB
+    try:
+        with source.steady():
+            yield pq.ParquetFile(
+                SourceFile(source),
+                metadata=metadata,
+                buffer_size=buffer,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = " ".join(str(error).split())[:200]
+        raise DataError(f"this Parquet file is damaged or cannot be read: {cause}") from None
