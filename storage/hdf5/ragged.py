@@ -5,7 +5,9 @@ to find every row, and from then on read its bytes directly, which is many times
 """
 
 import array
+import bisect
 import itertools
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -46,31 +48,35 @@ class Ragged(Array):
         self.read_each([(region, out)])
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
-        pieces = (piece for (span,), out in requests for piece in self._pieces(span, out))
         with naming(self.source.location), self.source.steady():
-            if self.places is None:
-                for region, out in requests:
-                    for (span,), within in self.slabs(region):
-                        out[within] = self._by_library(span)
+            if self.places is not None and all(out.flags.c_contiguous for _, out in requests):
+                self._fetch(itertools.chain.from_iterable(self._pieces(span, out) for (span,), out in requests))
                 return
-            while batch := sorted(itertools.islice(pieces, _ROWS_AT_ONCE), key=lambda piece: piece[0]):
-                spans = [(place, place + out.nbytes) for place, out in batch]
-                for (_, out), data in zip(batch, self.source.ranges(spans)):
-                    out[:] = np.frombuffer(data, self.dtype)
+            for region, out in requests:
+                for box, within in self.slabs(region):
+                    out[within] = self._by_library(box[0]) if self.places is None else self.read(box)
+
+    def _fetch(self, pieces: Iterator[tuple[int, memoryview]]) -> None:
+        while batch := sorted(itertools.islice(pieces, _ROWS_AT_ONCE), key=operator.itemgetter(0)):
+            spans = [(place, place + len(out)) for place, out in batch]
+            for (_, out), data in zip(batch, self.source.ranges(spans)):
+                out[:] = data
 
     def _touched(self, span: slice) -> tuple[int, int]:
-        first, last = np.searchsorted(self.starts, [span.start, span.stop - 1], "right").tolist()
-        return first - 1, last
+        starts = self.starts.data
+        return bisect.bisect(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)
 
-    def _pieces(self, span: slice, out: Values) -> Iterator[tuple[int, Values]]:
+    def _pieces(self, span: slice, out: Values) -> Iterator[tuple[int, memoryview]]:
         """Runs of bytes in the file, by where they start and the part of `out` that they fill."""
         assert self.places is not None
-        size = self.dtype.itemsize
-        for row in range(*self._touched(span)):
-            origin, stop = self.starts.item(row), min(self.starts.item(row + 1), span.stop)
-            for start in range(max(origin, span.start), stop, SLAB // size):
-                part = out[start - span.start : min(start + SLAB // size, stop) - span.start]
-                yield self.places.item(row) + (start - origin) * size, part
+        size, (first, last) = self.dtype.itemsize, self._touched(span)
+        view, at, low = out.view(np.uint8).data, 0, span.start * size
+        origin = self.starts.item(first) * size
+        for place, end in zip(self.places.data[first:last], self.starts.data[first + 1 : last + 1]):
+            stop = min(end * size - low, len(view))
+            while at < stop:
+                yield place + low + at - origin, view[at : (at := min(stop, at + SLAB))]
+            origin = end * size
 
     def _by_library(self, span: slice) -> Values:
         first, last = self._touched(span)

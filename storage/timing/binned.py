@@ -12,7 +12,7 @@ from nirflow.storage.array import Array, Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Events, PaddedEvents
 from nirflow.storage.regions import Region
-from nirflow.storage.timing import spans
+from nirflow.storage.timing import halves, spans
 from nirflow.storage.timing.reduce import Reduction, count_into, reduced_dtype
 from nirflow.storage.timing.steps import MOST_STEPS, Steps, seconds
 
@@ -102,37 +102,47 @@ class Binned(Array):
             for stretch, cells, keep in self.cells(samples, steps, neurons):
                 reduction.add(cells, stretch.columns["value"] if keep is None else stretch.columns["value"][keep])
             return reduction.finish()
-        zeroed = 0
-        for stretch, cells, _ in self.cells(samples, steps, neurons):
-            reach = (stretch.spans[-1].row + 1) * (flat.size // len(samples))
-            count_into(flat, cells, slice(zeroed, zeroed := reach))
+        zeroed, timeline, shape = 0, self.timeline, (self.shape[1], int(self.events.n_neurons))
+        column, whole = self._column(neurons), neurons is None and steps.stop - steps.start == self.shape[1] > 0
+        for stretch in spans.stretches(self.events, samples, self._window(steps)):
+            blank = slice(zeroed, zeroed := (stretch.spans[-1].row + 1) * (flat.size // len(samples)))
+            if not (whole and halves.count(stretch, timeline.steps, self.events.t_max, shape, flat, blank)):
+                count_into(flat, self._cells(stretch, steps, neurons, column)[0], blank)
         flat[zeroed:] = 0
 
     def cells(
         self, samples: Sequence[int], steps: slice, neurons: NDArray[Any] | None
     ) -> Iterator[tuple[spans.Stretch, NDArray[np.int64], NDArray[np.bool_] | None]]:
         """Stretch by stretch: the flat place in the selection of each event that is in it, and which those are."""
-        length, width = steps.stop - steps.start, math.prod(self.shape[2:]) if neurons is None else len(neurons)
-        column = None
-        if neurons is not None:
-            column = np.full(max(1, int(self.events.n_neurons)), -1)
-            column[neurons] = np.arange(width)
+        column = self._column(neurons)
         for stretch in spans.stretches(self.events, samples, self._window(steps)):
-            cells, keep = self.timeline.locate(stretch, self.clip)
-            idx = stretch.columns["idx"]
-            if column is not None:
-                idx = column.take(idx.astype(np.int64), mode="clip")
-                keep = idx >= 0 if keep is None else keep & (idx >= 0)
-            if length != self.shape[1]:
-                inside = (cells >= steps.start) & (cells < steps.stop)
-                keep = inside if keep is None else keep & inside
-            cells *= width
-            cells += idx.astype(np.int64) if idx.dtype.kind == "u" else idx
-            for span, (start, stop) in zip(
-                stretch.spans, itertools.pairwise(itertools.accumulate([0, *stretch.lengths]))
-            ):
-                cells[start:stop] += (span.row * length - steps.start) * width
-            yield stretch, cells if keep is None else cells[keep], keep
+            yield stretch, *self._cells(stretch, steps, neurons, column)
+
+    def _column(self, neurons: NDArray[Any] | None) -> NDArray[np.int64] | None:
+        """Each neuron's place in the selection, or -1."""
+        if neurons is None:
+            return None
+        column = np.full(max(1, int(self.events.n_neurons)), -1)
+        column[neurons] = np.arange(len(neurons))
+        return column
+
+    def _cells(
+        self, stretch: spans.Stretch, steps: slice, neurons: NDArray[Any] | None, column: NDArray[np.int64] | None
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
+        length, width = steps.stop - steps.start, math.prod(self.shape[2:]) if neurons is None else len(neurons)
+        cells, keep = self.timeline.locate(stretch, self.clip)
+        idx = stretch.columns["idx"]
+        if column is not None:
+            idx = column.take(idx.astype(np.int64), mode="clip")
+            keep = idx >= 0 if keep is None else keep & (idx >= 0)
+        if length != self.shape[1]:
+            inside = (cells >= steps.start) & (cells < steps.stop)
+            keep = inside if keep is None else keep & inside
+        cells *= width
+        cells += idx.astype(np.int64) if idx.dtype.kind == "u" else idx
+        for span, (start, stop) in zip(stretch.spans, itertools.pairwise(itertools.accumulate([0, *stretch.lengths]))):
+            cells[start:stop] += (span.row * length - steps.start) * width
+        return cells if keep is None else cells[keep], keep
 
     def _window(self, steps: slice) -> spans.Window:
         """Wide enough for any tolerance, and open at the recording's ends so that what lies beyond is seen."""

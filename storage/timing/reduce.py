@@ -10,6 +10,7 @@ from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError, UsageError
 
 _STRIP = 2**19
+_DENSE = 128  # cells for each event, up to which passes over the cells cost less than sorting the events
 
 RULES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -45,7 +46,7 @@ def most_in(dtype: np.dtype[Any]) -> int:
 
 def count_into(out: Values, cells: NDArray[np.int64], blank: slice) -> None:
     """Set the part `blank` of flat `out` to zero, then add one for each of `cells`."""
-    if cells.size and cells[0] >= blank.start and (cells[1:] > cells[:-1]).all():
+    if cells.size and cells[0] >= blank.start and _rises(cells[:64]) and _rises(cells):
         # Strip by strip, so that the ones go where the zeros have just brought `out` into the cache.
         edges = [*range(blank.start, blank.stop, _STRIP // out.itemsize), blank.stop]
         for (start, stop), (low, high) in zip(pairwise(edges), pairwise(np.searchsorted(cells, edges).tolist())):
@@ -53,11 +54,29 @@ def count_into(out: Values, cells: NDArray[np.int64], blank: slice) -> None:
             out[cells[low:high]] = 1
         return
     out[blank] = 0
+    if out.dtype == np.uint8 and out[blank].size < _DENSE * cells.size and cells.min() >= blank.start:
+        np.add.at(out, cells, np.uint8(1))
+        if _total(out[blank]) == cells.size:  # else a count has wrapped round
+            return
+        out[blank] = 0
     cells, counts = np.unique(cells, return_counts=True)
     counts += out[cells].astype(np.int64)
     if (most := int(counts.max(initial=0))) > most_in(out.dtype):
         raise CountOverflow(f"{most:,} events share a step, which {out.dtype} cannot count; ask for a wider dtype")
     out[cells] = counts
+
+
+def _rises(cells: Values) -> bool:
+    return bool((cells[1:] > cells[:-1]).all())
+
+
+def _total(counts: Values) -> int:
+    """The sum of bytes. Widening is slow, so they are first added as bytes, as far as no sum can overflow."""
+    rows = min(32, 255 // max(1, int(counts.max())))
+    whole = counts.size - counts.size % rows
+    return int(
+        counts[:whole].reshape(rows, -1).sum(0, np.uint8).sum(dtype=np.int64) + counts[whole:].sum(dtype=np.int64)
+    )
 
 
 class Reduction:

@@ -54,8 +54,6 @@ class Steps:
 
     def of(self, times: Values, tick: float | None = None) -> NDArray[np.int64]:
         """The step of each time. Integers count in `tick` seconds. What is not finite is in no real step."""
-        if times.dtype == np.float16 and times.size > 1024:
-            return _of_halves(self).take(times.view(np.uint16), mode="wrap")
         return self._locate(times, tick, upward=False)
 
     def until(self, time: Any) -> int:
@@ -112,13 +110,6 @@ class Steps:
             off[near] = beyond > 0 if upward else beyond < 0
             steps += off if upward else -off.view(np.int8)
         return steps
-
-
-@functools.lru_cache(4)
-def _of_halves(steps: Steps) -> NDArray[np.int64]:
-    """The step of every float16 there is, by its bits."""
-    with np.errstate(invalid="ignore"):
-        return steps.of(np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float64))
 
 
 def _distance(times: Values, t0: float, edge: Values, dt: float, tolerance: Values) -> Values:
