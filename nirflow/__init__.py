@@ -7,8 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nirflow.api import convert, diff, inspect, open, run, stage, validate, verify, write
+    from nirflow.api import convert, diff, export, inspect, open, run, stage, validate, verify, write
     from nirflow.dataset import Dataset
+    from nirflow.live import Recorder, record, recover
     from nirflow.storage.array import Array
     from nirflow.storage.document import Document
     from nirflow.storage.errors import (
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         UsageError,
     )
     from nirflow.storage.findings import Finding
+    from nirflow.storage.nengo_probes import from_nengo
     from nirflow.storage.observables import Events, Grid, PaddedEvents
     from nirflow.storage.plugins import register
     from nirflow.tasks.conversion import Progress
@@ -29,8 +31,9 @@ if TYPE_CHECKING:
     from nirflow.tasks.stages.chain import Pipeline
 
 _HOMES = {
-    "api": ("convert", "diff", "inspect", "open", "run", "stage", "validate", "verify", "write"),
+    "api": ("convert", "diff", "export", "inspect", "open", "run", "stage", "validate", "verify", "write"),
     "dataset": ("Dataset",),
+    "live": ("Recorder", "record", "recover"),
     "storage.array": ("Array",),
     "storage.document": ("Document",),
     "storage.errors": (
@@ -43,6 +46,7 @@ _HOMES = {
         "UsageError",
     ),
     "storage.findings": ("Finding",),
+    "storage.nengo_probes": ("from_nengo",),
     "storage.observables": ("Events", "Grid", "PaddedEvents"),
     "storage.plugins": ("register",),
     "tasks.stages.base": ("ArrayStage",),
@@ -67,6 +71,7 @@ __all__ = [
     "PaddedEvents",
     "Pipeline",
     "Progress",
+    "Recorder",
     "Report",
     "Result",
     "StorageError",
@@ -74,8 +79,12 @@ __all__ = [
     "UsageError",
     "convert",
     "diff",
+    "export",
+    "from_nengo",
     "inspect",
     "open",
+    "record",
+    "recover",
     "register",
     "run",
     "stage",

@@ -1,0 +1,1 @@
+"""Recordings that are still being made: their batches, and the journal that keeps them until the end."""

@@ -1,0 +1,57 @@
+"""A journal's segments as a recording, read lazily."""
+
+from typing import Any
+
+from nirflow.storage.array import Array
+from nirflow.storage.document import SAMPLE_COLUMNS, Document, Path
+from nirflow.storage.errors import DamageError
+from nirflow.storage.formats import base
+from nirflow.storage.live.batches import Key
+from nirflow.storage.live.journal import Journal
+from nirflow.storage.live.tiles import Mosaic, Tile
+from nirflow.storage.observables import Events, Grid
+
+
+def assembled(journal: Journal) -> list[Document]:
+    """All that was flushed: nothing, or one recording, or two if the last batch has fewer steps than the others."""
+    tiles: dict[Key, list[Tile]] = {}
+    state: dict[str, Any] = {}
+    for place in journal.segments():
+        segment = base.read(*base.find(place, frugal=True))
+        if set(segment) != {"tiles", "state"}:
+            raise DamageError("this is no part of a live recording", place)
+        state = segment["state"]
+        for key, own in segment["tiles"]:
+            tiles.setdefault(key, []).extend(Tile(*tile) for tile in own)
+    if not state.get("rows"):
+        return []
+    forms, rows, first, steps, full = (state[name] for name in ("forms", "rows", "first", "steps", "full"))
+    if not full or steps == full:
+        return [_recording(forms, tiles, 0, rows, steps)]
+    # Only grids are extended, so here every column has a row for each sample.
+    return [_recording(forms, tiles, 0, dict.fromkeys(rows, first), full), _recording(forms, tiles, first, rows, steps)]
+
+
+def _recording(
+    forms: dict[Path, dict[str, Any]],
+    tiles: dict[Key, list[Tile]],
+    first: int,
+    stops: dict[Key, int],
+    steps: dict[Path, int],
+) -> Document:
+    def column(path: Path, name: str) -> Array:
+        own = tiles[path, name]
+        grown = (stops[path, name] - first, *([steps[path]] if path in steps else []))
+        return Mosaic(own, first, grown + own[0].values.shape[len(grown) :])
+
+    document = Document("recording", {})
+    for path, form in forms.items():
+        fields: dict[str, Any] = form | {name: column(path, name) for name in form["columns"]}
+        del fields["columns"]
+        node = document.tree
+        for name in path[:-1]:
+            node = node.setdefault(name, {})
+        node[path[-1]] = (Grid if path in steps else Events)(**fields)
+    if labels := {name: column(path, name) for path, name in stops if not path}:
+        document.extras[SAMPLE_COLUMNS] = labels
+    return document

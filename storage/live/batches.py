@@ -1,0 +1,200 @@
+"""Takes a recording's batches, holds each against the first, and hands them on as segments."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.array import Array, InMemory, Values, as_array
+from nirflow.storage.document import Document, Path, leaves, show
+from nirflow.storage.errors import DataError
+from nirflow.storage.limits import KIB
+from nirflow.storage.live.tiles import Tile, merged
+from nirflow.storage.observables import Events, Grid, PaddedEvents, content
+from nirflow.storage.padding import unpadded
+from nirflow.storage.runner import Inline
+
+Observed = dict[Path, Grid | Events]
+Key = tuple[Path, str]
+"""An observable's path and one of its columns; or the empty path and a label's name."""
+
+_PER_TILE = KIB  # what Python takes to keep one
+
+
+class Batches:
+    """`append` and `extend` take all of a batch or, if they raise, nothing of it."""
+
+    def __init__(self, dt: float | None, t0: float) -> None:
+        self.dt, self.t0 = dt, t0
+        self.forms: dict[Path, dict[str, Any]] = {}
+        """What every batch has in common: each observable's fields other than arrays."""
+        self.types: dict[Key, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        """Each column's dtype, and the axes along which it does not grow."""
+        self.first = self.samples = 0
+        """The latest batch is the samples from `first` up to `samples`."""
+        self.steps: dict[Path, int] = {}
+        self.full: dict[Path, int] = {}
+        """The steps of each grid in the latest batch, and in those before it if there are any."""
+        self.rows: dict[Key, int] = {}
+        self.held: dict[Key, list[Tile]] = {}
+        self.nbytes = 0
+
+    def append(self, batch: Document, labels: Mapping[str, Any]) -> None:
+        self.check_whole()
+        observed, count = self._observed(batch)
+        steps = {path: item.n_steps for path, item in observed.items() if isinstance(item, Grid)}
+        columns = self._columns(observed) | _labels(batch.sample_columns | dict(labels), count)
+        forms = {path: _form(item) for path, item in observed.items()}
+        if self.forms:
+            _check_alike(forms, self.forms)
+            _check_names("labels", *({name for path, name in keys if not path} for keys in (columns, self.types)))
+            columns = self._fitted(columns)
+            _check_steps(steps, self.steps, exactly=len(steps) < len(observed))
+        else:
+            self.forms = forms
+            self.types = {key: (values.dtype, values.shape[_growing(key) :]) for key, values in columns.items()}
+        for path in observed.keys() - steps.keys():  # offsets count from the start of the recording
+            offsets = columns[path, "offsets"] + self.rows.get((path, "idx"), 0)
+            columns[path, "offsets"] = offsets[1:] if self.samples else offsets
+        for key, values in columns.items():
+            self._hold(key, self.rows.get(key, 0), 0, values)
+        rows = {key: self.rows.get(key, 0) + len(values) for key, values in columns.items()}
+        # In one step, because Ctrl-C is followed by a flush.
+        vars(self).update(rows=rows, first=self.samples, samples=self.samples + count, full=self.steps, steps=steps)
+
+    def extend(self, batch: Document) -> None:
+        observed, count = self._observed(batch)
+        grids = {path: item for path, item in observed.items() if isinstance(item, Grid)}
+        if len(grids) < len(observed) or len(self.steps) < len(self.forms):
+            raise DataError("events are appended in whole samples; extend grids, and give the stage to-events")
+        if not self.forms:
+            return self.append(batch, {})
+        _check_names("observables", set(map(show, grids)), set(map(show, self.forms)))
+        if count != self.samples - self.first:
+            raise DataError(f"these steps are of {count} samples, but the latest batch has {self.samples - self.first}")
+        for path, item in leaves(batch.tree):
+            dt, t0 = (self.forms[path][name] for name in ("dt", "t0"))
+            if grids[path].dt != dt:
+                raise DataError(f"{show(path)} has the dt {grids[path].dt}, but had {dt} before")
+            due = t0 + self.steps[path] * dt
+            if isinstance(item, Grid) and not math.isclose(item.t0, due, abs_tol=dt / 16):
+                remedy = "in Nengo, call clear_probes() after each batch"
+                raise DataError(f"{show(path)} has the t0 {item.t0:g}, but its next step is at {due:g} s; {remedy}")
+        steps = {path: self.steps[path] + grid.n_steps for path, grid in grids.items()}
+        _check_steps(steps, self.full, exactly=False)
+        for key, values in self._fitted(self._columns(observed)).items():
+            self._hold(key, self.first, self.steps[key[0]], values)
+        self.steps = steps
+
+    def check_whole(self) -> None:
+        """That the latest batch is as long as those before it."""
+        _check_steps(self.steps, self.full, exactly=True)
+
+    def segment(self) -> Document:
+        """What is held, with enough about the whole that the last segment describes the recording."""
+        tiles = [[key, [list(tile) for tile in merged(held)]] for key, held in self.held.items()]
+        state = {"forms": self.forms, "rows": self.rows, "first": self.first, "steps": self.steps, "full": self.full}
+        return Document("tensors", {"tiles": tiles, "state": state})
+
+    def release(self) -> None:
+        self.held, self.nbytes = {}, 0
+
+    def _hold(self, key: Key, row: int, step: int, values: Values) -> None:
+        if len(values) or key not in self.rows:
+            self.held.setdefault(key, []).append(Tile(row, step, InMemory(values)))
+            self.nbytes += values.nbytes + _PER_TILE
+
+    def _observed(self, batch: Document) -> tuple[Observed, int]:
+        """And the number of samples."""
+        observed: Observed = {}
+        for path, item in _items(batch.tree, ()):
+            if isinstance(item, Array):
+                if self.dt is None:
+                    raise DataError(f"{show(path)} is a bare array; give record a dt, or make it a nirflow.Grid")
+                try:
+                    item = Grid(item, self.dt, self.t0)
+                except DataError as error:
+                    raise DataError(f"{show(path)}: {error.cause}") from None
+            observed[path] = unpadded(item, Inline()) if isinstance(item, PaddedEvents) else item
+        counts = {show(path): item.n_samples for path, item in observed.items()}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            raise DataError(f"a batch needs observables with one number of samples, at least 1; found {counts}")
+        return observed, max(counts.values())
+
+    def _columns(self, observed: Observed) -> dict[Key, Values]:
+        """Copies, because a simulator may use its arrays again."""
+        return {
+            (path, name): item.starts if isinstance(item, Events) and name == "offsets" else column.read()
+            for path, item in observed.items()
+            for name, column in item.columns.items()
+        }
+
+    def _fitted(self, columns: dict[Key, Values]) -> dict[Key, Values]:
+        """In the dtypes of the first batch."""
+        fitted = {}
+        for key, values in columns.items():
+            (dtype, shape), name = self.types[key], show(key[0]) or f"the label {key[1]}"
+            if values.shape[_growing(key) :] != shape:
+                found = values.shape[_growing(key) :]
+                raise DataError(f"{name} has the shape {found} for each step or sample, but had {shape} before")
+            if values.size and (not np.can_cast(values.dtype, dtype) or dtype.hasobject != values.dtype.hasobject):
+                raise DataError(f"{name} is {values.dtype}, which does not fit the {dtype} that it was before")
+            fitted[key] = values.astype(dtype, copy=False)
+        return fitted
+
+
+def _items(tree: dict[Any, Any], path: Path) -> list[tuple[Path, Any]]:
+    found = []
+    for name, item in tree.items():
+        if isinstance(item, dict):
+            found += _items(item, (*path, name))
+        elif path and isinstance(item, Array | Grid | Events | PaddedEvents):
+            found.append(((*path, name), item))
+        else:
+            expected = "arrays, grids or events under their node, as in {'lif': {'spikes': array}}"
+            raise DataError(f"{show((*path, name))} is out of place; expected {expected}")
+    return found
+
+
+def _labels(labels: Mapping[str, Any], count: int) -> dict[Key, Values]:
+    columns = {name: as_array(given, f"the label {name}").read() for name, given in labels.items()}
+    for name, values in columns.items():
+        if values.shape[:1] != (count,):
+            raise DataError(
+                f"the label {name} has the shape {values.shape}; expected a row for each of {count} samples"
+            )
+    # Text of a fixed width would be as wide as the first batch happens to need.
+    return {
+        ((), name): values.astype(object) if values.dtype.kind in "US" else values for name, values in columns.items()
+    }
+
+
+def _growing(key: Key) -> int:
+    """How many leading axes of this column grow."""
+    return 2 if key[0] and key[1] == "data" else 1
+
+
+def _form(item: Grid | Events) -> dict[str, Any]:
+    """How rows were padded differs from batch to batch, and says nothing of the events."""
+    fields = {name: value for name, value in content(item).items() if name not in (*item.columns, "width", "fills")}
+    return fields | {"t0": item.t0, "columns": list(item.columns)}
+
+
+def _check_names(what: str, found: set[str], expected: set[str]) -> None:
+    if found != expected:
+        raise DataError(f"this batch has the {what} {sorted(found)}, but the first had {sorted(expected)}")
+
+
+def _check_alike(found: dict[Path, dict[str, Any]], expected: dict[Path, dict[str, Any]]) -> None:
+    _check_names("observables", set(map(show, found)), set(map(show, expected)))
+    for path, form in found.items():
+        for name in form | expected[path]:
+            if (now := form.get(name)) != (before := expected[path].get(name)):
+                raise DataError(f"{show(path)} has the {name} {now}, but had {before} before")
+
+
+def _check_steps(steps: dict[Path, int], full: dict[Path, int], exactly: bool) -> None:
+    for path, most in full.items():
+        if steps[path] > most or (exactly and steps[path] < most):
+            raise DataError(f"{show(path)} has {steps[path]} steps in the latest batch, but {most} in those before")
