@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import conversions, encodings, exports, jobs, object_store, reading
+from benchmarks import comparing, conversions, encodings, exports, jobs, object_store, reading
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
 
@@ -20,6 +20,7 @@ ROWS = {
         conversions.export,
         conversions.graphs,
         exports.join,
+        comparing.compare,
         jobs.run,
         jobs.rerun,
         object_store.s3,

@@ -2,20 +2,22 @@
 
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
+from nirflow.flows.comparing import compare_job
 from nirflow.flows.keys import parse
 from nirflow.flows.schedule import Schedule
-from nirflow.storage.errors import naming
+from nirflow.storage.errors import UsageError, naming
 from nirflow.storage.files.location import Location, locate
 from nirflow.storage.formats import base
 from nirflow.storage.hints import Hints
 from nirflow.tasks import pipeline
 from nirflow.tasks.checks.graph import outline_of
+from nirflow.tasks.compare.run import Terms
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.engine import MEMORY, Engine
 from nirflow.tasks.export.run import Choice, export
@@ -38,13 +40,41 @@ class Export(pydantic.BaseModel, extra="forbid", frozen=True):
     part_samples: int | None = None
 
 
-class Job(pydantic.BaseModel, extra="forbid", frozen=True):
+class Said(pydantic.BaseModel, extra="forbid", frozen=True):
+    """What the sources do not say about themselves."""
+
+    dt: str | None = None
+    axes: str | list[str] | None = None
+    time_unit: str | None = None
+    columns: str | list[str] | None = None
+    t0: str | None = None
+    t_max: str | None = None
+    neurons: int | None = None
+
+    def hints(self, over: Hints | None = None) -> Hints:
+        return Hints(
+            **(over.given() if over else {}) | self.model_dump(include=set(Said.model_fields), exclude_none=True)
+        )
+
+
+class Compare(pydantic.BaseModel, extra="forbid", frozen=True):
+    tolerance: int = 0
+    lag: str = "0"
+    step: str | None = None
+    fail_under: float | None = None
+    pairs: str | list[str] | None = None
+    spikes: str | list[str] | None = None
+    signals: str | list[str] | None = None
+    b: Said | None = None
+
+
+class Job(Said, frozen=True):
     """`source` and `target` may hold credentials, so nothing of a job but its name and schedule goes to Prefect."""
 
-    @pydantic.field_validator("export", mode="before")
+    @pydantic.field_validator("export", "compare", mode="before")
     @classmethod
-    def _may_be_bare(cls, export: Any) -> Any:
-        return {} if export is None or export is True else export
+    def _may_be_bare(cls, section: Any) -> Any:
+        return {} if section is None or section is True else section
 
     name: str | None = None
     source: str | list[str] = pydantic.Field(repr=False, min_length=1)
@@ -53,13 +83,6 @@ class Job(pydantic.BaseModel, extra="forbid", frozen=True):
     stages: list[str] = pydantic.Field(default=[], repr=False)
     base: str | None = pydantic.Field(default=None, repr=False)
     graph: str | None = pydantic.Field(default=None, repr=False)
-    dt: str | None = None
-    axes: str | list[str] | None = None
-    time_unit: str | None = None
-    columns: str | list[str] | None = None
-    t0: str | None = None
-    t_max: str | None = None
-    neurons: int | None = None
     compression: str | None = None
     strict: bool = False
     overwrite: bool = False
@@ -70,6 +93,7 @@ class Job(pydantic.BaseModel, extra="forbid", frozen=True):
     settle: Annotated[float, pydantic.BeforeValidator(parse_duration)] = 3.0
     schedule: Schedule | None = None
     export: Export | None = None
+    compare: Compare | None = None
 
 
 @dataclass(frozen=True)
@@ -103,10 +127,13 @@ class JobFile:
                 job.verify,
                 base=as_base(job.base, folder) if job.base else None,
                 graph=outline_of(base.read(*base.find(self.graph))) if self.graph else None,
-                hints=Hints(**{field.name: getattr(job, field.name) for field in fields(Hints)}),
+                hints=job.hints(),
                 job=self.name,
                 settle=job.settle,
             )
+            self.terms = job.compare and Terms.parse(**job.compare.model_dump(exclude={"b"}))
+            if job.compare and (job.export or job.stages or len(self.sources) != 2):
+                raise UsageError("a job that compares has a list of two sources, and neither stages nor an export")
             self.engine(Overrides())  # refuses too little memory
 
     def engine(self, overrides: Overrides) -> Engine:
@@ -116,6 +143,9 @@ class JobFile:
 
     def work(self, overrides: Overrides, engine: Engine, progress: Progress, perform: pipeline.Perform) -> Report:
         settings = replace(self.settings, only=overrides.only, dry_run=overrides.dry_run, retry=overrides.retry_failed)
+        if self.terms and self.keys.compare:
+            sides = list(zip(self.sources, (settings.hints, (self.keys.compare.b or Said()).hints(settings.hints))))
+            return compare_job(sides, self.target, self.terms, self.graph, settings, engine, progress, perform)
         if self.choice:
             return export(self.sources, self.target, self.choice, self.graph, settings, engine, progress, perform)
         return pipeline.convert(self.sources, self.target, settings, engine, progress, perform)

@@ -46,7 +46,7 @@ def parse(path: str, model: type[M]) -> M:
 def _lines(node: Any, above: tuple[str, ...]) -> dict[tuple[str, ...], int]:
     """The line of each key. YAML would let the last of two equal keys win in silence."""
     lines: dict[tuple[str, ...], int] = {}
-    for key, value in node.value if isinstance(node, yaml.MappingNode) and len(above) < 2 else ():
+    for key, value in node.value if isinstance(node, yaml.MappingNode) and len(above) < 3 else ():
         path, line = (*above, str(key.value)), key.start_mark.line + 1
         if path in lines:
             raise UsageError(f"line {line}: {key.value} is already set on line {lines[path]}")

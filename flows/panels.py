@@ -6,7 +6,6 @@ Text from data goes only into table cells, pictures and code spans, where it can
 import base64
 import collections
 import json
-import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nirflow.flows.job import JobFile
+from nirflow.flows.markdown import code
 from nirflow.storage.encoded import with_bases
 from nirflow.storage.errors import NirflowError, StorageError
 from nirflow.storage.files.location import Location
@@ -47,13 +47,7 @@ class _Problem:
 
     def __str__(self) -> str:
         others = f" and {self.files - 1:,} more" if self.files > 1 else ""
-        return f"**{self.severity}** {_code(self.file)}{others}\n\n- {_code(self.text)}\n- {self.remedy}"
-
-
-def _code(text: str) -> str:
-    text = label(text, 400)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}"
+        return f"**{self.severity}** {code(self.file)}{others}\n\n- {code(self.text)}\n- {self.remedy}"
 
 
 class Tally:
@@ -84,7 +78,7 @@ class Tally:
             self._note(result, ("failed", reason), reason, _remedy(result))
         for finding in {finding.code: finding for finding in reversed(result.findings)}.values():
             text = f"{finding.code} at {finding.path or '/'}: {finding.message}"
-            self._note(result, (finding.severity, finding.code), text, _code(finding.remedy))
+            self._note(result, (finding.severity, finding.code), text, code(finding.remedy))
 
     def pictured(self, all_of: bool) -> list[tuple[str, Result]]:
         """A few of each kind that this run has converted, or with `all_of` has met."""

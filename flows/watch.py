@@ -42,7 +42,7 @@ class Watch(Progress):
         try:
             if kind is None:
                 self.tally.end()
-                self.last = pictures(self.tally.pictured(all_of=bool(self.overrides.only)), self.job)
+                self.last += pictures(self.tally.pictured(all_of=bool(self.overrides.only)), self.job)
         finally:
             self.ended.set()
             self.thread.join(None if kind is None else 5)
@@ -62,6 +62,9 @@ class Watch(Progress):
         with self.lock:
             self.tally.add(result)
         self.also.finish(result)
+
+    def show(self, name: str, markdown: str) -> None:
+        self.last = [*self.last, Panel(name, "markdown", f"The {name}", markdown)]
 
     def _watch(self) -> None:
         with impatient_client() as client:

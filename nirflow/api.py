@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
 from nirflow.storage.document import Document
 from nirflow.storage.encoded import Base, with_bases
@@ -26,6 +26,9 @@ from nirflow.tasks.stages.delta import as_base
 from nirflow.tasks.summary import summarise
 from nirflow.tasks.validate import validate_all
 from nirflow.tasks.verify import verify_stores
+
+if TYPE_CHECKING:
+    from nirflow.tasks.compare.results import Comparison
 
 Target = Place | IO[bytes]
 
@@ -187,7 +190,7 @@ def validate(
     With a `graph`, recordings are also held against it. A document with errors fails, but nothing is raised.
     """
     given = list(src) if isinstance(src, list | tuple) else [src]
-    sources = [locate(item) if isinstance(item, str | os.PathLike | Location) else _document(item) for item in given]
+    sources = [locate(item) if _is_place(item) else _document(item) for item in given]
     engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
     return validate_all(sources, _outline(graph), _base(base), Hints(**hints), engine, progress or Progress())
 
@@ -221,6 +224,46 @@ def diff(
     """How two documents differ in structure or in any bit of a value, whatever their formats."""
     engine, base = _engine(memory, workers, locate(a), locate(b)), base if base is None else as_base(base)
     return differences(open(a, base, **hints), open(b, base, **hints), engine, engine)
+
+
+def compare(
+    a: Place | Any,
+    b: Place | Any,
+    *,
+    tolerance: int = 0,
+    lag: int | str = 0,
+    step: float | str | None = None,
+    graph: Place | Any = None,
+    pairs: Sequence[str] = (),
+    spikes: Sequence[str] = (),
+    signals: Sequence[str] = (),
+    fail_under: float | None = None,
+    html: Place | None = None,
+    b_hints: dict[str, Any] | None = None,
+    base: Any = None,
+    memory: str | int = MEMORY,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    **hints: Any,
+) -> "Comparison":
+    """Where the recording `b` departs from `a`. Each is a path, a URL or what `write` takes. See docs/comparing.md.
+
+    `b_hints` are those of `hints` that differ for `b`. A score below `fail_under` makes the result's `ok` false.
+    """
+    from nirflow.tasks.compare import page, run
+
+    terms = run.Terms.parse(tolerance, lag, step, fail_under, pairs=pairs, spikes=spikes, signals=signals)
+    if html is not None:
+        page.check_place(locate(html))
+    first, second = _named(a, "A", base, hints), _named(b, "B", base, hints | (b_hints or {}))
+    engine = _engine(memory, workers, *(locate(item) for item in (a, b) if _is_place(item)))
+    ordering = None if graph is None else _named(graph, "", None, {})[1]
+    found = run.compare(first, second, terms, ordering, Hints(**hints).dt, engine, progress or Progress())
+    if html is not None:
+        from nirflow.tasks.compare.overlays import overlays
+
+        page.save(found, overlays(found, first[1], second[1]), locate(html))
+    return found
 
 
 def inspect(
@@ -260,6 +303,14 @@ def run(
     return report
 
 
+def _is_place(given: Any) -> TypeGuard[Place]:
+    return isinstance(given, str | os.PathLike | Location)
+
+
+def _named(given: Any, otherwise: str, base: Any, hints: dict[str, Any]) -> tuple[str, Document]:
+    return (str(locate(given)), open(given, base, **hints)) if _is_place(given) else (otherwise, _document(given))
+
+
 def _listed(src: Any) -> list[Any]:
     given = [src] if isinstance(src, str | os.PathLike | Location | Document) else list(src)
     if not given:
@@ -286,9 +337,7 @@ def _bases(given: Any) -> list[Base]:
 
 
 def _outline(graph: Place | Any) -> Outline | None:
-    if graph is None:
-        return None
-    return outline_of(open(graph) if isinstance(graph, str | os.PathLike | Location) else _document(graph))
+    return None if graph is None else outline_of(_named(graph, "", None, {})[1])
 
 
 def _engine(memory: str | int, workers: int | None, *places: Location, scheduler: str | None = None) -> Engine:

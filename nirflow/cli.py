@@ -229,6 +229,34 @@ def diff(terminal: Any, a: str, b: str, **options: Any) -> bool:
 
 
 @command
+@click.argument("a")
+@click.argument("b")
+@click.option("--tolerance", default=0, metavar="STEPS", help="How far apart two spikes may be and still match.")
+@click.option("--lag", default="0", metavar="STEPS", help="By how much B is later; auto finds it for each observable.")
+@click.option("--step", metavar="TIME", help="The step to compare in.  [default: the longer dt]")
+@click.option("--graph", metavar="G", help="Report in this graph's order.")
+@click.option(
+    "--pair", "pairs", multiple=True, metavar="A=B", help="Nodes or observables that go together. Repeatable."
+)
+@click.option("--spikes", multiple=True, metavar="NAME", help="Take this observable for spikes. Repeatable.")
+@click.option("--signal", "signals", multiple=True, metavar="NAME", help="Take this one for a signal. Repeatable.")
+@click.option("--b", "b_hints", multiple=True, metavar="OPTION=VALUE", help="For B alone, as in axes=neuron,time.")
+@click.option("--html", metavar="FILE", help="Also write a page with overlaid rasters and traces.")
+@click.option("--fail-under", type=float, metavar="SCORE", help="Exit with 1 if any score is lower, as with 0.9.")
+@resources
+def compare(terminal: Any, a: str, b: str, b_hints: tuple[str, ...], **options: Any) -> bool:
+    """Show where recording B departs from A, as a chip's does from a simulator's."""
+    known = {name[2:].replace("-", "_") for name, _, _ in _HINTS}
+    own = {name.replace("-", "_"): value for name, _, value in (text.partition("=") for text in b_hints)}
+    if own.keys() - known:
+        raise UsageError(f"--b sets one of {', '.join(name[2:] for name, _, _ in _HINTS)}, as in --b dt=100us")
+    with terminal.progress() as progress:
+        comparison = nirflow.compare(a, b, b_hints=own, progress=progress, **options)
+    terminal.comparison(comparison)
+    return comparison.ok
+
+
+@command
 @click.argument("src")
 @click.option(
     "--plot", metavar="FILE", help="Save a graph's diagram, or a recording's spikes and traces: .png, .svg or .pdf."

@@ -11,6 +11,8 @@ from typing import Any
 
 from nirflow.storage.findings import Finding
 from nirflow.storage.secrets import scrub
+from nirflow.tasks.compare.results import Comparison
+from nirflow.tasks.compare.tables import remarks, tables
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.diff import Difference
 from nirflow.tasks.report import Report, Result
@@ -95,6 +97,17 @@ class Terminal:
             print(json.dumps({"ok": not differences, "differences": list(map(asdict, differences))}, indent=2))
             return
         for line in list(map(str, differences)) or ["identical"]:
+            say(line)
+
+    def comparison(self, comparison: Comparison) -> None:
+        if self.as_json:
+            print(json.dumps(comparison.to_json(), indent=2))
+            return
+        for table in tables(comparison):
+            widths = [max(map(len, column)) for column in zip(*table)]
+            for name, *figures, last in table:
+                say("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), last]).rstrip())
+        for line in remarks(comparison):
             say(line)
 
     def stages(self, stages: list[dict[str, Any]]) -> None:

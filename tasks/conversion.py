@@ -29,6 +29,9 @@ class Progress:
     def finish(self, result: Result) -> None:
         """One file has its outcome."""
 
+    def show(self, name: str, markdown: str) -> None:
+        """The run has a page for its dashboard."""
+
 
 @dataclass
 class Run:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nirflow.storage.errors import NirflowError
 from nirflow.storage.findings import Finding
 
-Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "skipped", "waiting", "failed"]
+Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "compared", "skipped", "waiting", "failed"]
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def excerpt(item: Observable, sample: int) -> Excerpt:
         flat = Flattened(item.data)  # it reads whole channels of a convolutional layer
         steps = min(item.n_steps, _STEPS, max(1, _STEPS * _NEURONS // max(1, flat.row)))
         values = flat.read((slice(sample, sample + 1), slice(0, steps), slice(0, width)))[0]
-        is_spikes = _is_spikes(values)
+        is_spikes = looks_like_spikes(values)
         steps = steps if is_spikes else min(steps, _TRACED_STEPS)
         times, span = item.t0 + item.dt * np.arange(steps), (item.t0, item.t0 + item.dt * steps)
         if not is_spikes:
@@ -113,7 +113,7 @@ def _traces(axes: Any, times: Values, signal: Values) -> str:
     return f"{len(picked)} trace{'s' * (len(picked) != 1)} ({low:.3g} to {high:.3g})"
 
 
-def _is_spikes(values: Values) -> bool:
+def looks_like_spikes(values: Values) -> bool:
     """Simulators also save spikes as floats: mostly zeros, and few heights otherwise."""
     if values.dtype.kind == "b" or not values.size:
         return True

@@ -1,0 +1,74 @@
+"""A job that compares its two sources, and writes the page as its target."""
+
+from collections.abc import Sequence
+
+from nirflow.flows.markdown import code
+from nirflow.storage.document import Document
+from nirflow.storage.encoded import with_bases
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.location import Location
+from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
+from nirflow.tasks import pipeline
+from nirflow.tasks.compare import page, run
+from nirflow.tasks.compare.results import Comparison
+from nirflow.tasks.compare.tables import remarks, tables
+from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
+from nirflow.tasks.discover import LEDGER
+from nirflow.tasks.engine import Engine
+from nirflow.tasks.ledger import Ledger
+from nirflow.tasks.report import Report
+from nirflow.tasks.settings import Settings
+
+_ROWS = 100
+
+
+def compare_job(
+    sources: Sequence[tuple[Location, Hints]],
+    target: Location,
+    terms: run.Terms,
+    graph: Location | None,
+    settings: Settings,
+    engine: Engine,
+    progress: Progress,
+    perform: pipeline.Perform,
+) -> Report:
+    """Its one result fails if the score is under the job's limit."""
+    item = Conversion(None, " against ".join(place.name for place, _ in sources))
+    item.result.target = str(target)
+
+    def opened(place: Location, hints: Hints | None = None) -> Document:
+        return with_bases(base.read(*base.find(place, None, hints)), [settings.base] if settings.base else [])
+
+    def compare(_: Batch, __: Run) -> None:
+        from nirflow.tasks.compare.overlays import overlays
+
+        with item.attempt():
+            page.check_place(target)
+            a, b = ((str(place), opened(place, hints)) for place, hints in sources)
+            found = run.compare(a, b, terms, opened(graph) if graph else None, settings.hints.dt, engine, progress)
+            pictures = overlays(found, a[1], b[1])
+            progress.show("comparison", _markdown(found, pictures))
+            if not settings.dry_run:
+                page.save(found, pictures, target)
+            if not found.ok:
+                raise DataError(". ".join(remarks(found)[:2]))
+            item.result.outcome, item.result.reason = "compared", ". ".join(remarks(found)[:2])
+
+    shared = Run(settings, engine, target, None, False, Ledger(target.parent / LEDGER), progress)
+    progress.expect(1, 0)
+    with pipeline.session(shared, []):
+        perform(compare, [item], shared)
+    progress.finish(item.result)
+    return Report([item.result], item.result.seconds)
+
+
+def _markdown(comparison: Comparison, pictures: Sequence[str]) -> str:
+    """What the page has, since the dashboard shows no HTML."""
+    parts = [f"**A** {code(comparison.a)}", f"**B** {code(comparison.b)}"]
+    parts.append("\n".join(f"- {code(line)}" for line in remarks(comparison)[:_ROWS]))
+    for header, *rows in tables(comparison):
+        # In a table, even a code span ends at a bar.
+        cells = [[code(name.replace("|", "¦")), *rest] for name, *rest in rows[:_ROWS]]
+        parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells)))
+    return "\n\n".join([*parts, *(f"![overlay]({url})" for url in pictures)])

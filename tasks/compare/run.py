@@ -1,0 +1,117 @@
+"""Compares every pair of observables of two recordings."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nirflow.storage.document import Document
+from nirflow.storage.errors import DataError, UsageError, naming
+from nirflow.storage.observables import Grid, Observable
+from nirflow.storage.timing.steps import Steps, seconds
+from nirflow.tasks.compare import pairs, signals, spikes
+from nirflow.tasks.compare.results import Compared, Comparison
+from nirflow.tasks.compare.sides import Side
+from nirflow.tasks.conversion import Progress
+from nirflow.tasks.engine import Engine
+
+_REACH, _MOST_STEPS = 32, 10_000
+
+Named = tuple[str, Document]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """docs/comparing.md explains them."""
+
+    tolerance: int
+    lag: int | None
+    reach: int
+    step: float | None
+    fail_under: float | None
+    pairs: Sequence[str]
+    spikes: Sequence[str]
+    signals: Sequence[str]
+
+    @classmethod
+    def parse(
+        cls, tolerance: int = 0, lag: int | str = 0, step: Any = None, fail_under: float | None = None, **lists: Any
+    ) -> "Terms":
+        if not (match := re.fullmatch(r"([-+]?\d{1,9})|auto(?::(\d{1,3}))?", str(lag).strip().lower())):
+            raise UsageError(f"the lag is a number of steps, auto, or as in auto:100 how far to look; found {lag!r}")
+        if not (str(tolerance).isdecimal() and int(tolerance) <= _MOST_STEPS):
+            raise UsageError(f"the tolerance is a number of steps from 0 to {_MOST_STEPS:,}, found {tolerance!r}")
+        if fail_under is not None and not 0 <= fail_under <= 1:
+            raise UsageError(f"a score is between 0 and 1, so it cannot be held against {fail_under}")
+        given = (lists.get(name) or () for name in ("pairs", "spikes", "signals"))
+        named = [[item] if isinstance(item, str) else list(item) for item in given]
+        dt = None if step is None else Steps(seconds(step)).dt
+        return cls(int(tolerance), int(match[1]) if match[1] else None, int(match[2] or _REACH), dt, fail_under, *named)
+
+
+def compare(
+    a: Named, b: Named, terms: Terms, graph: Document | None, usual_dt: float | None, engine: Engine, progress: Progress
+) -> Comparison:
+    """`usual_dt` is the step for two lists of events, which have none of their own."""
+    in_a, in_b = (pairs.observables(document, name) for name, document in (a, b))
+    partner = pairs.paired(list(in_a), list(in_b), terms.pairs)
+    notes = [f"only in A: {path}" for path in in_a if path not in partner]
+    notes += [f"only in B: {path}" for path in in_b.keys() - partner.values()]
+    planned = []
+    for path in pairs.in_graph_order(list(partner), graph) if graph else partner:
+        with naming(f"{a[0]} and {b[0]}, at {path}"):
+            items = in_a[path], in_b[partner[path]]
+            is_spikes = pairs.are_spikes(path, items, terms.spikes, terms.signals)
+            notes += [f"{path}: {note}" for note in _differences(items, is_spikes)]
+            planned.append((path, items, is_spikes, _steps(items, terms.step, usual_dt)))
+    if terms.fail_under is not None and not any(is_spikes for _, _, is_spikes, _ in planned):
+        raise DataError("no spikes are in both recordings, so there is no score to hold against --fail-under")
+    sizes = [sum(column.nbytes for item in items for column in item.columns.values()) for _, items, _, _ in planned]
+    progress.expect(0, sum(sizes))
+    results = []
+    for (path, items, is_spikes, steps), size in zip(planned, sizes):
+
+        def done(samples: float, share: float = size / max(1, items[0].n_samples)) -> None:
+            progress.advance(samples * share)
+
+        found: dict[str, Any] = {}
+        with naming(f"{a[0]} and {b[0]}, at {path}"):
+            if is_spikes:
+                sides = (
+                    Side(items[0], steps, f"{a[0]}, at {path}"),
+                    Side(items[1], steps, f"{b[0]}, at {partner[path]}"),
+                )
+                found["spikes"] = spikes.match(sides, terms.tolerance, terms.lag, terms.reach, engine, done)
+            else:
+                found["signal"] = signals.fit(items, steps, terms.lag, terms.reach, engine, done)
+        results.append(Compared(path, partner[path], steps.dt, steps.t0, **found))
+    return Comparison(a[0], b[0], terms.tolerance, results, graph is not None, terms.fail_under, sorted(notes))
+
+
+def _steps(items: tuple[Observable, Observable], asked: float | None, usual: float | None) -> Steps:
+    """The longer of their steps, since the other recording cannot say more than that."""
+    own = max((seconds(dt) for item in items if (dt := getattr(item, "dt", None))), default=None)
+    if asked and own and asked < own:
+        raise DataError(f"one of them has steps of {own} s, so they cannot be compared in shorter ones")
+    if (dt := asked or own or usual) is None:
+        raise DataError("both are events, which have no steps; give --step (such as 1ms)")
+    return Steps(dt, min(seconds(item.t0) for item in items))
+
+
+def _differences(items: tuple[Observable, Observable], is_spikes: bool) -> list[str]:
+    """Refuses what would make the figures meaningless, and gives what a reader of them should know."""
+    a, b = items
+    if a.n_samples != b.n_samples:
+        raise DataError(f"A has {a.n_samples} samples and B has {b.n_samples}; choose alike with `nirflow export`")
+    notes = []
+    if a.n_neurons != b.n_neurons:  # a table of spikes does not show its last neurons if they are silent
+        notes.append(f"A has {a.n_neurons} neurons and B has {b.n_neurons}")
+        if not is_spikes or isinstance(min(items, key=lambda item: item.n_neurons), Grid):
+            raise DataError(notes[0])
+    ends = [seconds(x.t0) + x.n_steps * seconds(x.dt) if isinstance(x, Grid) else seconds(x.t_max) for x in items]
+    if f"{ends[0]:.6g}" != f"{ends[1]:.6g}":
+        effect = "all spikes count" if is_spikes else "only the time that both cover is compared"
+        notes.append(f"A ends at {ends[0]:.6g} s and B at {ends[1]:.6g} s; {effect}")
+    if is_spikes and any(getattr(item, "value", None) is not None for item in items):
+        notes.append("the events' values are not compared")
+    return notes

@@ -1,0 +1,120 @@
+"""How far two signals, such as voltages, are apart: as they are, and after fitting a gain and an offset."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nirflow.storage import regions
+from nirflow.storage.array import Array, Flattened, Values
+from nirflow.storage.errors import DataError
+from nirflow.storage.observables import Observable
+from nirflow.storage.regions import Region
+from nirflow.storage.tiling import tile
+from nirflow.storage.timing.read_grid import as_grid
+from nirflow.storage.timing.steps import Steps
+from nirflow.tasks.compare.results import WORST, SignalAgreement
+from nirflow.tasks.engine import Engine
+
+_CELLS = 2**18
+
+
+class Overlap(Array):
+    """The steps of A that B has too, `lag` steps later, as float64: A's values, or with `is_b` B's."""
+
+    def __init__(self, items: tuple[Observable, Observable], steps: Steps, lag: int, is_b: bool) -> None:
+        grids = [as_grid(item, steps.dt, "mean", False, np.uint32) for item in items]
+        origins = [round((own.t0 - steps.t0) / steps.dt) - shift for (_, own), shift in zip(grids, (0, lag))]
+        self.start = max(origins)
+        length = max(0, min(origin + grid.shape[1] for origin, (grid, _) in zip(origins, grids)) - self.start)
+        self.data, self.skipped = Flattened(grids[is_b][0]), self.start - origins[is_b]
+        block = tuple(map(max, *(Flattened(grid).block for grid, _ in grids)))
+        super().__init__((self.data.shape[0], length, self.data.shape[2]), np.float64, block, self.data.atom)
+
+    def read_into(self, region: Region, out: Values) -> None:
+        steps = slice(region[1].start + self.skipped, region[1].stop + self.skipped)
+        out[...] = self.data.read((region[0], steps, region[2])).real
+
+
+@dataclass(frozen=True)
+class _Summer:
+    """Sums are taken about `centres`, so that a large offset costs no precision."""
+
+    a: Array
+    b: Array
+    centres: tuple[float, float]
+
+    def __call__(self, region: Region) -> tuple[Region, Values, float]:
+        """For each neuron the count and the sums of a, b, aa, bb, ab and (a - b)², and the largest difference."""
+        a, b = (x.read(region).reshape(-1, region[2].stop - region[2].start) for x in (self.a, self.b))
+        with np.errstate(all="ignore"):
+            gap = a - b
+            a -= self.centres[0]
+            b -= self.centres[1]
+            if not (real := np.isfinite(gap)).all():
+                a[~real] = b[~real] = gap[~real] = 0
+            products = [np.einsum("ij,ij->j", x, y) for x, y in ((a, a), (b, b), (a, b), (gap, gap))]
+        return region, np.stack([real.sum(0), a.sum(0), b.sum(0), *products]), float(max(gap.max(), -gap.min()))
+
+
+def fit(
+    items: tuple[Observable, Observable],
+    steps: Steps,
+    lag: int | None,
+    reach: int,
+    engine: Engine,
+    done: Callable[[float], None],
+) -> SignalAgreement:
+    """With no `lag`, one within `reach` steps is found. `done` is told of finished samples."""
+    a, b = (Overlap(items, steps, 0, is_b) for is_b in (False, True))
+    engine.check_fits(4 * max(a.atom, b.atom), "one source chunk")
+    starts = [x.read(tuple(slice(0, min(size, most)) for size, most in zip(x.shape, (1, 4096, 64)))) for x in (a, b)]
+    lag = _found_lag(starts[0], starts[1], reach) if lag is None else lag
+    a, b = (Overlap(items, steps, lag, is_b) for is_b in (False, True))
+    centres = [float(finite.mean()) if (finite := x[np.isfinite(x)]).size else 0.0 for x in starts]
+    sums, largest = np.zeros((7, a.shape[2])), [0.0]
+
+    def take(result: tuple[Region, Values, float]) -> None:
+        region, found, gap = result
+        sums[:, region[2]] += found
+        largest[0] = max(largest[0], gap)
+        done(math.prod(regions.extent(region)) / math.prod(a.shape[1:]))
+
+    tiling = tile(a, 8 * _CELLS)
+    cost = 36 * math.prod(tiling.block) + 2 * max(a.atom, b.atom)
+    engine.check_fits(cost, "comparing signals")
+    engine.each(_Summer(a, b, (centres[0], centres[1])), map(tiling.region, range(len(tiling))), take, cost)
+    if not sums[0].sum():
+        raise DataError("there is no step in which both have a finite value")
+    return replace(_fitted(sums, centres), lag=lag, largest=largest[0], not_finite=a.size - int(sums[0].sum()))
+
+
+def _fitted(sums: Values, centres: list[float]) -> SignalAgreement:
+    """The line is the one that brings B closest to A, so the error is in A's unit, and no larger than before."""
+    count, *totals = sums.sum(axis=1).tolist()
+    mean_a, mean_b, _, square_b, product, gap = (total / count for total in totals)
+    spread = square_b - mean_b**2
+    slope = (product - mean_a * mean_b) / spread if spread > 1e-12 * square_b else 0.0
+    shift = mean_a - slope * mean_b
+    n, a, b, aa, bb, ab, _ = sums
+    left = (aa + slope**2 * bb + shift**2 * n - 2 * slope * ab - 2 * shift * a + 2 * slope * shift * b).clip(0)
+    errors = np.sqrt(left / np.maximum(n, 1))
+    worst = {int(i): float(errors[i]) for i in np.argsort(-errors, kind="stable")[:WORST] if errors[i] and gap}
+    gain = 1 / slope if slope else None
+    offset = None if gain is None else centres[1] - gain * (centres[0] + shift)
+    return SignalAgreement(math.sqrt(gap), math.sqrt(min(gap, left.sum() / count)), gain, offset, worst)
+
+
+def _found_lag(a: Values, b: Values, reach: int) -> int:
+    """The shift with the strongest correlation."""
+    length = a.shape[1]
+
+    def strength(lag: int) -> tuple[float, int]:
+        x, y = a[:, max(0, -lag) : length - max(0, lag)], b[:, max(0, lag) : length - max(0, -lag)]
+        x, y = x[real := np.isfinite(x) & np.isfinite(y)], y[real]
+        is_flat = x.size < 2 or not (x.std() and y.std())
+        return 0.0 if is_flat else round(abs(float(np.corrcoef(x, y)[0, 1])), 9), -abs(lag)
+
+    reach = min(reach, length // 2)
+    return max(range(-reach, reach + 1), key=strength)

@@ -1,0 +1,157 @@
+"""Matches two observables' spikes, neuron by neuron, in time that grows with their number."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nirflow.storage.errors import DataError
+from nirflow.storage.timing.spans import AT_ONCE
+from nirflow.tasks.compare.matching import Keys, partners
+from nirflow.tasks.compare.ordering import Ordered, edges
+from nirflow.tasks.compare.results import WORST, Divergence, SpikeAgreement, SpikeCounts
+from nirflow.tasks.compare.sides import Side
+from nirflow.tasks.engine import Engine
+
+_FOR_LAG = 30_000  # spikes of A from which a lag is found
+_PER_KEY = 96  # bytes, at the peak of matching
+
+_First = tuple[int, int, int, str]
+"""The step, sample and neuron of an unmatched spike, and which recording has it."""
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """A spike is one integer, its key: its sample, neuron and step, with room for none to reach another neuron."""
+
+    a: Side
+    b: Side
+    tolerance: int
+    lag: int
+    margin: int
+    most: int
+    """Keys that a task may hold of each."""
+    may_share: bool = False
+    """Whether a task may use a second thread."""
+
+    @property
+    def neurons(self) -> int:
+        return max(1, int(self.a.item.n_neurons), int(self.b.item.n_neurons))
+
+    @property
+    def stride(self) -> int:
+        return max(self.a.n_steps, self.b.n_steps) + 2 * self.margin + 1
+
+    def units(self) -> Iterator[range]:
+        ends = np.append(0, (self.a.weights() + self.b.weights() + 1).cumsum())
+        band, fitting = max(self.a.band, self.b.band), 2**61 // (self.neurons * self.stride)
+        if not fitting:
+            raise DataError(f"{self.neurons:,} neurons of {self.stride:,} steps are too many; give a longer --step")
+        start = 0
+        while start < len(ends) - 1:
+            stop = int(ends.searchsorted(ends[start] + max(AT_ONCE, self.neurons)))
+            stop = min(-(-stop // band) * band, len(ends) - 1, start + fitting)
+            yield range(start, stop)
+            start = stop
+
+    def ranges(self, samples: range) -> Iterator[tuple[Keys, Keys, int]]:
+        """Sorted keys of A up to some key, those of B up to the tolerance past that, and that key."""
+        end = len(samples) * self.neurons * self.stride
+        dtype = np.dtype(np.int32 if end + 2 * self.margin < 2**30 else np.int64)
+        with ExitStack() as stack:
+            keys = self._keys(self.a, samples, 0, dtype), self._keys(self.b, samples, self.lag, dtype)
+            sort = functools.partial(Ordered, dtype=dtype, most=self.most, stack=stack)
+            # One long sample is one task, which would leave other cores idle.
+            beside = stack.enter_context(ThreadPoolExecutor(1)) if len(samples) == 1 and self.may_share else None
+            later = beside.submit(sort, keys[1]) if beside else None
+            a, b = sort(keys[0]), later.result() if later else sort(keys[1])
+
+            def between(start: int, stop: int) -> tuple[Keys, Keys, int]:
+                return a.between(start, stop), b.between(start + self.tolerance, stop + self.tolerance), stop
+
+            bounds = list(itertools.pairwise([-self.margin - 1, *edges(a, b, self.most), end + self.margin]))
+            ready = between(*bounds[0])
+            for bound in bounds[1:]:
+                ahead = beside.submit(between, *bound) if beside else None
+                yield ready
+                ready = ahead.result() if ahead else between(*bound)
+            yield ready
+
+    def _keys(self, side: Side, samples: range, lag: int, dtype: np.dtype[Any]) -> Iterator[Keys]:
+        for rows, neurons, steps in side.spikes(samples):
+            keys = rows.astype(dtype)
+            keys *= self.neurons
+            keys += neurons.astype(dtype)
+            keys *= self.stride
+            keys += steps.astype(dtype)
+            keys += self.margin - lag
+            yield keys
+
+    def count(self, samples: range) -> tuple[NDArray[np.int64], _First | None, int]:
+        """For each neuron its spikes in A, missing and extra; the first that is unmatched; and how many samples."""
+        counts, firsts, carried = np.zeros((3, self.neurons), np.int64), list[_First](), None
+        for a, b, stop in self.ranges(samples):
+            b = b if carried is None else np.concatenate([carried, b])
+            matched, taken = partners(a, b, self.tolerance)
+            free = np.ones(len(b), bool)
+            free[taken] = False
+            b = b[free]
+            settled = np.count_nonzero(b < np.int64(stop - self.tolerance))
+            carried = b[settled:]  # the next range of A may still reach these
+            for row, (keys, which) in enumerate([(a, ""), (a[~matched], "A"), (b[:settled], "B")]):
+                lines = keys // self.stride
+                counts[row] += np.bincount(lines - lines // self.neurons * self.neurons, minlength=self.neurons)
+                if which and len(keys):
+                    at = (steps := keys - lines * self.stride).argmin()
+                    sample, neuron = divmod(int(lines[at]), self.neurons)
+                    firsts.append((int(steps[at]) - self.margin, samples[sample], neuron, which))
+        return counts, min(firsts, default=None), len(samples)
+
+    def found_lag(self, reach: int) -> int:
+        """The shift that matches most of the first spikes; of equals the one that is most exact, then the least."""
+        lags = range(-reach, reach + 1)
+        scores, left = np.zeros((len(lags), 2), np.int64), _FOR_LAG
+        for a, b, _ in itertools.chain.from_iterable(map(self.ranges, self.units())):
+            if len(a := a[:left]):
+                b = b[: b.searchsorted(a[-1] + self.margin, "right")]
+                scores += [[len(partners(a + lag, b, within)[1]) for within in (self.tolerance, 0)] for lag in lags]
+            if not (left := left - len(a)):
+                break
+        return max(lags, key=lambda lag: (*scores[lag + reach], -abs(lag)))
+
+
+def match(
+    sides: tuple[Side, Side], tolerance: int, lag: int | None, reach: int, engine: Engine, done: Callable[[int], None]
+) -> SpikeAgreement:
+    """With no `lag`, one within `reach` steps is found. `done` is told of finished samples."""
+    most = min(max(AT_ONCE // 2, engine.largest_block // 32), 2**20)
+    matcher = Matcher(*sides, tolerance, 0, tolerance + (reach if lag is None else abs(lag)), most)
+    cost = _PER_KEY * most + 48 * AT_ONCE + 2 * max(side.atom for side in sides) + 48 * matcher.neurons
+    engine.check_fits(cost, f"comparing {sides[0].name}")
+    if sides[0].item.n_samples < engine.workers and 2 * cost * sides[0].item.n_samples <= engine.room(engine.memory):
+        matcher = replace(matcher, may_share=True)
+    matcher = replace(matcher, lag=matcher.found_lag(reach) if lag is None else lag)
+    counts, firsts = np.zeros((3, matcher.neurons), np.int64), list[_First]()
+
+    def take(result: tuple[NDArray[np.int64], _First | None, int]) -> None:
+        np.add(counts, result[0], out=counts)
+        if result[1]:
+            firsts[:] = [min([*firsts, result[1]])]
+        done(result[2])
+
+    engine.each(functools.partial(Matcher.count, matcher), matcher.units(), take, cost)
+    wrong = counts[1] + counts[2]
+    worst = [int(neuron) for neuron in np.argsort(-wrong, kind="stable")[:WORST] if wrong[neuron]]
+    first = next((Divergence(sample, neuron, step, which) for step, sample, neuron, which in firsts), None)
+    return SpikeAgreement(_counted(counts.sum(1)), matcher.lag, {n: _counted(counts[:, n]) for n in worst}, first)
+
+
+def _counted(counts: NDArray[np.int64]) -> SpikeCounts:
+    in_a, missing, extra = counts.tolist()
+    return SpikeCounts(in_a - missing, missing, extra)
