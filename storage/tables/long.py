@@ -49,7 +49,7 @@ class _Reader:
         self.clock = self.at["step" if self.in_steps else "time"]
         self.names = None if "neuron" not in self.at or table.is_numeric(self.at["neuron"]) else Codes()
         self.rows = table.unrolled(self.clock, "neuron" not in self.at) if self.is_ragged else table.rows()
-        self.at.setdefault("neuron", -1)
+        self.at.setdefault("neuron", table.width if table.listed is not None else self.clock + 1)
         self.samples = Samples(table, self.at.get("sample"), roles.others)
         self.left_out = roles.skipped + ["the column of steps"] * ("step" in self.at and not self.in_steps)
         self.nodes, self.kinds = Codes(), Codes()

@@ -1,5 +1,7 @@
 """What each column of a table is, by its header or by --columns."""
 
+import collections
+import functools
 import re
 from dataclasses import dataclass
 
@@ -43,6 +45,7 @@ class Roles:
         return self.unit or hints.time_unit or 1.0
 
 
+@functools.lru_cache(1024)
 def role_of(name: str) -> tuple[str | None, float | None]:
     """And the unit that a name such as "Spike time (ms)" gives."""
     plain = _plain(name)
@@ -74,9 +77,9 @@ def roles(header: list[str] | None, width: int, hints: Hints) -> Roles:
 
 
 def _is_spike_table(header: list[str]) -> bool:
-    found = [role for role, _ in map(role_of, header)]
-    once = {role for role in found if found.count(role) == 1 or role in set(map(_plain, header))}
-    return "neuron" in once and bool(once & {"time", "step"}) and found.count("time") < 2
+    found, plain = collections.Counter(role for role, _ in map(role_of, header)), set(map(_plain, header))
+    once = {role for role, count in found.items() if count == 1 or role in plain}
+    return "neuron" in once and bool(once & {"time", "step"})
 
 
 def _named(names: list[str], header: list[str] | None, rest: str | None) -> Roles:

@@ -23,8 +23,8 @@ class TextTable(Table):
         self.decimals = Decimals("." if self.dialect.separator == ";" else ",")
         if not self.body and not header:
             raise DataError("this table has no rows of numbers")
-        is_ragged = "".join(source.hints.columns or ()).endswith("time...")
-        if not (header or is_ragged) and len(self.body[0]) > 3 and counts_up(self.body[0]):
+        may_be_wide = (source.hints.columns or ("neuron...",))[-1].lower() in ("neuron...", "neurons...")
+        if not header and may_be_wide and len(self.body[0]) > 2 and counts_up(self.body[0]):
             self.above, header, self.body = next(self._lines())[0], self.body[0], self.body[1:]
             self.assumed.append(f"line {self.above} counts up from 0, and is taken as the header")
         self.header = header and list(map(unguarded, header))

@@ -11,7 +11,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.hints import Hints
 from nirflow.storage.observables import Grid
 from nirflow.storage.tables.roles import Roles, unclear
-from nirflow.storage.tables.samples import Samples
+from nirflow.storage.tables.samples import Samples, natural
 from nirflow.storage.tables.spill import Spill, Tape, tape
 from nirflow.storage.tables.table import NODE, Table
 from nirflow.storage.tables.units import in_seconds
@@ -72,7 +72,9 @@ def read_wide(table: Table, roles: Roles, hints: Hints, spill: Spill) -> Documen
     if labels := samples.columns():
         document.extras[SAMPLE_COLUMNS] = labels
     if table.header and len(groups) == 1 < len(names):
-        document.extras[NEURON_COLUMNS] = {NODE: {"name": InMemory(np.array(list(names.values()), object))}}
+        document.extras[NEURON_COLUMNS] = {
+            NODE: {"name": InMemory(np.array([names[column] for column in groups["values"]], object))}
+        }
     steps_too = ["the column of steps"] * ({"time", "step"} <= roles.at.keys())
     document.left_out = table.left_out + roles.skipped + steps_too + samples.left_out()
     return document
@@ -95,7 +97,7 @@ def _groups(names: dict[int, str], together: bool) -> dict[str, list[int]]:
     """The columns of each observable. Names that differ only by a number, as n0 and n1 do, are neurons."""
     stems = {re.sub(r"\d+", "0", name.lower()) for name in names.values()}
     if together or (len(stems) == 1 and "0" in stems.pop()):
-        return {"values": list(names)}
+        return {"values": list(names) if together else sorted(names, key=lambda column: natural(names[column].lower()))}
     if len(set(names.values())) < len(names):
         raise unclear("two of its columns have one name")
     return {name: [column] for column, name in names.items()}

@@ -216,6 +216,7 @@ def test_wide_tables(read, small_parts):
     for lines in (body, ["0,1,2,3", *body], [",0,1,2,3", *(f"{i},{row}" for i, row in enumerate(body))]):
         grid = read("\n".join(lines), dt=1, columns="neuron..." if lines is body else None)["neurons"]["values"]
         assert np.array_equal(grid.data, values.reshape(1, -1, 4))
+    assert read("N10,n2\n1,2\n", dt=1)["neurons"]["values"].grid().tolist() == [[[2, 1]]]
     node = read("\n".join(["I,v,w,spikes", *body]), dt=1)["neurons"]
     assert list(node) == ["I", "v", "w", "spikes"] and np.array_equal(
         node["w"].data, values.reshape(1, -1, 4)[..., 2:3]
