@@ -20,6 +20,8 @@ from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region, Shape
 from nirflow.storage.runner import Inline
 
+CAST = "cast"
+"""The key of `Document.provenance` for the dtype of a cast that was aimed at nothing in particular."""
 WORKING_BYTES = 5 * MIB
 """Twice this is what encoding or decoding one frame takes."""
 
@@ -50,6 +52,8 @@ class Encoded(Array):
         super().__init__(shape, dtype, block, codes.atom + WORKING_BYTES)
         self.codes, self.steps, self.path, self.fresh = codes, steps, path, fresh
         self.base: Array | None = None
+        self.original: Array | None = None
+        """What a fresh one was made from, for a format that has its own codes for the same encoding."""
         self._decoders: list[Any] | None = None
 
     @property

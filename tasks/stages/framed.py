@@ -11,7 +11,7 @@ import numpy as np
 from nirflow.storage import plugins
 from nirflow.storage.array import Array, Values, is_numeric
 from nirflow.storage.document import Document, Path, show
-from nirflow.storage.encoded import WORKING_BYTES, Encoded, values_of, with_values
+from nirflow.storage.encoded import CAST, WORKING_BYTES, Encoded, values_of, with_values
 from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding, merged
 from nirflow.storage.frames import Frame, frames_of, per_read, read_frames
@@ -22,6 +22,7 @@ from nirflow.storage.store import blobs, blosc
 from nirflow.storage.writing import Piece, Probe
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.stages import chain
+from nirflow.tasks.stages.arithmetic import Cast
 from nirflow.tasks.stages.base import Applied, ArrayStage, Context, blaming
 from nirflow.tasks.stages.delta import Delta
 from nirflow.tasks.stages.foreign import Foreign
@@ -63,6 +64,8 @@ def run_chain(
             applied[i][show(path)] = figures if i == chosen[-1] else {}
         return with_values(leaf, changed)
 
+    if isinstance(first := stages[0], Cast) and first.on is None:  # a format that has only this type may then round
+        document = replace(document, provenance=document.provenance | {CAST: first.dtype})
     return document.mapped(change)
 
 
@@ -146,7 +149,7 @@ def _encoded(source: _Source, codes: Array) -> Encoded:
         item.to_json() | {"options": {k: v for k, v in item.options().items() if k != "on"}} for item in source.stages
     ]
     encoded = Encoded(source.array.shape, source.array.dtype, codes, steps, source.path, fresh=True)
-    encoded.base = source.base
+    encoded.base, encoded.original = source.base, source.array
     return encoded
 
 
