@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nirflow.storage.deepmd.folders import FolderFormat
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Stat
@@ -15,6 +16,8 @@ from nirflow.storage.formats.zarr_folder import is_store_folder
 from nirflow.storage.store.places import METADATA, NEW, OLD, WORK, is_passing
 
 LEDGER = ".nirflow-job"
+_COMMON = (".yaml", ".yml", ".json")
+"""Suffixes that a format shares with job files and all manner of settings."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Found:
     @property
     def may_be_other(self) -> bool:
         """Whether it is no fault if no format knows it, as with a README among graphs."""
-        return self.searched and base.by_suffix(self.name) is None
+        return self.searched and (base.by_suffix(self.name) is None or self.name.lower().endswith(_COMMON))
 
 
 def discover(source: Location, leave_out: Location | None = None) -> list[Found]:
@@ -48,7 +51,7 @@ def discover(source: Location, leave_out: Location | None = None) -> list[Found]
             found = list(_matches(source, leave_out))
             if not found:
                 raise DataError("no file matches this pattern")
-        elif stat is not None and stat.is_folder and not is_store_folder(source):
+        elif stat is not None and stat.is_folder and not _is_document(source):
             found = list(_walk(source, "", leave_out, set()))
         else:
             found = [Found(source, stat, source.name, searched=False)]
@@ -68,6 +71,14 @@ def contains(outer: str, inner: str) -> bool:
     return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
 
+def _is_document(folder: Location) -> bool:
+    return is_store_folder(folder) or any(format.is_at(folder) for format in _folder_formats())
+
+
+def _folder_formats() -> list[FolderFormat]:
+    return [format for format in base.installed().values() if isinstance(format, FolderFormat)]
+
+
 def _literal(pattern: Location) -> str:
     """The part before the first wildcard. A folder that really has brackets in its name is none."""
     parts = pattern.path.split("/")
@@ -81,15 +92,16 @@ def _matches(pattern: Location, leave_out: Location | None) -> Iterator[Found]:
     top = _literal(pattern)
     paths = sorted(path.rstrip("/") for path in pattern.volume.glob(glob.escape(top) + pattern.path.removeprefix(top)))
     covered: set[str] = set()
+    inside = (".zarr", *(format.suffixes[0] for format in _folder_formats()))
     if leave_out and not contains(leave_out.address, Location(pattern.volume, top or "/").address):
         covered.add(leave_out.path)
     for path, stat in zip(paths, pattern.volume.each(pattern.volume.stat, paths)):
         location, name = Location(pattern.volume, path), path.removeprefix(top).lstrip("/")
         parents = itertools.accumulate(path.split("/"), lambda above, part: f"{above}/{part}")
-        if covered.intersection(parents) or any(part.endswith(".zarr") for part in name.split("/")[:-1]):
+        if covered.intersection(parents) or any(part.endswith(inside) for part in name.split("/")[:-1]):
             continue
         covered.add(path)
-        if stat and stat.is_folder and not is_store_folder(location):
+        if stat and stat.is_folder and not _is_document(location):
             yield from _walk(location, name and f"{name}/", leave_out, set())
         else:
             yield from _document(location, stat, name)
@@ -97,7 +109,8 @@ def _matches(pattern: Location, leave_out: Location | None) -> Iterator[Found]:
 
 def _walk(folder: Location, prefix: str, leave_out: Location | None, above: set[str]) -> Iterator[Found]:
     children = folder.volume.children(folder.path)
-    if prefix and (METADATA in children or WORK in children):
+    is_model = any(format.is_among(set(children)) for format in _folder_formats())
+    if prefix and (METADATA in children or WORK in children or is_model):
         yield from _document(folder, Stat(is_folder=True), prefix[:-1])
         return
     above = above | {folder.address}

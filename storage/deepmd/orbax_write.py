@@ -1,0 +1,121 @@
+"""Writes an Orbax checkpoint as Orbax would, without it or JAX."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nirflow.storage.array import Array
+from nirflow.storage.deepmd.folders import CHECKPOINT, FolderDraft
+from nirflow.storage.deepmd.model import SCRIPT, Model, nodes
+from nirflow.storage.deepmd.orbax import (
+    EMPTY,
+    KEY,
+    POSITION,
+    SCRIPT_FILE,
+    SHARDING,
+    TREE,
+    USUAL,
+    brief,
+    coded,
+    dotted,
+    put,
+    spec_of,
+    tensorstore,
+)
+from nirflow.storage.document import Document, Path, leaves, show
+from nirflow.storage.errors import DataError, StorageError
+from nirflow.storage.findings import Finding
+from nirflow.storage.writing import Piece, WriteOptions, Writing
+
+_HANDLERS = {
+    SCRIPT: "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
+    "state": "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler",
+}
+
+
+def adapt(document: Document) -> Document:
+    """Refuses what a stage or a caller has made of a checkpoint, if Orbax has no place for it."""
+    names = [dotted(path) for path, _ in _entries(document.tree["state"])]
+    if len(set(names)) < len(names):
+        raise DataError("two paths in the state are the same once they are joined with dots, as Orbax joins them")
+    for path, value in nodes(document.tree):
+        in_state = path[:1] == ("state",) and isinstance(value, Array | dict | list | None)
+        in_script = path[:1] == (SCRIPT,) and not isinstance(value, Array)
+        numbered = isinstance(value, dict) and not all(isinstance(key, str) for key in value)
+        if numbered or (path and not in_state and not in_script):
+            raise DataError(f"a .jax folder cannot hold {show(path)}; a Zarr target can")
+    return document
+
+
+def _entries(state: Model) -> Iterator[tuple[Path, Any]]:
+    return ((path, item) for path, item in nodes(state) if path and not (isinstance(item, dict | list) and item))
+
+
+class CheckpointDraft(FolderDraft):
+    marker = CHECKPOINT
+
+    def __init__(self, document: Document, options: WriteOptions) -> None:
+        tensorstore()
+        self.document = document
+        arrays = ((path, array) for path, array in leaves(document.tree) if isinstance(array, Array))
+        self.pieces = [Piece.of(path, array, options.largest_block) for path, array in arrays]
+
+    def write(self, path: str, writing: Writing) -> None:
+        findings: list[Finding] = []
+        stores = self.lay_out(path)
+        for block in writing.blocks(self.pieces):
+            with block.loaded() as (values, found), _writing():
+                stores[block.position][block.piece.tiling.region(block.number)].write(values).result()
+            findings += found
+            writing.advance(block.nbytes, False)
+        writing.approve(findings)
+
+    def save(self, path: str) -> None:
+        """All at once, for a copy that DeePMD-kit is to read."""
+        for store, piece in zip(self.lay_out(path), self.pieces):
+            with _writing():
+                store.write(piece.array.read()).result()
+
+    def lay_out(self, folder: str) -> list[Any]:
+        """Writes all but the values, and gives each piece's array."""
+        tree, extras = self.document.tree, self.document.extras
+        entries, shardings = {}, dict[str, str]()
+        for path, item in _entries(tree["state"]):
+            if isinstance(item, Array):
+                place = extras.get("placed", {}).get(dotted(path), USUAL)
+                value = {"value_type": place["type"], "skip_deserialize": False, "write_shape": item.shape}
+                shardings |= {coded(dotted(path)): place["sharding"]} if place["sharding"] else {}
+            else:
+                value = {"value_type": next(k for k, make in EMPTY.items() if make() == item), "skip_deserialize": True}
+            keys = [{"key": str(key), "key_type": POSITION if isinstance(key, int) else KEY} for key in path]
+            entries[repr(tuple(map(str, path)))] = {"key_metadata": keys, "value_metadata": value}
+        layout = {"use_ocdbt": True, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
+        files: dict[str, Model] = {TREE: {"tree_metadata": entries} | layout, CHECKPOINT: {"item_handlers": _HANDLERS}}
+        for name, described in files.items():
+            custom = {"custom_metadata": extras.get("custom", {}).get(f"custom_metadata in {name}")}
+            put(folder, name, json.dumps(described | custom).encode())
+        put(folder, SCRIPT_FILE, json.dumps(tree[SCRIPT]).encode())
+        put(folder, SHARDING, json.dumps(shardings).encode())
+        for part in ("", "state/", f"{SCRIPT}/"):
+            put(folder, f"{part}commit_success.txt", b"Checkpoint commit was successful")
+        return self._create(folder)
+
+    def _create(self, folder: str) -> list[Any]:
+        library = tensorstore()
+        context, opening = library.Context(), []
+        with _writing():
+            for piece in self.pieces:
+                spec = spec_of(folder, dotted(piece.path[1:]), "zarr")
+                spec["metadata"] = {"chunks": piece.tiling.chunk, "compressor": {"id": "zstd", "level": 1}}
+                dtype = piece.array.dtype.name
+                opening.append(library.open(spec, create=True, shape=piece.array.shape, dtype=dtype, context=context))
+            return [future.result() for future in opening]
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise StorageError(f"TensorStore could not write the checkpoint: {brief(error)}") from None

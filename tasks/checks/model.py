@@ -1,0 +1,121 @@
+"""Checks a DeePMD-kit model's structure: that its parts are there, and that the shapes of its layers chain."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nirflow.storage.array import Array
+from nirflow.storage.deepmd.model import SCRIPT, VARIABLES, Model, is_checkpoint, is_model, nodes, section, tasks
+from nirflow.storage.document import Path
+from nirflow.storage.findings import Finding
+from nirflow.tasks.checks.codes import finding
+
+_TOGETHER = (
+    ("davg", "dstd"),
+    ("out_bias", "out_std"),
+    ("fparam_avg", "fparam_inv_std"),
+    ("aparam_avg", "aparam_inv_std"),
+)
+
+
+def check_model(tree: Model) -> list[Finding]:
+    if not is_model(tree):
+        return []
+    findings: list[Finding] = []
+    for path, task in tasks(tree).items():
+        if is_checkpoint(tree):
+            script = tree[SCRIPT] if path == ("state",) else section(tree, SCRIPT, "model_dict", path[-1])
+            findings += _checkpoint(task, script, path)
+        else:
+            findings += _model(section(task), path)
+        findings += (found for where, node in nodes(task, path) for found in _statistics(section(node), where))
+    return findings
+
+
+def _model(model: Model, path: Path) -> Iterator[Finding]:
+    if model.get("type", "standard") == "standard":
+        yield from (_missing((*path, part)) for part in ("descriptor", "fitting") if not section(model, part))
+    for where, node in nodes(model, path):
+        if section(node).get("@class") == "Layer":
+            needed = [name for name, flag in (("b", "bias"), ("idt", "use_timestep")) if node.get(flag) is True]
+            yield from _layer(section(node, VARIABLES), needed, (*where, VARIABLES))
+        elif isinstance(layers := section(node).get("layers"), list) and "Network" in str(
+            node.get("@class", "Network")
+        ):
+            weights = {(*where, "layers", i, VARIABLES): section(layer, VARIABLES) for i, layer in enumerate(layers)}
+            widths = _widths(node, last=[node["out_dim"]] if "out_dim" in node else [])
+            yield from _chain(weights, node.get("in_dim"), widths, (*where, "layers"))
+
+
+def _checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
+    """A checkpoint has no settings beside its weights, so those of the two main networks come from the script."""
+    top = (*path, "atomic_model")
+    if not section(state, "atomic_model"):
+        yield _missing(top)
+    elif script.get("type", "standard") == "standard":
+        yield from (_missing((*top, p)) for p in ("descriptor", "fitting_net") if not section(state, "atomic_model", p))
+    for where, node in nodes(state, path):
+        layers = section(node, "layers")
+        if not layers or not any("w" in section(layer) or "b" in section(layer) for layer in layers.values()):
+            continue
+        owner, widths, stepped = where[len(top) : -2], None, False
+        fitting = owner == ("fitting_net", "nets")
+        if known := fitting or owner == ("descriptor", "embeddings"):
+            settings = section(script, owner[0])
+            widths, stepped = _widths(settings, last=[None] * fitting), settings.get("resnet_dt") is True
+        weights = {(*where, "layers", str(i)): section(layers, str(i)) for i in range(len(layers))}
+        for number, (place, layer) in enumerate(weights.items()):
+            output = fitting and number == len(weights) - 1
+            # A fitting network's first layer has a time step in some backends only.
+            needed = ["b", *["idt"] * (stepped and (number > 0 or not fitting))] if known and not output else []
+            yield from _layer(layer, needed, place)
+        yield from _chain(weights, None, widths, (*where, "layers"))
+
+
+def _widths(settings: Model, last: list[Any]) -> list[Any] | None:
+    return settings["neuron"] + last if isinstance(settings.get("neuron"), list) else None
+
+
+def _layer(weights: Model, needed: list[str], path: Path) -> Iterator[Finding]:
+    yield from (_missing((*path, name)) for name in ("w", *needed) if not isinstance(weights.get(name), Array))
+    if not isinstance(matrix := weights.get("w"), Array):
+        return
+    if matrix.ndim != 2:
+        yield _misfit((*path, "w"), f"the shape {matrix.shape}; expected (inputs, outputs)")
+        return
+    for name in ("b", "idt"):
+        if isinstance(vector := weights.get(name), Array) and vector.size != matrix.shape[1]:
+            yield _misfit((*path, name), f"the shape {vector.shape}; expected ({matrix.shape[1]},), as w has outputs")
+
+
+def _chain(layers: dict[Path, Model], inputs: Any, widths: list[Any] | None, path: Path) -> Iterator[Finding]:
+    if widths is not None and len(widths) != len(layers):
+        yield _misfit(path, f"{len(layers)} layers; its settings give {len(widths)}")
+        widths = None
+    reason = "in_dim says"
+    for (where, weights), width in zip(layers.items(), widths or [None] * len(layers)):
+        matrix = weights.get("w")
+        rows, columns = matrix.shape if isinstance(matrix, Array) and matrix.ndim == 2 else (None, None)
+        if None not in (rows, inputs) and rows != inputs:
+            yield _misfit((*where, "w"), f"{rows} inputs; expected {inputs}, as {reason}")
+        if None not in (columns, width) and columns != width:
+            yield _misfit((*where, "w"), f"{columns} outputs; expected {width}, as the network's settings say")
+        inputs, reason = columns, "the layer before it gives"
+
+
+def _statistics(node: Model, path: Path) -> Iterator[Finding]:
+    for names in _TOGETHER:
+        present = [node[name] for name in names if isinstance(node.get(name), Array)]
+        if len(present) == 1:
+            yield from (_missing((*path, name)) for name in names if not isinstance(node.get(name), Array))
+        elif present and present[0].shape != present[1].shape:
+            yield _misfit(
+                (*path, names[1]), f"the shape {present[1].shape}; expected {present[0].shape}, as {names[0]}"
+            )
+
+
+def _missing(path: Path) -> Finding:
+    return finding("missing-weight", path, "this is missing")
+
+
+def _misfit(path: Path, message: str) -> Finding:
+    return finding("layer-shape", path, message)
