@@ -19,6 +19,7 @@ from nirflow.storage.regions import Shape
 
 MAGIC = b"\x93NUMPY"
 _USUAL, _LONGEST = 512, 64 * limits.KIB
+_GROWTH = 21  # digits that the first length may grow to
 _UNPARSED = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 
 
@@ -58,7 +59,9 @@ def header_of(array: Array, name: str) -> bytes:
         raise DataError(f"NumPy's files cannot hold {name}, which is {array.dtype}; widen it with the stage cast")
     described = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(array.dtype))
     text = ascii({"descr": described, "fortran_order": False, "shape": tuple(map(int, array.shape))}).encode()
-    text += b" " * (-(len(text) + 11) % 64) + b"\n"
+    # Spelt and padded as by NumPy, so that an array which goes back to its file gives the same bytes.
+    text = text[:-1] + b", }" + b" " * (_GROWTH - len(str(array.shape[0])) if array.shape else 0)
+    text += b" " * (64 - (len(text) + 11) % 64) + b"\n"
     limits.check(len(text), _LONGEST - 1, f"the length of the header of {name}")
     return MAGIC + struct.pack("<BBH", 1, 0, len(text)) + text
 

@@ -1,23 +1,21 @@
 """Writes `.npy` and `.npz` files a block at a time."""
 
+import itertools
 import math
 import os
-import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
 
 from nirflow.storage import regions
-from nirflow.storage.array import Values
+from nirflow.storage.array import SLAB, Values
 from nirflow.storage.document import show
 from nirflow.storage.findings import Finding
-from nirflow.storage.limits import MIB
 from nirflow.storage.npy.archive import DESCRIPTION, TENSORS
 from nirflow.storage.npy.header import header_of
-from nirflow.storage.regions import Region
 from nirflow.storage.store.description import Placed
 from nirflow.storage.writing import Block, FileDraft, Piece, Writing
 
@@ -33,23 +31,26 @@ class NpyDraft(FileDraft):
             writing.approve(self.pour(0, file, os.path.dirname(path), writing))
 
     def pour(self, position: int, file: IO[bytes], scratch: str, writing: Writing) -> list[Finding]:
-        """One array, front to back. Blocks that suit the source but not that order are first put together."""
+        """One array, front to back. Blocks that suit the source but not that order go by way of a second file."""
         piece = self.pieces[position]
         file.write(self.headers[position])
-        if all(size == 1 for size in piece.tiling.block[: _last_cut(piece)]):
-            return self._each(piece, lambda _, values: file.write(_bytes(values)), writing)
+        cut = max((axis for axis, count in enumerate(piece.tiling.grid) if count > 1), default=0)
+        if all(size == 1 for size in piece.tiling.block[:cut]):
+            return self._each(piece, file, writing)
         with tempfile.TemporaryFile(dir=scratch) as spool:
-            findings = self._each(piece, lambda region, values: _scatter(piece, region, values, spool), writing)
-            spool.seek(0)
-            shutil.copyfileobj(spool, file, MIB)
+            findings = self._each(piece, spool, writing)
+            spool.flush()
+            for values in _in_order(piece, spool.fileno()):
+                file.write(_bytes(values))
         return findings
 
-    def _each(self, piece: Piece, put: Callable[[Region, Values], object], writing: Writing) -> list[Finding]:
+    def _each(self, piece: Piece, file: IO[bytes], writing: Writing) -> list[Finding]:
+        """Its blocks, end to end."""
         findings: list[Finding] = []
 
-        def take(loaded: tuple[int, Values, list[Finding]]) -> None:
-            number, values, found = loaded
-            put(piece.tiling.region(number), values)
+        def take(loaded: tuple[Values, list[Finding]]) -> None:
+            values, found = loaded
+            file.write(_bytes(values))
             findings.extend(found)
             writing.advance(values.nbytes, False)
 
@@ -76,24 +77,26 @@ class NpzDraft(NpyDraft):
         writing.approve(findings)
 
 
-def _load(block: Block) -> tuple[int, Values, list[Finding]]:
+def _load(block: Block) -> tuple[Values, list[Finding]]:
     region = block.piece.tiling.region(block.number)
     values = block.piece.array.read(region)
-    return block.number, values, block.probe(region, values) if block.probe else []
+    return values, block.probe(region, values) if block.probe else []
 
 
-def _last_cut(piece: Piece) -> int:
-    """The last axis along which there are several blocks."""
-    return max((axis for axis, count in enumerate(piece.tiling.grid) if count > 1), default=0)
-
-
-def _scatter(piece: Piece, region: Region, values: Values, file: IO[bytes]) -> None:
-    axis, strides = _last_cut(piece), regions.strides(piece.array.shape)
-    first = sum(part.start * stride for part, stride in zip(region, strides))
-    runs = values.reshape(math.prod(values.shape[:axis]), -1)
-    for index, run in zip(np.ndindex(values.shape[:axis]), runs):
-        file.seek((first + sum(i * stride for i, stride in zip(index, strides))) * values.itemsize)
-        file.write(_bytes(run))
+def _in_order(piece: Piece, spool: int) -> Iterator[Values]:
+    """Row-major stretches of an array whose blocks lie end to end. What each takes from a block is in one piece."""
+    tiling, dtype = piece.tiling, piece.array.dtype
+    shapes = [regions.extent(tiling.region(number)) for number in range(len(tiling))]
+    starts = [0, *itertools.accumulate(map(math.prod, shapes))]
+    stretch = regions.grown((1,) * len(tiling.shape), tiling.shape, SLAB // dtype.itemsize)
+    for _, _, region in regions.cells(regions.whole(tiling.shape), stretch):
+        values = np.zeros(regions.extent(region), dtype)
+        for index, in_block, within in regions.cells(region, tiling.block):
+            number, shape = int(np.ravel_multi_index(index, tiling.grid)), regions.extent(in_block)
+            first = starts[number] + int(np.ravel_multi_index([span.start for span in in_block], shapes[number]))
+            data = os.pread(spool, math.prod(shape) * dtype.itemsize, first * dtype.itemsize)
+            values[within] = np.ndarray(shape, dtype, data)
+        yield values
 
 
 def _bytes(values: Values) -> memoryview:
