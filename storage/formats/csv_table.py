@@ -38,7 +38,7 @@ class Csv(TableFormat):
         if not found or not found.body:
             return False
         if {"time", "neuron"} <= {role_of(name)[0] for name in found.header or ()}:
-            return all(len(row) == len(found.header or ()) for row in found.body[:5])
+            return all(1 < len(row) <= len(found.header or ()) and any(map(is_number, row)) for row in found.body[:5])
         numeric = [all(is_number(cell) for cell in row[:50] if cell) for row in found.body[:20]]
         is_plain = len(found.body) > 1 and sum(numeric) > 0.8 * len(numeric)
         return is_plain and (len(found.titles) <= _MOST_TITLES or len(found.body) >= 20)

@@ -4,7 +4,7 @@ from nirflow.storage.document import Document
 from nirflow.storage.files.source import Source
 from nirflow.storage.runner import Runner
 from nirflow.storage.tables import notes
-from nirflow.storage.tables.arrow import opened
+from nirflow.storage.tables.arrow import ATOM, opened
 from nirflow.storage.tables.layout import Layout
 from nirflow.storage.tables.parquet_draft import ParquetDraft
 from nirflow.storage.tables.reading import recording
@@ -32,5 +32,6 @@ class Parquet(TableFormat):
 def _parse(source: Source, spill: Spill) -> Document:
     from nirflow.storage.tables.columnar import ColumnarTable
 
+    spill.atom = ATOM
     with opened(source) as file:
         return recording(ColumnarTable(file), source.hints, spill, Parquet.name)

@@ -9,7 +9,12 @@ import numpy as np
 from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source, SourceFile
-from nirflow.storage.limits import KIB
+from nirflow.storage.limits import KIB, MIB
+
+LIBRARY = 64 * MIB
+"""What pyarrow holds: itself, and the rows that it is working on."""
+ATOM = LIBRARY // 4
+"""Of arrays that are read through it. A plan leaves room for four atoms, and so for the library."""
 
 
 def arrow(values: Values) -> Any:

@@ -13,19 +13,17 @@ from nirflow.storage.array import SLAB, Array, Values, same_bits
 from nirflow.storage.document import Document, Path, leaves, show
 from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding
-from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Events, Grid, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
+from nirflow.storage.tables.arrow import LIBRARY
 from nirflow.storage.tables.units import in_seconds
 from nirflow.storage.timing.steps import Steps, seconds
 from nirflow.storage.writing import Piece, Probe
 
 ROWS = 2**15
 """The most that are made at a time."""
-LIBRARY = 64 * MIB
-"""What pyarrow holds: itself, and the rows that it is working on."""
 OWN = ("sample", "node", "observable", "neuron", "time_s", "step", "tick", "value", "dt")
 _TAKEN = (*OWN, "time")
 
@@ -165,7 +163,9 @@ def _part(path: Path, item: Grid | Events, largest: int) -> Part:
 
 
 def _cost(part: Part) -> int:
-    return sum(math.prod(part.block) * p.array.dtype.itemsize + 2 * p.array.atom + 2 * SLAB for p in part.pieces)
+    arrays = [piece.array for piece in part.pieces]
+    values = math.prod(part.block) * sum(array.dtype.itemsize for array in arrays)
+    return values + 2 * max(array.atom for array in arrays) + 2 * SLAB
 
 
 def _regions(shape: tuple[int, ...], block: tuple[int, ...]) -> Iterator[Region]:

@@ -56,6 +56,8 @@ class Spill:
 
     def __init__(self, source: Source, parse: Parse) -> None:
         self.source, self.parse, self.size = source, parse, 0
+        self.atom = 0
+        """Of its arrays, for a `parse` that holds more than its parts."""
         self.file: _File | None = _File()
         self.path = self.file.path
 
@@ -108,7 +110,7 @@ class Spill:
 
 class Spilled(Array):
     def __init__(self, spill: Spill, offset: int, shape: Shape, dtype: DTypeLike) -> None:
-        super().__init__(shape, dtype, grown((1,) * len(shape), shape, 8 * KIB))
+        super().__init__(shape, dtype, grown((1,) * len(shape), shape, 8 * KIB), spill.atom)
         self.spill, self.offset = spill, offset
 
     def read_into(self, region: Region, out: Values) -> None:

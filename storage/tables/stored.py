@@ -13,9 +13,8 @@ from nirflow.storage import regions
 from nirflow.storage.array import Array, Values
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source
-from nirflow.storage.limits import MIB
 from nirflow.storage.regions import Region, Shape
-from nirflow.storage.tables.arrow import numpy, opened
+from nirflow.storage.tables.arrow import ATOM, numpy, opened
 
 GROUP = 2**17
 """The rows at which a row group is closed."""
@@ -32,7 +31,7 @@ class Groups:
 
 class _Stored(Array):
     def __init__(self, source: Source, groups: Groups, shape: Shape, dtype: np.dtype[Any]) -> None:
-        super().__init__(shape, dtype, regions.grown((1,) * len(shape), shape, GROUP), atom=2 * MIB)
+        super().__init__(shape, dtype, regions.grown((1,) * len(shape), shape, GROUP), atom=ATOM)
         self.source, self.groups = source, groups
 
     def _tables(self, first: int, last: int, names: list[str]) -> Iterator[tuple[int, list[Values]]]:

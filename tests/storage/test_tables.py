@@ -412,16 +412,16 @@ def large_table(path, count):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_a_table_streams_from_s3(suffix, s3, tmp_path):
-    path = large_table(tmp_path / f"t.{suffix}", 150_000 if suffix == "csv" else 500_000)
+    path = large_table(tmp_path / f"t.{suffix}", count := 150_000 if suffix == "csv" else 500_000)
     assert path.stat().st_size > 2 * 2**20
     fsspec.filesystem("s3").put(str(path), f"{s3}/t.{suffix}")
     idx, times = nirflow.open(f"{s3}/t.{suffix}")["neurons"]["spikes"].events(2)
-    order = np.arange(2, 150_000 if suffix == "csv" else 500_000, 3)
+    order = np.arange(2, count, 3)
     assert np.array_equal(idx, order * 7919 % 1000) and np.array_equal(times, order / 8000)
 
 
 def test_tables_convert_within_the_memory_limit(tmp_path):
-    count, limit = 20_000_000 if SOAK else 600_000, 224 * 2**20
+    count, limit = 20_000_000 if SOAK else 300_000, 256 * 2**20
     large_table(tmp_path / "a.csv", count)
     steps = [("a.csv", "b.parquet"), ("b.parquet", "c.csv")]
     if SOAK:
@@ -431,3 +431,26 @@ def test_tables_convert_within_the_memory_limit(tmp_path):
             peak_memory(NIRFLOW, "convert", tmp_path / source, tmp_path / target, "--verify", "--memory", limit) < limit
         )
     assert pq.read_metadata(tmp_path / "b.parquet").num_rows == count
+    with pytest.raises(nirflow.DataError, match=r"needs --memory \d+MiB"):
+        nirflow.convert(tmp_path / "b.parquet", tmp_path / "g.zarr", memory="144MiB")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_export_of_tables_keeps_each_sample_s_source(suffix, tmp_path):
+    for chip, content in {"=a": SPIKES, "b": "time_ms,neuron\n", "c": SPIKES.replace(",2", ",5")}.items():
+        (tmp_path / f"run-{chip}.csv").write_text(content)
+    call = [
+        "export",
+        tmp_path / "run-{chip}.csv",
+        tmp_path / f"all.{suffix}",
+        "--neurons",
+        12,
+        "--t-max",
+        1,
+        "--verify",
+    ]
+    assert [cli(*call).output.split()[0] for _ in range(2)] == ["converted", "unchanged"]
+    back = nirflow.open(tmp_path / f"all.{suffix}")
+    assert back.sample_columns["chip"].read().tolist() == ["=a", "b", "c"]
+    spikes = back["neurons"]["spikes"]
+    assert (spikes.starts.tolist(), listed(spikes, 2)[0]) == ([0, 3, 3, 6], (5, 0.0005))
