@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 SYNC = $(UV) sync --quiet --locked --compile-bytecode --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 
-.PHONY: setup demo test soak lint bench lock
+.PHONY: setup demo test soak conformance conformance-deepmd conformance-tensorflow lint bench lock
 
 setup: .venv/.synced
 
@@ -20,13 +20,22 @@ test: setup
 soak: setup
 	NIRFLOW_SOAK=1 $(BIN)/pytest -n 2 --timeout 1800 $(ARGS)
 
+# The reference packages judge our files, each in an environment of its own.
+conformance: conformance-deepmd conformance-tensors
+
+conformance-deepmd: .tools/deepmd/.synced
+	.tools/deepmd/bin/pytest -q -n 2 conformance/test_deepmd.py $(ARGS)
+
+conformance-tensorflow: .tools/deepmd-tf/.synced
+	NIRFLOW_TENSORFLOW=1 .tools/deepmd-tf/bin/pytest -q --timeout 1800 conformance/test_deepmd.py -k savedmodel $(ARGS)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup .tools/openfl/.synced
+bench: setup .tools/openfl/.synced .tools/deepmd/.synced
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: $(UV)
@@ -48,6 +57,21 @@ lock: $(UV)
 	$(UV) pip install --quiet --python .tools/openfl --no-deps openfl==1.9
 	touch $@
 
+# Only what is imported gets compiled, once, by the last command.
+.tools/deepmd/.synced: pyproject.toml uv.lock $(UV)
+	UV_PROJECT_ENVIRONMENT=.tools/deepmd $(subst --compile-bytecode,,$(SYNC)) --no-dev --inexact --extra deepmd
+	$(UV) pip install --quiet --python .tools/deepmd pytest pytest-timeout pytest-xdist
+	PYTHONDONTWRITEBYTECODE= .tools/deepmd/bin/python -c 'import pytest, deepmd.jax.utils.serialization, deepmd.jax.infer.deep_eval'
+	touch $@
+
+# TensorFlow needs an older h5py than the lock has.
+.tools/deepmd-tf/.synced: pyproject.toml $(UV)
+	$(PYTHON) -m venv --clear --without-pip .tools/deepmd-tf
+	$(UV) pip install --quiet --python .tools/deepmd-tf -e '.[deepmd]' 'deepmd-kit[cpu]==3.2.0' pytest pytest-timeout pytest-xdist
+	touch $@
+
 $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/python -m pip install --quiet uv==0.14.0
+
+-include conformance/tensors.mk

@@ -15,8 +15,8 @@ import numpy as np
 from nirflow.storage.deepmd.model import SCRIPT, Model, nodes
 
 
-class _Refusal(Exception):
-    pass
+class Refusal(Exception):
+    """A cause that is fit to show."""
 
 
 def _deepmd(module: str) -> Any:
@@ -45,7 +45,7 @@ def to_checkpoint(folder: str, data: Model) -> tuple[Model, Model]:
         return _built(data["model"]), _restore(f"{folder}/out.jax")["model"]
     except Exception as error:
         cause = f"DeePMD-kit rebuilds a .jax from {SCRIPT}, which does not describe this model"
-        raise _Refusal(f"{cause} ({_brief(error)})") from None
+        raise Refusal(f"{cause} ({_brief(error)})") from None
 
 
 def from_checkpoint(folder: str) -> Any:
@@ -61,11 +61,11 @@ def trace(folder: str, data: Model, suffix: str) -> tuple[Model, Any]:
     _save(path, data)
     files.save_dp_model(f"{folder}/in.dp", data)
     single = any(getattr(value, "dtype", None) in ("f4", "f2") for _, value in nodes(data["model"]))
-    _compare_outputs(f"{folder}/in.dp", path, 1e-3 if single else 1e-8)
+    compare_outputs(f"{folder}/in.dp", path, 1e-3 if single else 1e-8)
     return _built(data["model"]), files.load_dp_model(path) if suffix == ".hlo" else None
 
 
-def _compare_outputs(source: str, traced: str, tolerance: float) -> None:
+def compare_outputs(source: str, traced: str, tolerance: float) -> None:
     """A program's weights cannot be read, so it has to give what the source gives for a cluster of all atom types."""
     first, second = (_deepmd("infer").DeepEval(path).deep_eval for path in (source, traced))
     types = np.resize(np.arange(first.get_ntypes()), max(8, first.get_ntypes()))
@@ -79,10 +79,10 @@ def _compare_outputs(source: str, traced: str, tolerance: float) -> None:
     # The NumPy backend has no derivatives, and gives NaN for them.
     names = [name for name in expected if name in found and "mask" not in name and np.isfinite(expected[name]).all()]
     if not names:
-        raise _Refusal("the model gives no finite output, so its traced form cannot be checked")
+        raise Refusal("the model gives no finite output, so its traced form cannot be checked")
     for name in names:
         if not (error := np.abs(found[name] - expected[name]).max()) <= tolerance * (1 + np.abs(expected[name]).max()):
-            raise _Refusal(f"the traced model is not the source: its {name} is off by {error:.3g}")
+            raise Refusal(f"the traced model is not the source: its {name} is off by {error:.3g}")
 
 
 def _brief(error: Exception) -> str:
@@ -95,7 +95,7 @@ def main(folder: str) -> None:
     reply: tuple[Any, str | None]
     try:
         reply = work(folder, *arguments), None
-    except _Refusal as refusal:
+    except Refusal as refusal:
         reply = None, str(refusal)
     except Exception as error:
         reply = None, f"DeePMD-kit cannot build this model with JAX ({_brief(error)})"

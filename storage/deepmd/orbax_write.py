@@ -26,7 +26,7 @@ from nirflow.storage.deepmd.orbax import (
 from nirflow.storage.document import Document, Path, leaves, show
 from nirflow.storage.errors import DataError, StorageError
 from nirflow.storage.findings import Finding
-from nirflow.storage.writing import Piece, WriteOptions, Writing
+from nirflow.storage.writing import Piece, WriteOptions, Writing, bundled
 
 _HANDLERS = {
     SCRIPT: "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
@@ -64,18 +64,22 @@ class CheckpointDraft(FolderDraft):
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
         stores = self.lay_out(path)
-        for block in writing.blocks(self.pieces):
-            with block.loaded() as (values, found), _writing():
-                stores[block.position][block.piece.tiling.region(block.number)].write(values).result()
-            findings += found
-            writing.advance(block.nbytes, False)
+        for bundle in bundled(writing.blocks(self.pieces)):
+            with _transaction() as transaction:
+                for block in bundle:
+                    with block.loaded() as (values, found):
+                        region = block.piece.tiling.region(block.number)
+                        stores[block.position].with_transaction(transaction)[region].write(values).result()
+                    findings += found
+            writing.advance(sum(block.nbytes for block in bundle), False)
         writing.approve(findings)
 
     def save(self, path: str) -> None:
         """All at once, for a copy that DeePMD-kit is to read."""
-        for store, piece in zip(self.lay_out(path), self.pieces):
-            with _writing():
-                store.write(piece.array.read()).result()
+        stores = self.lay_out(path)
+        with _transaction() as transaction:
+            for store, piece in zip(stores, self.pieces):
+                store.with_transaction(transaction).write(piece.array.read()).result()
 
     def lay_out(self, folder: str) -> list[Any]:
         """Writes all but the values, and gives each piece's array."""
@@ -103,19 +107,23 @@ class CheckpointDraft(FolderDraft):
 
     def _create(self, folder: str) -> list[Any]:
         library = tensorstore()
-        context, opening = library.Context(), []
-        with _writing():
+        context, stores = library.Context(), []
+        with _transaction() as transaction:
             for piece in self.pieces:
                 spec = spec_of(folder, dotted(piece.path[1:]), "zarr")
                 spec["metadata"] = {"chunks": piece.tiling.chunk, "compressor": {"id": "zstd", "level": 1}}
-                dtype = piece.array.dtype.name
-                opening.append(library.open(spec, create=True, shape=piece.array.shape, dtype=dtype, context=context))
-            return [future.result() for future in opening]
+                schema = {"shape": piece.array.shape, "dtype": piece.array.dtype.name}
+                stores.append(
+                    library.open(spec, create=True, context=context, transaction=transaction, **schema).result()
+                )
+        return [store.with_transaction(None) for store in stores]
 
 
 @contextmanager
-def _writing() -> Iterator[None]:
+def _transaction() -> Iterator[Any]:
+    """The database keeps every version of its index, so writes are committed together."""
     try:
-        yield
+        with tensorstore().Transaction(atomic=True) as transaction:
+            yield transaction
     except ValueError as error:
         raise StorageError(f"TensorStore could not write the checkpoint: {brief(error)}") from None

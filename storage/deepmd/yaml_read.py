@@ -111,7 +111,8 @@ class _Reader:
         try:
             if len(text) > _LONGEST_NUMBER or tag.endswith(("seq", "map")):
                 raise ValueError
-            return self.loader.yaml_constructors[tag](self.loader, yaml.ScalarNode(tag, text))
+            value = self.loader.yaml_constructors[tag](self.loader, yaml.ScalarNode(tag, text))
+            return value if value == value else math.nan  # PyYAML's has its sign set on some processors
         except (ValueError, LookupError, OverflowError):
             kind = tag.removeprefix(_CORE)
             raise DataError(f"line {event.start_mark.line + 1} has {text[:40]!r}, which is no valid {kind}") from None
