@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nirflow.api import convert, diff, export, inspect, open, run, stage, validate, verify, write
+    from nirflow.api import compare, convert, diff, export, inspect, open, run, stage, validate, verify, write
     from nirflow.dataset import Dataset
     from nirflow.live import Recorder, record, recover
     from nirflow.storage.array import Array
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from nirflow.tasks.stages.chain import Pipeline
 
 _HOMES = {
-    "api": ("convert", "diff", "export", "inspect", "open", "run", "stage", "validate", "verify", "write"),
+    "api": ("compare", "convert", "diff", "export", "inspect", "open", "run", "stage", "validate", "verify", "write"),
     "dataset": ("Dataset",),
     "live": ("Recorder", "record", "recover"),
     "storage.array": ("Array",),
@@ -77,6 +77,7 @@ __all__ = [
     "StorageError",
     "TargetError",
     "UsageError",
+    "compare",
     "convert",
     "diff",
     "export",

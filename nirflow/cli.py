@@ -160,6 +160,21 @@ def export(terminal: Any, src: tuple[str, ...], dst: str, **options: Any) -> boo
 
 
 @command
+@click.argument("store")
+@click.option("--stage", "stages", multiple=True, metavar="SPEC", help="As given to nirflow.record. Repeatable.")
+@click.option("--overwrite", is_flag=True, help="Replace a target that holds something else.")
+@click.option("--force", is_flag=True, help="Take the recorder for dead, though it ran on another machine.")
+@click.option("--memory", default="1GiB", show_default=True, help="Peak memory to stay under.")
+def recover(terminal: Any, store: str, **options: Any) -> bool:
+    """Make a store of what a live recording had flushed before it crashed."""
+    report = nirflow.recover(store, **options)
+    for result in report.results:
+        terminal.result(result)
+    terminal.report(report)
+    return report.ok
+
+
+@command
 @click.argument("job")
 @click.option("--only", metavar="PATTERN", help="Take only the files with such a name.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
