@@ -70,7 +70,7 @@ def check_structure(document: Document, graph: Outline | None) -> list[Finding]:
         findings = check_recording(document.tree, graph) + check_columns(document)
     findings += check_reading(document)
     for path in document.extras.get("members", {}):
-        if path != "/version" and (path, document.origin) != ("/extra", "heidelberg"):
+        if path != "/version" and (path, document.kind) != ("/extra", "recording"):  # as Heidelberg files have
             findings.append(finding("unknown-field", (path,), "this is no part of NIR's layout"))
     return findings
 

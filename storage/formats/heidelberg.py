@@ -27,8 +27,16 @@ class Heidelberg(Format):
         return packed.holds_hdf5(source) if file is None else _has_rows(file)
 
     def read(self, source: Source) -> Document:
-        if read_tree(source) is None:
-            source = packed.Unpacked(source)
+        if read_tree(source) is not None:
+            return self._read(source)
+        unpacked = packed.Unpacked(source)
+        try:
+            return self._read(unpacked)
+        except BaseException:
+            unpacked.discard()
+            raise
+
+    def _read(self, source: Source) -> Document:
         file = read_tree(source)
         source.parsed.clear()
         if file is None or not _has_rows(file):

@@ -1,6 +1,7 @@
 """An HDF5 file inside a gzip or zip file. HDF5 is read out of order, so it is unpacked to the temporary folder."""
 
 import collections
+import functools
 import gzip
 import io
 import os
@@ -52,22 +53,31 @@ def _content(source: Source, buffer: int) -> Iterator[IO[bytes] | gzip.GzipFile 
             raise ValueError("its file is encrypted, or lies outside it")
         yield archive.open(members[0]) if plain else None
     except _BROKEN as error:
-        raise DataError(f"the archive is truncated or damaged: {error or 'it ends too early'}") from None
+        raise DataError(f"the archive is truncated or damaged: {str(error) or 'it ends too early'}") from None
 
 
 class _Copy:
     """The unpacked file, which lasts as long as this object."""
 
     def __init__(self, packed: Source) -> None:
-        beside = Location(LocalVolume(), f"{tempfile.gettempdir()}/unpacked-{os.getuid()}")
-        clear_drafts(beside)
-        path = new_draft(beside)
-        weakref.finalize(self, _remove, path, os.getpid())
-        os.chmod(path, 0o600)
-        with packed.steady(), _content(packed, 4 * limits.MIB) as content, open(path, "wb") as file:
-            while content and (data := content.read(limits.MIB)):
-                file.write(data)
-            self.location, self.size = Location(LocalVolume(), path), file.tell()
+        path = new_draft(_scratch(tempfile.gettempdir()))
+        self.remove = weakref.finalize(self, _remove, path, os.getpid())
+        try:
+            os.chmod(path, 0o600)
+            with packed.steady(), _content(packed, 4 * limits.MIB) as content, open(path, "wb") as file:
+                while content and (data := content.read(limits.MIB)):
+                    file.write(data)
+                self.location, self.size = Location(LocalVolume(), path), file.tell()
+        except BaseException:
+            self.remove()
+            raise
+
+
+@functools.cache
+def _scratch(folder: str) -> Location:
+    """The place whose drafts the copies are, cleared of what killed runs left."""
+    clear_drafts(place := Location(LocalVolume(), f"{folder}/unpacked-{os.getuid()}"))
+    return place
 
 
 def _remove(path: str, owner: int) -> None:
@@ -100,6 +110,11 @@ class Unpacked(Source):
                     _recent.extend([copy] if copy.size > 4 * limits.MIB else [])
                 self.copy = copy
         return self.copy.location
+
+    def discard(self) -> None:
+        """After a failure, whose traceback would keep the copy for as long as the error is kept."""
+        if self.copy:
+            self.copy.remove()
 
     def check_unchanged(self) -> None:
         self.packed.check_unchanged()

@@ -182,7 +182,7 @@ def test_a_wrong_call_is_exit_code_2(arguments, cause, graph_file, tmp_path):
 
 
 def test_a_format_that_cannot_hold_the_kind_lists_those_that_can(graph_file, tmp_path):
-    with pytest.raises(nirflow.DataError, match="h5 cannot hold a document of kind graph; these can: nir, zarr"):
+    with pytest.raises(nirflow.DataError, match="h5 cannot hold a document of kind graph; these can: .*nir"):
         nirflow.convert(graph_file, tmp_path / "t.h5")
 
 

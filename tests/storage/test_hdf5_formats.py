@@ -304,7 +304,8 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_what_is_wrong_is_named_and_nothing_written(cause, tmp_path):
+def test_what_is_wrong_is_named_and_nothing_written(cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "out"))
     REFUSED[cause](source := tmp_path / "a.h5")
     with pytest.raises(nirflow.DataError, match=f"a.h5: .*{cause}"):
         nirflow.convert(source, tmp_path / "out/t.zarr")

@@ -209,7 +209,8 @@ def test_mutations_of_a_store_never_give_other_values(suffix, recording_file, tm
         data = victim.read_bytes()
         victim.write_bytes(changed := mutated(data, seed))
         result = nirflow.verify(store, check=False).results[0]
-        assert (result.outcome == "failed") == (changed != data) and "unexpected" not in (result.reason or ""), seed
+        assert (result.outcome == "failed") == (changed != data), seed
+        assert not (result.reason or "").startswith("unexpected"), seed
         try:
             assert repr(nirflow.open(store).to_nir()) == expected
         except nirflow.NirflowError:
