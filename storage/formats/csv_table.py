@@ -7,7 +7,7 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.runner import Runner
 from nirflow.storage.tables.cells import is_number
 from nirflow.storage.tables.csv_draft import CsvDraft
-from nirflow.storage.tables.dialect import dialect
+from nirflow.storage.tables.dialect import dialect, names_spikes
 from nirflow.storage.tables.layout import Layout
 from nirflow.storage.tables.reading import recording
 from nirflow.storage.tables.roles import role_of
@@ -16,7 +16,7 @@ from nirflow.storage.tables.target import TableFormat
 from nirflow.storage.tables.text import TextTable
 from nirflow.storage.writing import WriteOptions
 
-_MOST_TITLES = 5
+_MOST_TITLES = 10
 _OTHERS = (b"version https://git-lfs", b"{", b"<")
 
 
@@ -26,10 +26,10 @@ class Csv(TableFormat):
     is_last_resort = True
 
     def recognises(self, source: Source) -> bool:
-        """Text has no signature. Under another name than .csv or .tsv, it takes rows of numbers to be a table."""
+        """Text has no signature. Under another name than .csv, it takes rows of numbers to be a table."""
         if source.stat.is_folder or not (head := source.read(0, 512)) or head.lstrip().startswith(_OTHERS):
             return False
-        if source.location.name.lower().endswith((".csv", ".tsv")):
+        if source.location.name.lower().endswith(self.suffixes):
             return True
         try:
             found = None if b"\0" in head or head.lstrip().startswith(b"[") else dialect(source)
@@ -37,11 +37,13 @@ class Csv(TableFormat):
             return False
         if not found or not found.body:
             return False
-        if {"time", "neuron"} <= {role_of(name)[0] for name in found.header or ()}:
-            return all(1 < len(row) <= len(found.header or ()) and any(map(is_number, row)) for row in found.body[:5])
+        header = found.header or []
+        if {"time", "neuron"} <= {role_of(name)[0] for name in header}:
+            rows = found.body[:5]
+            return names_spikes(header) or (len(rows) > 1 and all(len(row) == len(header) for row in rows))
         numeric = [all(is_number(cell) for cell in row[:50] if cell) for row in found.body[:20]]
         is_plain = len(found.body) > 1 and sum(numeric) > 0.8 * len(numeric)
-        return is_plain and (len(found.titles) <= _MOST_TITLES or len(found.body) >= 20)
+        return is_plain and len(found.titles) <= _MOST_TITLES and not found.is_nested
 
     def read(self, source: Source) -> Document:
         return parsed(source, _parse)

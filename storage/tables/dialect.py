@@ -30,6 +30,8 @@ class Dialect:
     """The number of the last title or header line, or 0."""
     body: list[list[str]]
     """The first rows of data."""
+    is_nested: bool
+    """Whether a bracket opens the data, as it does a list in YAML or in a program."""
 
 
 def lines(source: Source) -> Iterator[str]:
@@ -86,11 +88,12 @@ def dialect(source: Source) -> Dialect:
     above = [(number, _uncommented(cells, separator)) for number, cells in rows[:start]]
     widths = {len(cells) for cells in body}
     named = [row for row in above if _has_roles(row[1]) and len(row[1]) >= min(widths, default=0)]
-    named = [row for row in above if _names_spikes(row[1])] or named
+    named = [row for row in above if names_spikes(row[1])] or named
     fitting = [row for row in above[-1:] if len(row[1]) in widths and not is_comment(rows[start - 1][1])]
     number, header = (named or fitting)[-1] if named or fitting else (0, None)
     titles = [line for line, _ in above if line != number]
-    return Dialect(separator, header, titles, above[-1][0] if above else 0, body)
+    is_nested = any(cells[-1].endswith(("[", "(", "{")) for _, cells in above)
+    return Dialect(separator, header, titles, above[-1][0] if above else 0, body, is_nested)
 
 
 def _fit(head: list[str], separator: str) -> tuple[bool, bool, int]:
@@ -101,10 +104,10 @@ def _fit(head: list[str], separator: str) -> tuple[bool, bool, int]:
         return False, False, 0
     numbers = sum(is_number(cell) for cells in rows if not is_comment(cells) for cell in cells)
     above = itertools.takewhile(lambda cells: not all(map(is_number, cells)), rows)
-    return numbers > 0, any(map(_names_spikes, above)), numbers
+    return numbers > 0, any(map(names_spikes, above)), numbers
 
 
-def _names_spikes(cells: list[str]) -> bool:
+def names_spikes(cells: list[str]) -> bool:
     roles = [role_of(cell)[0] for cell in cells]
     return {"time", "neuron"} <= set(roles) and 2 * roles.count(None) <= len(roles)
 
@@ -115,7 +118,7 @@ def _is_data(rows: list[Line], last: list[str]) -> bool:
     if is_comment(cells) or not any(map(is_number, cells)):
         return False
     odd = [cell for cell, below in zip(cells, last) if is_number(below) and not is_number(cell)]
-    if _has_roles(odd) or (odd == [""] and counts_up(cells[1:])):
+    if _has_roles(odd) or (odd == [""] and len(cells) > 2 and counts_up(cells[1:])):
         return False
     before_header = len(rows) > 1 and _has_roles(rows[1][1]) and not _is_data(rows[1:], last)
     return not (before_header or (odd[:1] == cells[:1] and cells[0][:1].isalpha() and len(cells) != len(last)))

@@ -73,7 +73,10 @@ def roles(header: list[str] | None, width: int, hints: Hints) -> Roles:
         raise DataError(f"only time... or neuron... can stand for the remaining columns; {_LAYOUTS}")
     if len(given) != width if rest is None else len(given) >= width:
         raise DataError(f"--columns names {len(hints.columns or ())} columns, but this table has {width}")
-    return _named(given + [(hints.columns or ())[-1]] * (rest == "time"), header, rest)
+    found = _named(given + [(hints.columns or ())[-1]] * (rest == "time"), header, rest)
+    if header and rest != "neuron" and list(map(_plain, header)) != list(map(_plain, given)):
+        found.skipped.append(f"the header {','.join(header)[:60]!r}, which --columns replaces")
+    return found
 
 
 def _is_spike_table(header: list[str]) -> bool:

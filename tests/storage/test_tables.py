@@ -123,6 +123,7 @@ def test_a_table_is_the_same_however_it_was_saved(content, name, read):
         ("time_ms;neuron\n0,5;1\n1.250;2\n", {}, "one decimal mark"),
         ("time_ms,neuron\n0,5,1\n1,25,2\n", {}, "line 2 has 3 cells"),
         ("1O.5,2\n11.5,3\n12.5,3\n", {"columns": "time_s,neuron"}, "line 1, column 1 has '1O.5'"),
+        (",0\n11.5,3\n", {"columns": "time_s,neuron"}, "line 1, column 1 is empty"),
         (SPIKES + "1_0,3\n", {}, "line 5, column 1"),
         (SPIKES + "140\n", {}, "line 5 has 1 cell"),
         (SPIKES + "140,\n", {}, "line 5, column 2 is empty"),
@@ -149,13 +150,16 @@ def test_prose_in_a_folder_is_skipped(tmp_path):
     (folder := tmp_path / "in").mkdir()
     for name, content in {
         "README.txt": "Recorded on 3 May 2024, with 2 chips.\nEach time, neuron 7 fired.\n\n1. Load\n2. Plot\n",
+        "howto.txt": "Columns are time and neuron id, one spike in each row.\nThere are 4 files.\n",
         "notes.txt": "Version\n1.2\n",
         "settings.yaml": "rates:\n- 1.0\n- 2.0\n- 3.0\n",
         "list.json": "[\n" + "1,\n" * 30 + "2\n]\n",
+        "model.yaml": "energies: [\n" + "  0.5,\n" * 30 + "]\n",
+        "sources.tsv": "file\torigin\na.csv\tlab\n",
         "spikes.txt": SPIKES,
     }.items():
         (folder / name).write_text(content)
-    assert nirflow.convert(folder, tmp_path / "out").counts == {"skipped": 4, "converted": 1}
+    assert nirflow.convert(folder, tmp_path / "out").counts == {"skipped": 7, "converted": 1}
 
 
 @pytest.mark.parametrize("dt", ["0.1", "0.025", "0.3", "1"])
@@ -198,6 +202,10 @@ def test_named_neurons_steps_values_and_what_is_left_out(read):
     assert document["neurons"]["values"].grid().tolist() == [[[2, 0], [0, 0], [0, 0], [0, 0.5]]]
     assert document.left_out == ["line 1, above the table", "the column depth"]
     assert "--t-max is 0.004 s" in "".join(document.assumed)
+
+
+def test_a_header_that_is_replaced_is_reported(read):
+    assert "'when,who'" in read("when,who\n1,2\n", columns="time_s,neuron").left_out[0]
 
 
 def test_a_header_outranks_options_meant_for_other_files(read):
