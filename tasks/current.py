@@ -5,6 +5,7 @@ from typing import Any
 from nirflow.storage.encoded import with_bases
 from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
 from nirflow.storage.tables.target import TableFormat
@@ -33,7 +34,7 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
     """For a target that is occupied. If so, the conversion has its outcome."""
     settings, target = run.settings, conversion.target
     try:
-        source, format = base.find(target)
+        source, format = base.find(target, hints=Hints(**conversion.document.provenance.get("hints", {})))
         if format is not conversion.format:
             return False
         record = None

@@ -84,7 +84,7 @@ def _aim(conversion: Conversion, run: Run) -> None:
     document, found = conversion.document, conversion.found
     if run.format is None and document.origin is None:
         raise DataError("this store was not made from a file, so it has no format to go back to; name one with --to")
-    conversion.format = run.format or base.named(document.origin or "")
+    conversion.format = base.for_kind(run.format or base.named(document.origin or ""), document.kind)
     conversion.target = run.target
     if run.is_folder and found:
         original = document.provenance.get("source") if run.format is None else None

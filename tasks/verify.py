@@ -130,7 +130,7 @@ def _provenance(target: Location, bases: list[Base]) -> dict[str, Any]:
 def _check(
     target: Location, source: Document | None, result: Result, bases: list[Base], engine: Engine, runner: Runner
 ) -> None:
-    opened, format = base.find(target)
+    opened, format = base.find(target, hints=Hints(**source.provenance.get("hints", {})) if source else None)
     written = None if isinstance(format, TableFormat) else with_bases(base.read(opened, format), bases)
     store = format.store(opened) if format.is_store or source is None else None
     problems: list[object] = []

@@ -121,6 +121,11 @@ def read(source: Source, format: Format) -> Document:
     return document
 
 
+def for_kind(format: Format, kind: Kind) -> Format:
+    """The suffix `.h5` says only HDF5, so tensors go there as a plain tree."""
+    return named("tree.h5") if (format.name, kind) == ("h5", "tensors") else format
+
+
 def check_holds(format: Format, kind: Kind) -> None:
     if kind not in format.kinds:
         able = ", ".join(name for name, other in installed().items() if kind in other.kinds)

@@ -39,7 +39,8 @@ def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tu
         return ()
     if column == "codes":
         return (FOR_CODES,)
-    if column == "time" and dtype.kind == "f":  # times on a grid repeat whole; others share their high bytes
+    # Times on a grid repeat whole; others share their high bytes.
+    if column == "time" and dtype.kind == "f" and dtype.itemsize > 2:
         return Codec("zstd", 2, "noshuffle"), Codec("zstd", 1, "shuffle")
     if column in ("idx", "time") and dtype.itemsize <= 2:  # small already, and read at random for training
         return (Codec("lz4", 9, "shuffle"),)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nirflow.storage.files.location import Location
+from nirflow.storage.live.journal import unfinished
 
 METADATA = "zarr.json"
 WORK = ".nirflow"
@@ -25,11 +26,11 @@ def beside(store: Location, suffix: str) -> Location:
 
 
 def where_else(store: Location) -> str | None:
-    """Why a store without its root is so, if an interrupted overwrite is the reason."""
+    """Why a store without its root is so, if an interrupted overwrite or a live recording is the reason."""
     staged = beside(store, NEW)
     if not store.volume.is_http and (staged / METADATA).stat():
         return f"it is being replaced, or that was interrupted; the complete copy is {staged}, and a rerun finishes"
-    return None
+    return unfinished(store)
 
 
 def is_metadata(key: str) -> bool:

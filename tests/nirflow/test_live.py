@@ -142,6 +142,8 @@ def test_what_was_flushed_survives_a_kill(place, tmp_path):
     np.save(tmp_path / "values.npy", VALUES)
     url = f"{place}/r.zarr"
     assert subprocess.run([sys.executable, "-c", KILLED, url, tmp_path / "values.npy"]).returncode == -signal.SIGKILL
+    with pytest.raises(DataError, match=r"nirflow\.recover"):
+        nirflow.open(url)
     with pytest.raises(TargetError, match=r"nirflow\.recover"):
         nirflow.record(url, dt=1e-3)
     assert nirflow.recover(url).results[0].verified

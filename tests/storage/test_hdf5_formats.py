@@ -348,8 +348,9 @@ def test_any_other_hdf5_file_comes_back_equal(place, tmp_path):
     stored = nirflow.open(f"{place}/stores/other.h5.zarr")
     assert stored.kind == "tensors" and stored.extras["attributes"]["/"]["title"] == "x"
     nirflow.convert(f"{place}/stores", tmp_path / "back", to="source", verify=True)
-    nirflow.convert(f"{place}/stores/other.h5.zarr", tmp_path / "named.tree.h5")
-    assert hdf5_content(tmp_path / "back/other.h5") == hdf5_content(tmp_path / "named.tree.h5") == hdf5_content(source)
+    for outcome in ("converted", "unchanged"):
+        assert nirflow.convert(f"{place}/stores/other.h5.zarr", tmp_path / "named.h5").results[0].outcome == outcome
+    assert hdf5_content(tmp_path / "back/other.h5") == hdf5_content(tmp_path / "named.h5") == hdf5_content(source)
 
 
 def test_a_tree_lists_what_it_cannot_carry(tmp_path):

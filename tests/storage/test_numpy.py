@@ -288,6 +288,8 @@ def test_going_back_to_the_source_gives_equal_files_or_a_refusal(tmp_path):
     assert (tmp_path / "back/grid.npy").read_bytes() == (folder / "grid.npy").read_bytes()
     before, after = ({k: bits(v) for k, v in np.load(f / "params.npz").items()} for f in (folder, tmp_path / "back"))
     assert before == after
+    again = nirflow.convert(tmp_path / "stores/grid.npy.zarr", tmp_path / "back/grid.npy", verify=True).results[0]
+    assert (again.outcome, again.verified) == ("unchanged", True)
 
 
 def test_real_activity_has_the_spikes_that_numpy_finds(samples, tmp_path):
