@@ -28,7 +28,7 @@ def tensor_set(document: Document, format: str) -> Document:
     tree: dict[str, Array] = {}
     others, nested = [], False
     for path, value in _members(document.tree, (), document.kind == "tensors"):
-        if not isinstance(value, Array) or value.is_text:
+        if not isinstance(value, Array) or value.is_text or not (is_numeric(value.dtype) or document.kind == "tensors"):
             others.append(show(path))
         elif (name := show(path)) in tree:
             raise DataError(f"two arrays would both be named {name!r} in a tensor set; rename one")
@@ -41,7 +41,7 @@ def tensor_set(document: Document, format: str) -> Document:
         lost = others + ["the nesting and the types of keys, which the names now spell out"] * nested
         lost += [f"the source's {key} metadata" for key in document.extras if key not in (format, ORDER)]
     else:
-        lost = [f"all of the {document.kind} but its arrays"]
+        lost = [f"all of the {document.kind} but its arrays of numbers"]
     extras = {format: document.extras[format]} if format in document.extras else {}
     return replace(document, kind="tensors", tree=tree, extras=extras, left_out=document.left_out + lost)
 

@@ -1,10 +1,10 @@
 """From an OpenFL tensor's metadata and bytes to its pipeline and its values."""
 
+import functools
 import io
-import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,11 +34,11 @@ class Packed:
 def unpacked(name: str, packed: Packed) -> tuple[str, Array]:
     """Its layout and its values, which are not read yet."""
     entries, data = _entries(packed.metadata), packed.data
-    if len(entries) == 2 and (last := _parsed(entries[1])).int_list:  # which spares parsing a shift for each value
+    if len(entries) == 2 and (last := entries[1]()).int_list:  # which spares parsing a shift for each value
         return SHIFT, _Shifted(name, sets.declared_shape(list(last.int_list), name), packed)
     if not 1 <= len(entries) <= 3:
         raise DataError(f"{name} has {len(entries)} metadata entries, as none of OpenFL's pipelines has")
-    first, *rest = map(_parsed, entries)
+    first, *rest = (entry() for entry in entries)
     shape = sets.declared_shape(list(first.int_list), name)
     if len(rest) == 2:
         return SPARSE, _Levelled(name, shape, data, dict(rest[0].int_to_float))
@@ -51,14 +51,18 @@ def unpacked(name: str, packed: Packed) -> tuple[str, Array]:
     return RAW, _Raw(name, shape, data)
 
 
-def _entries(metadata: Array) -> list[memoryview]:
-    data = metadata.read().tobytes()
-    found = itertools.islice(protos.fields(io.BytesIO(data), 0, len(data)), 100)
-    return [memoryview(data)[field.body : field.stop] for field in found]
+def _entries(metadata: Array) -> list[Callable[[], Any]]:
+    """For each, what parses it. A large one stays in the file until then."""
+    held = metadata.read() if metadata.size <= MIB else metadata
+    entries, at = list[Callable[[], Any]](), 0
+    while at < metadata.size and len(entries) < 100:
+        field = next(protos.fields(io.BytesIO(held[at : at + 20].tobytes()), 0, metadata.size - at))
+        entries.append(functools.partial(_parsed, held, slice(at + field.body, at := at + field.stop)))
+    return entries
 
 
-def _parsed(entry: memoryview) -> Any:
-    return protos.parse("MetadataProto", bytes(entry))
+def _parsed(metadata: Array | Values, span: slice) -> Any:
+    return protos.parse("MetadataProto", metadata[span].tobytes())
 
 
 class _Raw(Spanned):
@@ -80,7 +84,7 @@ class _Shifted(_Raw):
 
     def fill(self, start: int, out: Values) -> None:
         super().fill(start, out)
-        noted = _parsed(_entries(self.metadata)[0]).int_to_float
+        noted = _entries(self.metadata)[0]().int_to_float
         shifts = np.fromiter((noted.get(key, math.nan) for key in range(start, start + out.size)), FLOAT, out.size)
         if len(noted) != self.size or not np.isfinite(shifts).all():
             raise DataError(f"{self.name} does not have one shift for each of its {self.size:,} values")

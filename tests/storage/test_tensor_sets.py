@@ -219,10 +219,15 @@ def test_a_mapping_of_one_stays_a_mapping(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["{}", "[1]", '{"buffer": "large"}', json.dumps({"id": 1, "x": member()})])
-def test_other_json_is_not_taken_for_tensors(text, tmp_path):
+def test_other_json_is_refused_by_name_and_skipped_in_a_folder(text, tmp_path):
     (tmp_path / "t.json").write_text(text)
     with pytest.raises(nirflow.DataError, match="none of the formats"):
         nirflow.open(tmp_path / "t.json")
+    (tmp_path / "u.json").write_text(json.dumps(member()))
+    assert [result.outcome for result in nirflow.convert(tmp_path, tmp_path / "out").results] == [
+        "skipped",
+        "converted",
+    ]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -231,10 +236,14 @@ def test_the_arrays_of_a_graph_or_a_model_are_a_tensor_set(suffix, tmp_path):
     nir.write(source := tmp_path / "net.nir", nir.NIRGraph.from_list(nir.Linear(weight)))
     (result,) = nirflow.convert(source, target, verify=True).results
     assert loaded(target)["nodes/linear/weight"] == bits(weight)
-    assert not result.full_copy and "all of the graph but its arrays" in [found.path for found in result.findings]
+    assert not result.full_copy and "all of the graph but its arrays of numbers" in [
+        found.path for found in result.findings
+    ]
     assert nirflow.convert(source, target).results[0].outcome == "unchanged"
     nirflow.write(
-        nirflow.Document("model", {"rcut": 6.0, "layers": [{"w": weight, "b": None}]}), target, overwrite=True
+        nirflow.Document("model", {"rcut": 6.0, "code": np.zeros(3, "V1"), "layers": [{"w": weight, "b": None}]}),
+        target,
+        overwrite=True,
     )
     assert loaded(target) == {"layers/0/w": bits(weight)}
 
@@ -276,6 +285,5 @@ def test_gpt2_goes_to_zarr_and_back_bit_for_bit_in_256_mib(tmp_path):
     source, store, back = Path(os.environ["NIRFLOW_GPT2"]), tmp_path / "gpt2.zarr", tmp_path / "back.safetensors"
     assert source.stat().st_size > 2 * 256 * 2**20
     for pair in [(source, store), (store, back)]:
-        print(peak := peak_memory(NIRFLOW, "convert", *pair, "--verify", "--memory", "256MiB"))
-        assert peak < 256 * 2**20
+        assert peak_memory(NIRFLOW, "convert", *pair, "--verify", "--memory", "256MiB") < 256 * 2**20
     assert filecmp.cmp(source, back, shallow=False)
