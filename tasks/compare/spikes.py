@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.errors import DataError
+from nirflow.storage.limits import MIB
 from nirflow.storage.timing.spans import AT_ONCE
 from nirflow.tasks.compare.matching import Keys, partners
 from nirflow.tasks.compare.ordering import Ordered, edges
 from nirflow.tasks.compare.results import WORST, Divergence, SpikeAgreement, SpikeCounts
 from nirflow.tasks.compare.sides import Side
 from nirflow.tasks.engine import Engine
+from nirflow.tasks.heap import Heap
 
 _FOR_LAG = 30_000  # spikes of A from which a lag is found
 _PER_KEY = 96  # bytes, at the peak of matching
@@ -84,7 +86,9 @@ class Matcher:
             yield ready
 
     def _keys(self, side: Side, samples: range, lag: int, dtype: np.dtype[Any]) -> Iterator[Keys]:
+        heap = Heap(slack=8 * MIB)  # one long sample is one task, and the engine tidies only between tasks
         for rows, neurons, steps in side.spikes(samples):
+            heap.check()
             keys = rows.astype(dtype)
             keys *= self.neurons
             keys += neurons.astype(dtype)

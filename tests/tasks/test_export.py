@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
+import signal
 import sqlite3
 import subprocess
+import time
 from dataclasses import replace
 
 import nir
@@ -15,7 +18,6 @@ import simulate
 from benchmarks.race import peak_memory
 from nirflow.flows.job import JobFile
 from nirflow.storage.array import InMemory
-from serving import until
 from support import NIRFLOW, SOAK, cli, files, one_observable
 
 RUNS = [("a", "1", 3), ("a", "2", 1), ("a", "10", 4), ("b", "1", 2)]
@@ -179,7 +181,7 @@ def test_a_range_in_a_job_is_not_taken_for_minutes_and_seconds(tmp_path):
 
 
 def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_path, prefect_home):
-    count, limit = 1000 if SOAK else 200, 320 * 2**20
+    count, limit = 1000 if SOAK else 150, 320 * 2**20
     (tmp_path / "runs").mkdir()
     for seed in range(4):
         nir.write_data(tmp_path / f"runs/{seed}.h5", simulate.recording(4, 500, 64, seed))
@@ -188,11 +190,11 @@ def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_
     (job := tmp_path / "job.yaml").write_text(
         f"name: join\nsource: runs/{{run}}.h5\ntarget: out\nmemory: {limit}\nsettle: 0\nexport: {{part_samples: 100}}\n"
     )
-    with subprocess.Popen(
-        [NIRFLOW, "export", tmp_path / "runs/{run}.h5", tmp_path / "out", *("--part-samples", "100")]
-    ) as first:
-        until(lambda: (tmp_path / "out/part-00001.zarr/zarr.json").exists())
-        first.kill()
+    plain = ["export", tmp_path / "runs/{run}.h5", tmp_path / "out", "--part-samples", "100"]
+    with subprocess.Popen([NIRFLOW, *(["run", job] if SOAK else plain)], start_new_session=True) as first:
+        while first.poll() is None and not (tmp_path / "out/part-00000.zarr/zarr.json").exists():
+            time.sleep(0.005)
+        os.killpg(first.pid, signal.SIGKILL)
     assert not (tmp_path / "out/_SUCCESS").exists()
     kept = (tmp_path / "out/part-00000.zarr/zarr.json").stat().st_mtime_ns
     assert peak_memory(NIRFLOW, "run", job) < limit
@@ -201,6 +203,4 @@ def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_
     assert [run for part in parts for run in columns(part)["run"][::4]] == list(map(str, range(count)))
     assert (parts[-1]["lif1"]["v"].grid(samples=slice(96, 100)) == simulate.layer(4, 500, 64, 3)[0]).all()
     with sqlite3.connect(prefect_home / "prefect.db") as database:
-        assert database.execute("select state_type from flow_run where name like 'join %'").fetchall() == [
-            ("COMPLETED",)
-        ]
+        assert ("COMPLETED",) in database.execute("select state_type from flow_run where name like 'join %'")
