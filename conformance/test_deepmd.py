@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from deepmd.dpmodel.model.base_model import BaseModel
+from deepmd.dpmodel.utils.nlist import build_neighbor_list
 from deepmd.dpmodel.utils.serialization import load_dp_model, save_dp_model
 from deepmd.infer import DeepEval
 from deepmd.jax.utils.serialization import serialize_from_file
@@ -197,12 +198,34 @@ def test_a_script_that_cannot_hold_the_model_is_refused(models, tmp_path):
         nirflow.convert(models / "fparam_aparam_default.yaml", tmp_path / "m.jax")
 
 
-@pytest.mark.parametrize("target", [pytest.param("m.hlo", marks=soak), pytest.param("m.savedmodel", marks=tensorflow)])
-def test_the_hessian_is_the_slope_of_the_forces(models, judge, tmp_path, target):
-    result, case = through(models / "deeppot_sea.hlo", tmp_path, target, stages=["hessian"]), judge.cases["deeppot_sea"]
+def slope_of_the_forces(models, case):
+    """The Hessian's first row."""
     moved = [case | {"coord": [case["coord"][0] + step, *case["coord"][1:]]} for step in (-1e-4, 1e-4)]
     low, high = (evaluated(models / "deeppot_sea.hlo", one)[1].ravel() for one in moved)
-    np.testing.assert_allclose(evaluated(result, case)[-1].reshape(18, 18)[0], (low - high) / 2e-4, atol=1e-6)
+    return (low - high) / 2e-4
+
+
+@soak
+def test_the_hessian_is_the_slope_of_the_forces(models, judge, tmp_path):
+    result, case = (
+        through(models / "deeppot_sea.hlo", tmp_path, "m.hlo", stages=["hessian"]),
+        judge.cases["deeppot_sea"],
+    )
+    np.testing.assert_allclose(evaluated(result, case)[-1].ravel()[:18], slope_of_the_forces(models, case), atol=1e-6)
+
+
+@tensorflow
+def test_a_savedmodel_has_the_hessian_in_its_lower_interface(models, judge, tmp_path):
+    """DeePMD's evaluator does not ask a .savedmodel for it."""
+    import tensorflow as tf
+
+    result = through(models / "deeppot_sea.dp", tmp_path, "m.savedmodel", stages=["hessian"])
+    case = judge.cases["deeppot_sea"] | {"box": (100 * np.eye(3)).ravel()}
+    positions, types = np.reshape(case["coord"], (1, 6, 3)), np.array([case["atype"]], "i4")
+    neighbours = build_neighbor_list(positions, types, 6, 6.0, [46, 92], distinguish_types=False)
+    given = (positions, types, neighbours, np.arange(6)[None], np.zeros((1, 0)), np.zeros((1, 6, 0)))
+    hessian = tf.saved_model.load(str(result)).call_lower(*map(tf.constant, given))["energy_derv_r_derv_r"]
+    np.testing.assert_allclose(np.ravel(hessian)[:18], slope_of_the_forces(models, case), atol=1e-6)
 
 
 @tensorflow

@@ -34,6 +34,7 @@ def check_model(tree: Model) -> list[Finding]:
 def _model(model: Model, path: Path) -> Iterator[Finding]:
     if model.get("type", "standard") == "standard":
         yield from (_missing((*path, part)) for part in ("descriptor", "fitting") if not section(model, part))
+        yield from _joint(section(model, "descriptor"), section(model, "fitting"), (*path, "fitting"))
     for where, node in nodes(model, path):
         if section(node).get("@class") == "Layer":
             needed = [name for name, flag in (("b", "bias"), ("idt", "use_timestep")) if node.get(flag) is True]
@@ -46,6 +47,22 @@ def _model(model: Model, path: Path) -> Iterator[Finding]:
             yield from _chain(weights, node.get("in_dim"), widths, (*where, "layers"))
 
 
+def _joint(descriptor: Model, fitting: Model, path: Path) -> Iterator[Finding]:
+    """What the descriptor gives, with the frame's and the atom's parameters, is what the fitting networks take."""
+    if not isinstance(width := fitting.get("dim_descrpt"), int):
+        return
+    match descriptor:
+        case {"type": "se_e2_a", "neuron": [*_, int(last)], "axis_neuron": int(axis)} if last * axis != width:
+            yield _misfit((*path, "dim_descrpt"), f"{width} inputs; expected {last * axis}, as the descriptor gives")
+    names = ["numb_fparam", "dim_case_embd", *["numb_aparam"] * (not fitting.get("use_aparam_as_mask"))]
+    width += sum(size for name in names if isinstance(size := fitting.get(name), int))
+    for where, node in nodes(section(fitting, "nets"), (*path, "nets")):
+        if section(node).get("in_dim", width) != width:
+            yield _misfit(
+                (*where, "in_dim"), f"{node['in_dim']} inputs; expected {width}, as the fitting's settings say"
+            )
+
+
 def _checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
     """A checkpoint has no settings beside its weights, so those of the two main networks come from the script."""
     top = (*path, "atomic_model")
@@ -53,7 +70,11 @@ def _checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
         yield _missing(top)
     elif script.get("type", "standard") == "standard":
         yield from (_missing((*top, p)) for p in ("descriptor", "fitting_net") if not section(state, "atomic_model", p))
+        if (fitted := section(state, "atomic_model", "fitting_net")).get("nets") and "bias_atom_e" not in fitted:
+            yield _missing((*top, "fitting_net", "bias_atom_e"))
     for where, node in nodes(state, path):
+        if where[-2:-1] != ("layers",) and isinstance(section(node).get("b"), Array) and "w" not in node:
+            yield _missing((*where, "w"))
         layers = section(node, "layers")
         if not layers or not any("w" in section(layer) or "b" in section(layer) for layer in layers.values()):
             continue

@@ -218,9 +218,10 @@ def test_a_search_takes_a_checkpoint_whole_and_skips_other_yaml(tmp_path):
         nirflow.open(folder / "job.yaml")
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_a_checkpoint_is_replaced_only_on_request(tmp_path, remote):
-    folder = f"memory://{tmp_path.name}" if remote else str(tmp_path)
+@pytest.mark.parametrize("service", ["disk", "memory", *["s3"] * SOAK])
+def test_a_checkpoint_is_replaced_only_on_request(request, tmp_path, service):
+    folders = {"disk": str(tmp_path), "memory": f"memory://{tmp_path.name}"}
+    folder = folders.get(service) or request.getfixturevalue("s3")
     other = checkpoint(odd={"007": np.array(1), "7": [np.zeros(3, "f4"), None], "empty": {}, "no": np.zeros((0, 2))})
     target = written(checkpoint(), f"{folder}/m.jax")
     before = files(folder)
