@@ -141,6 +141,7 @@ def test_a_setting_that_a_checkpoint_would_lose_is_refused(models, tmp_path):
     assert os.listdir(tmp_path) == ["m.dp"]
 
 
+@soak
 def test_programs_that_are_not_the_source_are_noticed(models, tmp_path):
     data = load_dp_model(str(models / "deeppot_sea.dp"))
     data["model"]["fitting"]["nets"]["networks"][1]["layers"][1]["@variables"]["w"][0, 0] += 0.01

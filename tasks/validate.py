@@ -14,6 +14,7 @@ from nirflow.storage.findings import Finding, merged
 from nirflow.storage.hints import Hints
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.graph import Outline, check_graph
+from nirflow.tasks.checks.model import check_model
 from nirflow.tasks.checks.recording import check_columns, check_recording
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.conversion import Batch, Progress, Run, pending
@@ -68,6 +69,8 @@ def check_structure(document: Document, graph: Outline | None) -> list[Finding]:
         findings = check_graph(document.tree)[1]
     elif document.kind == "recording":
         findings = check_recording(document.tree, graph) + check_columns(document)
+    elif document.kind == "model":
+        return check_model(document.tree) + check_reading(document)
     findings += check_reading(document)
     for path in document.extras.get("members", {}):
         if path != "/version" and (path, document.kind) != ("/extra", "recording"):  # as Heidelberg files have

@@ -26,6 +26,8 @@ CODES: dict[str, tuple[Severity, str]] = {
     "non-finite": ("error", "Look for a division by zero, or a simulation or training that diverged."),
     "infinite-threshold": ("warning", "Such a neuron never fires; if that is meant, a node without spikes says so."),
     "non-finite-tensor": ("warning", "Check that this is meant, as it is in a mask."),
+    "missing-weight": ("error", "Export the model again; DeePMD-kit may load it as it is, and give wrong energies."),
+    "layer-shape": ("error", "Export the model again, or undo the edit of its weights or settings."),
     "bad-dt": ("error", "Record the length of a step, in seconds."),
     "bad-duration": ("error", "Record the start and the end of the recording, in seconds."),
     "bad-neuron-count": ("error", "Record the number of neurons in the layer."),

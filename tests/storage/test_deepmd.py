@@ -349,3 +349,42 @@ def test_mutations_end_in_a_result_or_a_clean_error(tmp_path, suffix):
             assert "\n" not in str(result.error) and "differs" not in str(result.error), seed
             assert not (target / "zarr.json").exists()
     assert outcomes == {"converted", "failed"}
+
+
+LAYERS = "model/descriptor/embeddings/layers"
+STATE = "state/atomic_model/descriptor"
+STATE_LAYERS = f"{STATE}/embeddings/_networks/0/layers"
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "code", "blamed"),
+    [
+        (f"{LAYERS}/1/@variables/w", weights(3, 4), "layer-shape", ""),
+        (f"{LAYERS}/0/@variables/w", weights(2), "layer-shape", ""),
+        (f"{LAYERS}/1/@variables/b", weights(7), "layer-shape", ""),
+        (f"{LAYERS}/1/@variables/b", None, "missing-weight", ""),
+        ("model/descriptor/embeddings/neuron", [2, 5], "layer-shape", f"{LAYERS}/1/@variables/w"),
+        ("model/fitting/dim_descrpt", 5, "layer-shape", "model/fitting/nets/in_dim"),
+        ("model/fitting", None, "missing-weight", ""),
+        (f"{STATE_LAYERS}/1/w", weights(3, 4), "layer-shape", ""),
+        (f"{STATE_LAYERS}/1/w", None, "missing-weight", ""),
+        (f"{STATE_LAYERS}/0/b", None, "missing-weight", ""),
+        (f"{STATE_LAYERS}/1", None, "layer-shape", STATE_LAYERS),
+        (f"{STATE}/davg", None, "missing-weight", ""),
+    ],
+)
+def test_validation_names_the_weight_that_is_missing_or_does_not_fit(tmp_path, path, value, code, blamed):
+    tree, name = (checkpoint(), "m.jax") if path.startswith("state") else (small(), "m.dp")
+    *parents, last = path.split("/")
+    node = tree
+    for key in parents:
+        node = node[int(key) if isinstance(node, list) else key]
+    node.pop(last) if value is None else node.update({last: value})
+    result = cli("validate", written(tree, tmp_path / name), "--json")
+    (report,) = json.loads(result.stdout)["results"]
+    assert (result.exit_code, [(f["code"], f["path"]) for f in report["findings"]]) == (1, [(code, blamed or path)])
+
+
+def test_real_models_are_valid(samples):
+    result = cli("validate", samples / "deepmd")
+    assert result.exit_code == 0 and "16 valid" in result.output and "warning" not in result.output
