@@ -10,7 +10,7 @@ import pytest
 
 import nirflow
 from benchmarks.tensors import reference
-from nirflow.storage.tensors.bittensor import BittensorTensor
+from nirflow import BittensorTensor
 from nirflow.storage.tensors.envelope import DTYPES
 
 SHAPES = [(), (0,), (0, 3), (1,), (2, 3), (255,), (256,), (65535,), (300, 1001)]

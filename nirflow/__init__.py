@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from nirflow.storage.nengo_probes import from_nengo
     from nirflow.storage.observables import Events, Grid, PaddedEvents
     from nirflow.storage.plugins import register
+    from nirflow.storage.tensors.bittensor import BittensorTensor
     from nirflow.tasks.conversion import Progress
     from nirflow.tasks.report import BatchError, Report, Result
     from nirflow.tasks.stages.base import ArrayStage
@@ -49,6 +50,7 @@ _HOMES = {
     "storage.nengo_probes": ("from_nengo",),
     "storage.observables": ("Events", "Grid", "PaddedEvents"),
     "storage.plugins": ("register",),
+    "storage.tensors.bittensor": ("BittensorTensor",),
     "tasks.stages.base": ("ArrayStage",),
     "tasks.stages.chain": ("Pipeline",),
     "tasks.conversion": ("Progress",),
@@ -59,6 +61,7 @@ __all__ = [
     "Array",
     "ArrayStage",
     "BatchError",
+    "BittensorTensor",
     "Cancelled",
     "DamageError",
     "DataError",

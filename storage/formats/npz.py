@@ -5,20 +5,22 @@ from typing import TYPE_CHECKING
 from nirflow.storage.document import Document
 from nirflow.storage.errors import UsageError
 from nirflow.storage.files.source import Source
+from nirflow.storage.formats.adapting import Adapting
 from nirflow.storage.formats.base import Format
 from nirflow.storage.hdf5.compression import Compression
 from nirflow.storage.npy.archive import is_npz, open_archive
 from nirflow.storage.runner import Runner
+from nirflow.storage.tensors import narrow, sets
 from nirflow.storage.writing import Draft, WriteOptions
 
 if TYPE_CHECKING:
     from nirflow.storage.npy.activity import Activity
 
 
-class Npz(Format):
+class Npz(Adapting):
     name = "npz"
     suffixes = (".npz",)
-    kinds = ("recording", "tensors")
+    kinds = ("recording", *sets.KINDS)
 
     def recognises(self, source: Source) -> bool:
         return is_npz(source) and _activity(source) is None
@@ -28,11 +30,16 @@ class Npz(Format):
 
         archive = open_archive(source)
         _forget(source)
-        document = described(archive, self.name)
+        document = narrow.from_raw(described(archive, self.name))
         parameters = archive.is_numbered and len(archive.arrays) > 1
         if not archive.is_ours and not parameters and any(array.ndim > 1 for array in archive.arrays.values()):
             document.assumed.append("the arrays are tensors; --dt and --axes would make a recording of them")
         return document
+
+    def adapt(self, document: Document) -> Document:
+        """From another format of tensor sets it takes only the tensors, so that `np.load` shows nothing else."""
+        is_kept = document.kind == "recording" or (document.kind == "tensors" and document.origin not in sets.FORMATS)
+        return document if is_kept else sets.tensor_set(document, self.name)
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.npy.layout import members_of
@@ -42,7 +49,7 @@ class Npz(Format):
         if asked.name not in ("gzip", "none"):
             raise UsageError(f"an .npz file takes the compression gzip or none, not {asked.name}")
         level = None if asked.name == "none" else 4 if asked.level is None else asked.level
-        return NpzDraft(members_of(document, runner), options.largest_block, level)
+        return NpzDraft(members_of(narrow.as_raw(document), runner), options.largest_block, level)
 
 
 class NpzActivity(Format):

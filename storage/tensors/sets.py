@@ -17,6 +17,8 @@ from nirflow.storage.regions import Region, Shape
 
 KINDS: tuple[Kind, ...] = ("tensors", "graph", "model")
 """Those whose arrays make sense without the rest. A recording's do not: they would lose their time axis."""
+FORMATS = ("safetensors", "bittensor", "openfl")
+"""Those that hold nothing but a tensor set."""
 ORDER = "order"
 """The key of `Document.extras` for how a file was laid out, which is no part of its content."""
 

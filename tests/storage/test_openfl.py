@@ -123,7 +123,8 @@ def test_rounds_and_tags_survive_stores_and_stages(tmp_path):
     (document := nirflow.open(store)).tree["new"] = np.ones(2, "f4")
     nirflow.write(document, tmp_path / "more.pbuf")
     assert notes(tmp_path / "more.pbuf", "new")["round_number"] == 41
-    (result,) = nirflow.convert(path, tmp_path / "t.safetensors").results
+    (result,) = nirflow.convert(path, tmp_path / "t.npz").results
+    assert list(np.load(tmp_path / "t.npz")) == ["w"]
     assert [found.path for found in result.findings] == ["the source's openfl metadata"]
 
 

@@ -23,7 +23,8 @@ from hypothesis.extra import numpy as hnp
 
 import nirflow
 from benchmarks.race import peak_memory
-from nirflow.storage.tensors.bittensor import BittensorTensor
+from nirflow import BittensorTensor
+from nirflow.storage.errors import UnknownFormatError
 from nirflow.storage.tensors.envelope import DTYPES
 from nirflow.testing import check_format
 from support import NIRFLOW, SOAK, bits, cli
@@ -87,6 +88,10 @@ def test_every_bit_pattern_of_a_narrow_float_survives(dtype, code, tmp_path):
     ((_, seen),) = safetensors.deserialize(path.read_bytes())
     assert (seen["dtype"], bytes(seen["data"])) == (code, values.tobytes())
     assert nirflow.open(path)["w"].dtype == values.dtype and through_a_store(path) == path.read_bytes()
+    nirflow.convert(path, tmp_path / "t.npz", verify=True)
+    assert np.load(tmp_path / "t.npz")["w"].tobytes() == values.tobytes()
+    nirflow.convert(tmp_path / "t.npz", tmp_path / "again.safetensors")
+    assert (tmp_path / "again.safetensors").read_bytes() == path.read_bytes()
 
 
 def test_an_unusual_header_comes_back_but_is_no_difference(tmp_path):
@@ -221,7 +226,7 @@ def test_a_mapping_of_one_stays_a_mapping(tmp_path):
 @pytest.mark.parametrize("text", ["{}", "[1]", '{"buffer": "large"}', json.dumps({"id": 1, "x": member()})])
 def test_other_json_is_refused_by_name_and_skipped_in_a_folder(text, tmp_path):
     (tmp_path / "t.json").write_text(text)
-    with pytest.raises(nirflow.DataError, match="none of the formats"):
+    with pytest.raises(UnknownFormatError):
         nirflow.open(tmp_path / "t.json")
     (tmp_path / "u.json").write_text(json.dumps(member()))
     assert [result.outcome for result in nirflow.convert(tmp_path, tmp_path / "out").results] == [
@@ -230,7 +235,7 @@ def test_other_json_is_refused_by_name_and_skipped_in_a_folder(text, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", [*SUFFIXES, "npz"])
 def test_the_arrays_of_a_graph_or_a_model_are_a_tensor_set(suffix, tmp_path):
     weight, target = NOISE[:3, :4], tmp_path / f"t.{suffix}"
     nir.write(source := tmp_path / "net.nir", nir.NIRGraph.from_list(nir.Linear(weight)))
