@@ -35,7 +35,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup .tools/openfl/.synced .tools/deepmd/.synced
+bench: setup .tools/openfl/.synced .tools/deepmd/.synced .tools/bittensor/.synced
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: $(UV)

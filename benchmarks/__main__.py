@@ -7,7 +7,18 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import comparing, conversions, encodings, exports, jobs, object_store, reading
+from benchmarks import (
+    comparing,
+    conversions,
+    deepmd,
+    encodings,
+    exports,
+    heidelberg,
+    jobs,
+    object_store,
+    reading,
+    tensors,
+)
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
 
@@ -19,6 +30,9 @@ ROWS = {
         conversions.events,
         conversions.export,
         conversions.graphs,
+        heidelberg.shd,
+        deepmd.deepmd,
+        tensors.bittensor,
         exports.join,
         comparing.compare,
         jobs.run,

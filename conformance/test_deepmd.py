@@ -54,7 +54,7 @@ def evaluated(path, case):
 
 def through(source, folder, *names, **options):
     for name in names:
-        (result,) = nirflow.convert(source, folder / name, verify=not name.endswith("savedmodel"), **options).results
+        (result,) = nirflow.convert(source, folder / name, verify=True, **options).results
         assert not [found for found in result.findings if found.severity == "error"]
         source = folder / name
     return source
@@ -234,5 +234,6 @@ def test_a_savedmodel_has_the_hessian_in_its_lower_interface(models, judge, tmp_
 def test_a_savedmodel_gives_the_energy_and_the_forces(models, judge, tmp_path, source):
     result = through(models / source, tmp_path, "m.savedmodel")
     judge(result, source.partition(".")[0], forces=True)
+    assert nirflow.convert(models / source, result).results[0].outcome == "unchanged"
     with pytest.raises(DataError, match="cannot be read"):
         nirflow.convert(result, tmp_path / "m.dp")

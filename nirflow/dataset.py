@@ -26,6 +26,8 @@ class Dataset:
             raise UsageError('a dataset is made of observables, such as nirflow.open(url)["lif1"]["spikes"]')
         self.observables, self.dtype, self.options = observables, dtype, options
         self.labels = None if labels is None else np.asarray(labels)
+        if self.labels is not None and not self.labels.ndim:
+            raise UsageError('labels have a row for each sample, as doc.sample_columns["label"] does')
         counts = [item.n_samples for item in observables] + ([] if self.labels is None else [len(self.labels)])
         if len(set(counts)) > 1:
             raise UsageError(f"the observables and labels must have one number of samples, found {counts}")

@@ -34,6 +34,8 @@ class Recorder:
 
     def append(self, batch: Any, labels: Mapping[str, Any] | None = None) -> None:
         """Add further samples. `labels` are columns with a row for each of them."""
+        if not isinstance(labels, Mapping | None):
+            raise UsageError('labels are a mapping of columns, as in {"digit": [3, 7]}')
         self._batches.append(self._taken(batch), labels or {})
         self._flush_if_full()
 

@@ -5,6 +5,7 @@ from typing import Any
 from nirflow.storage.encoded import with_bases
 from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.formats import base
+from nirflow.storage.formats.write_only import WriteOnly
 from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
@@ -40,6 +41,8 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
         record = None
         if isinstance(format, TableFormat):
             same = table_difference(conversion.document, source, format, run.engine, runner) is None
+        elif isinstance(format, WriteOnly):
+            same = format.holds(target, conversion.document)
         elif format.is_store:
             existing = with_bases(base.read(source, format), settings.bases)
             record = existing.provenance

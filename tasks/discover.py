@@ -14,6 +14,7 @@ from nirflow.storage.files.volume import Stat
 from nirflow.storage.formats import base
 from nirflow.storage.formats.zarr_folder import is_store_folder
 from nirflow.storage.store.places import METADATA, NEW, OLD, WORK, is_passing
+from nirflow.tasks.parts import DONE, listed
 
 LEDGER = ".nirflow-job"
 _COMMON = (".yaml", ".yml", ".json")
@@ -114,6 +115,9 @@ def _walk(folder: Location, prefix: str, leave_out: Location | None, above: set[
         yield from _document(folder, Stat(is_folder=True), prefix[:-1])
         return
     above = above | {folder.address}
+    if DONE in children and (parts := listed(folder)):
+        del children[DONE]
+        yield from (Found(folder / name, None, prefix + name, searched=True) for name in parts if name not in children)
     for name, stat in children.items():
         location = folder / name
         if name == LEDGER or name.endswith(".nirflow-draft") or is_passing(name):

@@ -11,6 +11,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
+from nirflow.storage.tables.target import TableFormat
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.discover import contains, discover, target_name
 from nirflow.tasks.sharing import share_files
@@ -76,6 +77,7 @@ def open_source(
         if source.stat.is_folder:
             conversion.result.source_bytes = store.record.nbytes
     elif source.stat.version:
+        conversion.result.source_bytes = source.stat.size  # of a folder, it is known only now
         conversion.identity = f"{found.location.identity} {source.stat.size} {source.stat.version}"
     return None
 
@@ -85,6 +87,8 @@ def _aim(conversion: Conversion, run: Run) -> None:
     if run.format is None and document.origin is None:
         raise DataError("this store was not made from a file, so it has no format to go back to; name one with --to")
     conversion.format = base.for_kind(run.format or base.named(document.origin or ""), document.kind)
+    if run.format is None and isinstance(conversion.format, TableFormat):
+        raise DataError(f"a table is not given back in its own layout; --to {document.origin} writes that of an export")
     conversion.target = run.target
     if run.is_folder and found:
         original = document.provenance.get("source") if run.format is None else None

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.array import Array
-from nirflow.storage.document import Path, show
+from nirflow.storage.document import EXTRAS, NEURON_COLUMNS, SAMPLE_COLUMNS, Path, show
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.hints import Hints
 from nirflow.storage.nir_nodes import as_text, edges_of
 from nirflow.storage.observables import Events, Grid, Observable
@@ -25,7 +26,7 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
         "format": format.name,
         "kind": document.kind,
         "origin": document.origin,
-        "stored_bytes": format.store(source).record.nbytes if source.stat.is_folder else source.stat.size,
+        "stored_bytes": format.store(source).record.nbytes if isinstance(format, ZarrFolder) else source.stat.size,
         "bytes": document.nbytes,
         "arrays": [],
         "observables": [],
@@ -34,6 +35,9 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
     for path, leaf in document.leaves():
         if not isinstance(leaf, Array):
             summary["observables"].append({"path": show(path)} | _observable(leaf))
+        elif path[0] == EXTRAS and path[1] in (SAMPLE_COLUMNS, NEURON_COLUMNS):
+            dtype = "text" if leaf.is_text else str(leaf.dtype)
+            summary["arrays"].append({"path": show(path[1:]), "shape": list(leaf.shape), "dtype": dtype})
         elif not leaf.is_text:
             summary["arrays"].append({"path": show(path), "shape": list(leaf.shape), "dtype": str(leaf.dtype)})
     if document.kind == "graph":

@@ -10,6 +10,8 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DamageError, DataError, UsageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.formats.adapting import adapted
+from nirflow.storage.formats.write_only import WriteOnly
 from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
@@ -115,7 +117,9 @@ def _verify_pair(
     item.result.full_copy &= not item.document.left_out
     document = _replayed(item.document, item.result, bases, engine) if source else None
     if document is not None:
-        note_dropped(item.result, document, base.find(store.location)[1])
+        note_dropped(item.result, document, format := base.find(store.location)[1])
+        document = adapted(document, format) if document.kind in format.kinds else document
+        item.result.full_copy &= not document.left_out
     _check(store.location, document, item.result, bases, engine, engine)
     item.result.outcome = "verified"
     item.result.reason = "checked against its record only: it has no source" if against and not source else None
@@ -124,20 +128,23 @@ def _verify_pair(
 
 def _provenance(target: Location, bases: list[Base]) -> dict[str, Any]:
     opened, format = base.find(target)
-    return {} if isinstance(format, TableFormat) else with_bases(base.read(opened, format), bases).provenance
+    is_read = not isinstance(format, TableFormat | WriteOnly)
+    return with_bases(base.read(opened, format), bases).provenance if is_read else {}
 
 
 def _check(
     target: Location, source: Document | None, result: Result, bases: list[Base], engine: Engine, runner: Runner
 ) -> None:
     opened, format = base.find(target, hints=Hints(**source.provenance.get("hints", {})) if source else None)
-    written = None if isinstance(format, TableFormat) else with_bases(base.read(opened, format), bases)
+    written = None if isinstance(format, TableFormat | WriteOnly) else with_bases(base.read(opened, format), bases)
     store = format.store(opened) if format.is_store or source is None else None
     problems: list[object] = []
     if store and (source is None or audit.check_listing(store)):
         problems += audit.check(store, runner)
     if source is not None and isinstance(format, TableFormat):
         problems += filter(None, [table_difference(source, opened, format, engine, runner)])
+    elif source is not None and isinstance(format, WriteOnly):
+        problems += [] if format.holds(target, source) else ["it was made from another, or has changed since"]
     elif source is not None and written is not None and not problems:
         try:  # this reads every chunk, and so checks them too
             problems += differences(source, written, engine, runner, order=True)

@@ -17,7 +17,7 @@ from nirflow.storage.deepmd import strict_json
 from nirflow.storage.deepmd.folders import CHECKPOINT, content
 from nirflow.storage.deepmd.model import SCRIPT, Model, section
 from nirflow.storage.document import Document, Path, show
-from nirflow.storage.errors import BusyError, DataError, UsageError
+from nirflow.storage.errors import BusyError, DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
@@ -129,10 +129,9 @@ def coded(name: str) -> str:
 
 
 def tensorstore() -> Any:
-    try:
-        import tensorstore as library
-    except ImportError:
-        raise UsageError("a .jax folder needs TensorStore; run: pip install tensorstore") from None
+    """Imported only once it is needed, because that is slow."""
+    import tensorstore as library
+
     return library
 
 

@@ -56,7 +56,6 @@ class CheckpointDraft(FolderDraft):
     marker = CHECKPOINT
 
     def __init__(self, document: Document, options: WriteOptions) -> None:
-        tensorstore()
         self.document = document
         arrays = ((path, array) for path, array in leaves(document.tree) if isinstance(array, Array))
         self.pieces = [Piece.of(path, array, options.largest_block) for path, array in arrays]

@@ -142,4 +142,4 @@ def _why_not(source: Source) -> str:
         return "the file is empty"
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
-    return f"not HDF5, and none of the formats {', '.join(installed())}: it starts with {head[:16]!r}"
+    return f"not HDF5, and in no other known format: it starts with {head[:16]!r}"

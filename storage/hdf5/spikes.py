@@ -19,7 +19,7 @@ from nirflow.storage.hdf5.read import text
 from nirflow.storage.hints import Hints
 from nirflow.storage.observables import Events
 from nirflow.storage.regions import Region
-from nirflow.storage.timing.steps import ordered, seconds
+from nirflow.storage.timing.steps import just_past, ordered, seconds
 
 NODE = "neurons"
 """For a file that names none."""
@@ -44,8 +44,8 @@ def recording(trains: Mapping[str, Train], hints: Hints, origin: str) -> Documen
     timed = {node: _timed(train) for node, train in trains.items()}
     t0, t_max, assumed = hints.t0 or 0.0, hints.t_max, ["--t0 is 0 s"] if hints.t0 is None else []
     if t_max is None:
-        t_max = max([t0, *(_last(time, tick) for time, tick in timed.values())])
-        assumed.append(f"--t-max is {t_max} s, the last spike")
+        t_max = max([t0, *(just_past(_last(time, tick), time.dtype) for time, tick in timed.values())])
+        assumed.append(f"--t-max is {t_max} s, just past the last spike")
     tree = {}
     for node, train in trains.items():
         neurons = train.neurons

@@ -4,7 +4,7 @@ from typing import Any
 
 from nirflow.storage.array import Array
 from nirflow.storage.document import SAMPLE_COLUMNS, Document, Path
-from nirflow.storage.errors import DamageError
+from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.formats import base
 from nirflow.storage.live.batches import Key
 from nirflow.storage.live.journal import Journal
@@ -17,7 +17,11 @@ def assembled(journal: Journal) -> list[Document]:
     tiles: dict[Key, list[Tile]] = {}
     state: dict[str, Any] = {}
     for place in journal.segments():
-        segment = base.read(*base.find(place, frugal=True))
+        try:
+            segment = base.read(*base.find(place, frugal=True))
+        except DataError as error:
+            remedy = "move this part and any later ones away, and what came before them can be recovered"
+            raise DamageError(f"{error.cause}; {remedy}", place) from None
         if set(segment) != {"tiles", "state"}:
             raise DamageError("this is no part of a live recording", place)
         state = segment["state"]

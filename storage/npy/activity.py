@@ -84,12 +84,12 @@ class Activity:
     def _roles(self, name: str, array: Array) -> list[str] | None:
         if name in self.clocks or (name == "dt" and self.dt is not None) or not is_numeric(array.dtype):
             return None
-        if self.hints.axes is not None:
-            return axes.roles(self.hints.axes, array.ndim)
         fits = array.ndim in _NENGO_AXES and any(
             clock.is_nengo for clock in self._clocks_of(name, array.shape[-2]).values()
         )
-        return _NENGO_AXES[array.ndim] if fits else None
+        if fits:  # the file's own word, which holds even where --axes is given for the other files of a folder
+            return _NENGO_AXES[array.ndim]
+        return None if self.hints.axes is None else axes.roles(self.hints.axes, array.ndim)
 
     def _clocks_of(self, name: str, steps: int) -> dict[str, Clock]:
         """Those with so many steps, and of these the one named after the array, if there is one."""

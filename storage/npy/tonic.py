@@ -12,6 +12,7 @@ from nirflow.storage.hints import Hints
 from nirflow.storage.npy.views import pieces
 from nirflow.storage.observables import Events
 from nirflow.storage.regions import Region, Shape
+from nirflow.storage.timing.steps import just_past
 
 _MICROSECOND = 1e-6
 _FIELDS = ("t", "x", "y", "p")
@@ -34,8 +35,10 @@ def read_events(array: Array, hints: Hints) -> tuple[Events, list[str]]:
     sizes = _sensor(ranges, hints.neurons, assumed)
     t_max = hints.t_max
     if t_max is None:
-        t_max = max(float(Fraction(ranges["t"][1]) * Fraction(repr(unit))), hints.t0 or 0.0)
-        assumed.append(f"--t-max is {t_max} s, the last event")
+        t_max = max(
+            just_past(float(Fraction(ranges["t"][1]) * Fraction(repr(unit))), array.dtype["t"]), hints.t0 or 0.0
+        )
+        assumed.append(f"--t-max is {t_max} s, just past the last event")
     time: Array = _Field(array, "t")
     ticks = time.dtype.kind in "iu"
     events = Events(

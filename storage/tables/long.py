@@ -17,6 +17,7 @@ from nirflow.storage.tables.samples import Samples, natural
 from nirflow.storage.tables.spill import Spill, Spilled, Tape, tape
 from nirflow.storage.tables.table import NODE, Codes, Rows, Table
 from nirflow.storage.tables.units import in_seconds
+from nirflow.storage.timing.steps import just_past
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Reader:
         self.neurons: dict[str, set[int]] = collections.defaultdict(set)
         """By node: the codes of their names, or the highest index."""
         self.dtypes: dict[str, Any] = {"idx": np.int64, "time": np.float64, "value": np.float64}
-        self.latest = -np.inf
+        self.latest = self.past = -np.inf
 
     def take(self, rows: Rows, parts: Tape) -> None:
         times = rows.numbers(self.clock)
@@ -114,6 +115,7 @@ class _Reader:
             end = times[timed].max(keepdims=True)
             end = end if times.dtype.kind == "f" else in_seconds(end + self.in_steps, self.unit)
             self.latest = max(self.latest, float(end[0]))
+            self.past = just_past(self.latest, end.dtype)
         return times
 
     def _codes(self, rows: Rows, role: str, codes: Codes) -> Values:
@@ -173,7 +175,8 @@ class _Reader:
             assumed.append("--t0 is 0 s")
         if t_max is None:
             step = max(item.dt or 0.0 for item in self.observables.values())  # a time with a dt starts a step
-            t_max = max(t0, float(f"{self.latest + step:.15g}") if step and not self.in_steps else self.latest)
+            end = float(f"{self.latest + step:.15g}") if step else self.past
+            t_max = max(t0, self.latest if self.in_steps else end)
             assumed.append(f"--t-max is {t_max} s, where the data ends")
         return t0, t_max
 

@@ -99,7 +99,7 @@ def of_events(
     starts = np.cumsum([0, *(found.sum() for found in counts)])
     changed: dict[str, Any] = {name: _Column(keep, groups, starts, name, atom) for name in events.per_event}
     changed |= {} if neurons is None else {"n_neurons": len(neurons), "grid_neurons": None}
-    t0 = min(max(start, events.t0), events.t_max)
+    t0 = max(start, events.t0)
     changed |= {"t0": t0, "t_max": max(t0, min(stop, events.t_max)), "width": None, "fills": None, "bounds": None}
     return replace(events, offsets=InMemory(np.append(0, lengths.cumsum())), **changed)
 

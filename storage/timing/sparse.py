@@ -46,6 +46,14 @@ class Tally:
         return self.wrong is None and (dtype.kind in "biu" or self.most < 256) and self.total <= 4 * cells + 2**20
 
 
+def looks_like_spikes(values: Values) -> bool:
+    """Simulators also save spikes as floats: mostly zeros, and few heights otherwise."""
+    if values.dtype.kind == "b" or not values.size:
+        return True
+    heights = values[values != 0].real.astype(float)
+    return 2 * heights.size <= values.size and bool((heights > 0).all()) and len(np.unique(heights)) <= 64
+
+
 def occupied(values: Values) -> tuple[NDArray[np.int64], Values | None]:
     """The flat positions of what is not zero and, unless those are all True, the values there."""
     flat = values.reshape(-1)

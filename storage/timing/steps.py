@@ -43,6 +43,12 @@ def ordered(times: Values) -> Values:
     return times
 
 
+def just_past(last: float, dtype: np.dtype[Any]) -> float:
+    """An end for a recording of which only the last event is known. One at the very end would count a step early."""
+    slack = 4 * float(np.spacing(np.float32(abs(last)))) if dtype.kind == "f" and dtype.itemsize == 4 else 0.0
+    return float(f"{last + max(slack, 1e-12 * abs(last), 1e-12):.14g}") if math.isfinite(last) else last
+
+
 @dataclass(frozen=True)
 class Steps:
     dt: float

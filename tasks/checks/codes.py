@@ -42,6 +42,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "coarse-time": ("warning", "Events near an edge may be a step off; use a larger dt, or a wider type for times."),
     "not-in-graph": ("error", "Use the graph that this was recorded from, or correct the node's name."),
     "neuron-mismatch": ("error", "Use the graph that this was recorded from, or record all the node's neurons."),
+    "summed-signal": ("warning", "For voltages and the like, give to-grid the option reduce=mean."),
     "left-out": ("warning", "Keep the original if you need this."),
     "assumed": ("warning", "Give the option if that is not right."),
     "column-length": ("error", "Give the column one row for each sample, or for each neuron."),

@@ -34,7 +34,7 @@ def probe_for(document: Document, piece: Piece) -> Probe | None:
     if item is not None:
         return _Numbers(piece.path, item=item)
     if document.kind != "graph":
-        return _Numbers(piece.path, code="non-finite-tensor")
+        return _Numbers(piece.path, code="non-finite" if document.kind == "model" else "non-finite-tensor")
     is_parameter = len(piece.path) % 2 and all(part == "nodes" for part in piece.path[:-1:2])
     return _Numbers(piece.path, field=piece.path[-1]) if is_parameter else None
 

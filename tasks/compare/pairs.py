@@ -10,7 +10,7 @@ from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.nir_nodes import as_text, edges_of
 from nirflow.storage.observables import Grid, Observable
-from nirflow.tasks.pictures.recording import looks_like_spikes
+from nirflow.storage.timing.sparse import looks_like_spikes
 
 
 def observables(document: Document, name: str) -> dict[str, Observable]:
@@ -46,11 +46,16 @@ def are_spikes(path: str, items: tuple[Observable, Observable], spikes: Sequence
             return answer
     grids = [Flattened(item.data) for item in items if isinstance(item, Grid) and item.data.dtype.kind != "b"]
     name = path.rpartition("/")[2].lower()
+    starts = [grid[:4, :2048, :128] for grid in grids]
     if len(grids) < 2 or "spik" in name or name == "spk":
+        if any((values.real < 0).any() for values in starts):
+            raise DataError(
+                "one has spikes, and the other negative values; say what they are with --spikes or --signal"
+            )
         return True
     if name in ("v", "u", "i") or any(word in name for word in ("volt", "mem", "curr", "potential")):
         return False
-    return all(looks_like_spikes(grid[:4, :2048, :128]) for grid in grids)
+    return all(map(looks_like_spikes, starts))
 
 
 def in_graph_order(paths: Sequence[str], graph: Document) -> list[str]:

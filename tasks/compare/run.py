@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nirflow.storage.array import Array
 from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, UsageError, naming
 from nirflow.storage.observables import Grid, Observable
@@ -37,8 +38,10 @@ class Terms:
     def parse(
         cls, tolerance: int = 0, lag: int | str = 0, step: Any = None, fail_under: float | None = None, **lists: Any
     ) -> "Terms":
-        if not (match := re.fullmatch(r"([-+]?\d{1,9})|auto(?::(\d{1,3}))?", str(lag).strip().lower())):
-            raise UsageError(f"the lag is a number of steps, auto, or as in auto:100 how far to look; found {lag!r}")
+        if not (match := re.fullmatch(r"([-+]?\d{1,9})|auto(?::(\d{1,4}))?", str(lag).strip().lower())):
+            raise UsageError(
+                f"the lag is a number of steps, auto, or how far to look, from auto:1 to auto:9999; found {lag!r}"
+            )
         if not (str(tolerance).isdecimal() and int(tolerance) <= _MOST_STEPS):
             raise UsageError(f"the tolerance is a number of steps from 0 to {_MOST_STEPS:,}, found {tolerance!r}")
         if fail_under is not None and not 0 <= fail_under <= 1:
@@ -57,10 +60,18 @@ def compare(
     partner = pairs.paired(list(in_a), list(in_b), terms.pairs)
     notes = [f"only in A: {path}" for path in in_a if path not in partner]
     notes += [f"only in B: {path}" for path in in_b.keys() - partner.values()]
+    notes += [f"in {side}, {what}" for side, (_, document) in zip("AB", (a, b)) for what in document.assumed[:3]]
+    with naming(f"{a[0]} and {b[0]}"):
+        _same_things("samples", a[1].sample_columns, b[1].sample_columns)
     planned = []
     for path in pairs.in_graph_order(list(partner), graph) if graph else partner:
         with naming(f"{a[0]} and {b[0]}, at {path}"):
             items = in_a[path], in_b[partner[path]]
+            nodes = (
+                document.neuron_columns.get(p.rpartition("/")[0], {})
+                for (_, document), p in ((a, path), (b, partner[path]))
+            )
+            _same_things("neurons", *nodes)
             is_spikes = pairs.are_spikes(path, items, terms.spikes, terms.signals)
             notes += [f"{path}: {note}" for note in _differences(items, is_spikes)]
             planned.append((path, items, is_spikes, _steps(items, terms.step, usual_dt)))
@@ -84,8 +95,19 @@ def compare(
                 found["spikes"] = spikes.match(sides, terms.tolerance, terms.lag, terms.reach, engine, done)
             else:
                 found["signal"] = signals.fit(items, steps, terms.lag, terms.reach, engine, done)
-        results.append(Compared(path, partner[path], steps.dt, steps.t0, **found))
+        if any(found.values()):
+            results.append(Compared(path, partner[path], steps.dt, steps.t0, **found))
+        else:
+            notes.append(f"{path}: not compared, since they share no step in which both have a finite value")
     return Comparison(a[0], b[0], terms.tolerance, results, graph is not None, terms.fail_under, sorted(notes))
+
+
+def _same_things(what: str, a: dict[str, Array], b: dict[str, Array]) -> None:
+    """Samples and neurons are paired by position, so where both files say which they are, that must agree."""
+    for name in a.keys() & b.keys() & {"id", "name", "sample_id", "trial"}:
+        for position, (x, y) in enumerate(zip(a[name].read().tolist(), b[name].read().tolist())):
+            if x != y:
+                raise DataError(f"they have other {what}: number {position} has the {name} {x!r} in A and {y!r} in B")
 
 
 def _steps(items: tuple[Observable, Observable], asked: float | None, usual: float | None) -> Steps:
@@ -109,9 +131,14 @@ def _differences(items: tuple[Observable, Observable], is_spikes: bool) -> list[
         if not is_spikes or isinstance(min(items, key=lambda item: item.n_neurons), Grid):
             raise DataError(notes[0])
     ends = [seconds(x.t0) + x.n_steps * seconds(x.dt) if isinstance(x, Grid) else seconds(x.t_max) for x in items]
-    if f"{ends[0]:.6g}" != f"{ends[1]:.6g}":
+    spans = [f"{seconds(item.t0):.6g} to {end:.6g} s" for item, end in zip(items, ends)]
+    if spans[0] != spans[1]:
         effect = "all spikes count" if is_spikes else "only the time that both cover is compared"
-        notes.append(f"A ends at {ends[0]:.6g} s and B at {ends[1]:.6g} s; {effect}")
+        notes.append(f"A lasts from {spans[0]} and B from {spans[1]}; {effect}")
+    if min(len(a.neuron_shape), len(b.neuron_shape)) > 1 and a.neuron_shape != b.neuron_shape:
+        raise DataError(f"A's neurons have the shape {a.neuron_shape} and B's {b.neuron_shape}")
+    if any(column.dtype.kind == "c" for item in items for column in item.columns.values()):
+        raise DataError("complex values cannot be compared")
     if is_spikes and any(getattr(item, "value", None) is not None for item in items):
         notes.append("the events' values are not compared")
     return notes

@@ -8,7 +8,6 @@ import numpy as np
 
 from nirflow.storage import regions
 from nirflow.storage.array import Array, Flattened, Values
-from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Observable
 from nirflow.storage.regions import Region
 from nirflow.storage.tiling import tile
@@ -65,8 +64,8 @@ def fit(
     reach: int,
     engine: Engine,
     done: Callable[[float], None],
-) -> SignalAgreement:
-    """With no `lag`, one within `reach` steps is found. `done` is told of finished samples."""
+) -> SignalAgreement | None:
+    """None if no cell is finite in both. The arguments are as for `spikes.match`."""
     a, b = (Overlap(items, steps, 0, is_b) for is_b in (False, True))
     engine.check_fits(4 * max(a.atom, b.atom), "one source chunk")
     starts = [x.read(tuple(slice(0, min(size, most)) for size, most in zip(x.shape, (1, 4096, 64)))) for x in (a, b)]
@@ -86,7 +85,7 @@ def fit(
     engine.check_fits(cost, "comparing signals")
     engine.each(_Summer(a, b, (centres[0], centres[1])), map(tiling.region, range(len(tiling))), take, cost)
     if not sums[0].sum():
-        raise DataError("there is no step in which both have a finite value")
+        return None
     return replace(_fitted(sums, centres), lag=lag, largest=largest[0], not_finite=a.size - int(sums[0].sum()))
 
 

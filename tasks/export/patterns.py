@@ -23,6 +23,8 @@ class Pattern:
             self.names = []
         if len(set(self.names)) < len(self.names):
             raise UsageError("a field is named twice in this pattern", source)
+        if taken := {"source_file", "source_index"}.intersection(self.names):
+            raise UsageError(f"every export has a column {min(taken)}; give the field another name", source)
         self.glob = source
         if self.names:
             self.glob = Location(source.volume, re.sub(_FIELD, "?*", source.path))

@@ -1,7 +1,6 @@
 """An export: all sources are opened and fitted together first, and each part is then written as a conversion is."""
 
 import itertools
-import json
 import operator
 import re
 import time
@@ -20,10 +19,11 @@ from nirflow.tasks.arrivals import hold_back
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
 from nirflow.tasks.discover import contains
 from nirflow.tasks.engine import Engine
-from nirflow.tasks.export.joining import joined, misfit
+from nirflow.tasks.export.joining import joined, misfit, widest
 from nirflow.tasks.export.patterns import Condition, Pattern
 from nirflow.tasks.export.pieces import Piece, dealt, picked
 from nirflow.tasks.ingest import gather, open_source
+from nirflow.tasks.parts import DONE, is_part, write_list
 from nirflow.tasks.plan import digest
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import SOURCE, Settings
@@ -31,9 +31,6 @@ from nirflow.tasks.sharing import share_files
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.select import Select
 from nirflow.tasks.units import parse_size
-
-DONE = "_SUCCESS"
-"""Written last into a folder of parts, and lists them. Readers of Parquet folders skip such names."""
 
 _BATCH = 1000
 _PER_ARRAY, _PER_SAMPLE = 4 * KIB, 64  # bytes that an open source holds
@@ -132,6 +129,11 @@ class _Export:
                 )
                 if all(fits) and (not only or item.found.matches(only)):
                     found.setdefault(address, item)
+        for condition in self.choice.where:
+            seen = {fields[condition.column] for fields in self.columns.values() if condition.column in fields}
+            if seen and not condition.negated and (absent := set(condition.values) - seen):
+                known = ", ".join(sorted(seen)[:10])
+                raise DataError(f"no source has the {condition.column} {min(absent)}; there are {known}")
         named = [(item, item.found) for item in found.values() if item.found]
         unique = len({file.name for _, file in named}) == len(named)
         for item, file in named:
@@ -165,9 +167,8 @@ class _Export:
             if output.result.outcome == "failed":
                 return results
         if run.is_folder and outputs and not run.settings.dry_run:
-            listing = json.dumps([output.target.name for output in outputs], indent=0).encode()
             with naming(run.target):
-                run.target.volume.replace((run.target / DONE).path, [listing], run.target.path)
+                write_list(run.target, [output.target.name for output in outputs if is_part(output.target.name)])
         return results
 
     def ingest(self, batch: Batch, run: Run) -> None:
@@ -208,16 +209,18 @@ class _Export:
             (item,), _ = gather([graph], None)
             open_source(item, None, run.settings.hints)
             outputs.append(_aimed(item, place, base.named("nir")))
+        with naming(run.target):
+            common = widest(self.pieces)
         recipe = choice.select.to_json(), choice.where, [stage.to_json() for stage in self.edits]
         for number, part in enumerate(dealt(self.pieces, choice.part_bytes, choice.part_samples, self.context)):
             samples = sum(piece.n_samples for piece in part)
             item = Conversion(None, f"{samples:,} sample{'s' * (samples > 1)} from {part[0].name}")
             item.result.source += f" and {len(part) - 1:,} more" if len(part) > 1 else ""
             with naming(run.target):
-                item.document = joined(part)
+                item.document = joined(part, common)
             item.document.provenance["stages"] = [choice.select.to_json(), *recipe[2]]
             if all(piece.identity for piece in part):
-                item.identity = digest([piece.identity for piece in part], recipe)
+                item.identity = digest([piece.identity for piece in part], recipe, common)
             item.expected = item.result.source_bytes = round(sum(piece.stored for piece in part))
             item.result.full_copy = all(piece.is_whole for piece in part)
             place = run.target / f"part-{number:05}{run.format.suffixes[0]}" if run.is_folder else run.target
@@ -230,8 +233,7 @@ class _Export:
         target = self.run.target
         with naming(target):
             present = target.volume.children(target.path) if self.run.is_folder and target.stat() else {}
-        parts = {name for name in present if re.fullmatch(r"part-\d+", base.split_suffix(name)[0])}
-        if strays := sorted(parts - names):
+        if strays := sorted(set(filter(is_part, present)) - names):
             cause = f"this holds {len(strays):,} parts that this export would not replace, such as {strays[0]}"
             raise TargetError(f"{cause}; remove them, or choose another folder", target)
 

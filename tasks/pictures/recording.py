@@ -13,6 +13,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Grid, Observable
 from nirflow.storage.timing import spans
+from nirflow.storage.timing.sparse import looks_like_spikes
 from nirflow.tasks.pictures.labels import label
 
 # Little enough to read at once, and to tell apart in a panel.
@@ -111,11 +112,3 @@ def _traces(axes: Any, times: Values, signal: Values) -> str:
     axes.set_yticks(lanes, [str(neuron) for neuron in picked])
     axes.set_ylim(-0.55, len(picked) - 0.45)
     return f"{len(picked)} trace{'s' * (len(picked) != 1)} ({low:.3g} to {high:.3g})"
-
-
-def looks_like_spikes(values: Values) -> bool:
-    """Simulators also save spikes as floats: mostly zeros, and few heights otherwise."""
-    if values.dtype.kind == "b" or not values.size:
-        return True
-    heights = values[values != 0].real.astype(float)
-    return 2 * heights.size <= values.size and bool((heights > 0).all()) and len(np.unique(heights)) <= 64

@@ -121,7 +121,10 @@ class Select(Stage):
         if neurons and len(set(neurons)) < len(neurons):
             raise DataError(f"the neurons {self.neurons} name one twice")
         if isinstance(item, Grid):
-            return picked.of_grid(item, samples, self._window(), neurons)
+            cut = picked.of_grid(item, samples, self._window(), neurons)
+            if item.n_steps and choice.in_seconds(self._window())[0] >= (end := own_steps(item).start(item.n_steps)):
+                raise DataError(f"the window {self.time} starts after the recording's end, at {end:.6g} s")
+            return cut
         events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
         return picked.of_events(events, samples, self._window(), neurons, context.engine)
 

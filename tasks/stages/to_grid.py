@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nirflow.storage.array import Flattened
 from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
@@ -13,6 +14,7 @@ from nirflow.storage.timing import read_grid
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import Rebinned
 from nirflow.storage.timing.reduce import check_rule, count_dtype
+from nirflow.storage.timing.sparse import looks_like_spikes
 from nirflow.storage.timing.steps import Seconds, Steps, seconds
 from nirflow.storage.timing.survey import survey_events, survey_grid
 from nirflow.tasks.checks.codes import finding
@@ -52,6 +54,12 @@ class ToGrid(LeafStage):
             context.findings.append(finding("coarse-time", path, problem))
         if isinstance(array, Rebinned):
             figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)
+            if (
+                figures["merged"]
+                and self.reduce == "sum"
+                and not looks_like_spikes(Flattened(array.data)[:4, :1024, :32])
+            ):
+                context.findings.append(finding("summed-signal", path, "the values that share a step are added up"))
         elif isinstance(array, Binned) and isinstance(leaf, Events):
             found = survey_events(array, context.engine)
             figures.update(events=found.events, merged=found.merged, clipped=found.clipped)

@@ -388,3 +388,35 @@ def test_validation_names_the_weight_that_is_missing_or_does_not_fit(tmp_path, p
 def test_real_models_are_valid(samples):
     result = cli("validate", samples / "deepmd")
     assert result.exit_code == 0 and "16 valid" in result.output and "warning" not in result.output
+
+
+def test_a_weight_that_is_not_finite_is_an_error(tmp_path):
+    with pytest.raises(DataError, match=r"--strict.*\(non-finite\)"):
+        written(small(**{"@variables": {"x": np.array([1, np.nan])}}), tmp_path / "m.yaml", strict=True)
+
+
+def test_a_checkpoint_is_inspected(tmp_path):
+    summary = json.loads(cli("inspect", written(checkpoint(), tmp_path / "m.jax"), "--json").stdout)
+    assert summary["stored_bytes"] == sum(map(len, files(tmp_path).values()))
+
+
+def test_a_model_without_its_programs_is_verified_against_its_source(tmp_path):
+    target = through(source := save_dp(traced(), tmp_path / "m.hlo"), tmp_path, "m.dp")
+    assert cli("verify", target, "--against", source).exit_code == 0
+
+
+def test_a_saved_model_is_known_by_its_receipt(tmp_path, monkeypatch):
+    def save(tree, path):
+        os.mkdir(path)
+        shutil.copy(__file__, f"{path}/saved_model.pb")
+
+    monkeypatch.setattr("nirflow.storage.deepmd.rebuild.require", lambda *_, **__: None)
+    monkeypatch.setattr("nirflow.storage.deepmd.saved_model.save_model", save)
+    source, target = save_dp(small(), tmp_path / "m.dp"), tmp_path / "m.savedmodel"
+    outcomes = [nirflow.convert(source, target, verify=True).results[0].outcome for _ in range(2)]
+    assert outcomes == ["converted", "unchanged"]
+    with pytest.raises(TargetError):
+        nirflow.convert(source, target, stages=["hessian"])
+    assert cli("verify", target, "--against", source).exit_code == 0
+    (target / "saved_model.pb").write_bytes(b"other")
+    assert cli("verify", target, "--against", source).exit_code == 1

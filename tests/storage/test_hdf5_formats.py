@@ -243,7 +243,7 @@ def test_sonata_has_a_node_for_each_population(place, tmp_path):
     assert nirflow.open(source).left_out == ["/spikes/lgn/weights"]
     nirflow.convert(put(source, f"{place}/a.h5"), f"{place}/t.zarr")
     nodes = {name: node["spikes"] for name, node in nirflow.open(f"{place}/t.zarr").items()}
-    sizes = {name: (item.n_neurons, item.idx.size, item.t_max) for name, item in nodes.items()}
+    sizes = {name: (item.n_neurons, item.idx.size, round(item.t_max, 9)) for name, item in nodes.items()}
     assert sizes == {"lgn": (5, 1, 30.5), "silent": (0, 0, 30.5), "v1": (300, 200_000, 30.5)}
     assert np.array_equal(nodes["v1"].events().time, many / 8000)
 
@@ -316,7 +316,7 @@ def test_options_replace_what_is_taken_from_the_data(tmp_path):
     source = save_sonata(tmp_path / "a.h5", [-2.0, 4.0], [0, 6])
     assert nirflow.open(source).assumed == [
         "--t0 is 0 s",
-        "--t-max is 0.004 s, the last spike",
+        "--t-max is 0.004000000001 s, just past the last spike",
         "--neurons is 7, from the highest index",
     ]
     assert "time-range" in cli("validate", source).output

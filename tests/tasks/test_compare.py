@@ -85,7 +85,10 @@ def test_a_sample_too_large_for_memory_gives_the_same(tolerance, monkeypatch):
     counts = np.random.default_rng(1).poisson(0.9, (2, 1, 6000, 2))
     sides = [Side(as_events(x), Steps(DT), "") for x in counts]
     whole = Matcher(*sides, tolerance, 1, tolerance + 1, 10**6)
-    (expected, *first), (found, *also) = whole.count(range(1)), replace(whole, most=1500, may_share=True).count(range(1))
+    (expected, *first), (found, *also) = (
+        whole.count(range(1)),
+        replace(whole, most=1500, may_share=True).count(range(1)),
+    )
     assert len(list(replace(whole, most=1500).ranges(range(1)))) > 10
     assert (found == expected).all() and also == first and expected.all()
 
@@ -226,3 +229,24 @@ def test_large_recordings_compare_within_the_memory_limit(samples, tmp_path):
     a, b = event_pair(tmp_path, count, samples)
     options = ["--step", "1ms", "--tolerance", 1, "--fail-under", 0.9, "--memory", limit]
     assert peak_memory(NIRFLOW, "compare", a, b, *options) < limit
+
+
+@pytest.mark.parametrize("last", ["20", "958", "0.3", "123456.7"])
+def test_the_last_spike_of_a_file_that_does_not_say_its_end_stays_in_its_step(last, tmp_path):
+    (a := tmp_path / "a.csv").write_text(f"time_ms,neuron\n0.1,0\n{last},0\n")
+    (b := tmp_path / "b.csv").write_text(f"time_ms,neuron\n0.1,0\n{last},0\n200000,0\n")
+    assert nirflow.compare(a, b, step="0.1ms").score == 2 / 3
+    assert np.flatnonzero(nirflow.open(a)["neurons"]["spikes"].grid("0.1ms")).tolist() == [1, round(float(last) * 10)]
+
+
+def test_neurons_with_other_names_are_not_paired(tmp_path):
+    (a := tmp_path / "a.csv").write_text("time_ms,neuron\n1,a\n2,b\n")
+    (b := tmp_path / "b.csv").write_text("time_ms,neuron\n1,b\n2,c\n")
+    with pytest.raises(nirflow.DataError, match="number 0 has the name 'a' in A and 'b' in B"):
+        nirflow.compare(a, b, step="1ms")
+
+
+def test_signals_that_do_not_overlap_leave_the_spikes_compared():
+    v, spikes = simulate.layer(1, 50, 8)
+    found = nirflow.compare(*[recording(lif={"spikes": spikes, "v": v})] * 2, lag=100)
+    assert [item.a for item in found.observables] == ["lif/spikes"] and "lif/v: not compared" in found.notes[0]

@@ -85,6 +85,10 @@ def test_labels_follow_their_samples_and_narrow_types_are_widened(tmp_path):
     joined = nirflow.open(tmp_path / "out.h5")
     assert columns(joined) == {"source_file": ["1.h5", "1.h5", "2.zarr"], "source_index": [0, 2, 1], "label": [5, 5, 9]}
     assert (joined["lif"]["x"].grid() == np.concatenate([first[[0, 2]], second[1:]])).all()
+    nirflow.export(tmp_path / "in", tmp_path / "parts", part_samples=3)
+    assert nirflow.open(tmp_path / "parts/part-00000.zarr")["lif"]["x"].data.dtype == "u1"
+    shutil.rmtree(tmp_path / "parts/part-00001.zarr")
+    assert nirflow.verify(tmp_path / "parts", check=False).counts == {"verified": 1, "failed": 1}
     nirflow.export(tmp_path / "out.h5", tmp_path / "again.zarr", samples=[2, 0])
     assert columns(nirflow.open(tmp_path / "again.zarr"))["source_index"] == [1, 0]
 
@@ -119,7 +123,9 @@ def test_sources_that_do_not_fit_are_refused_by_name_before_anything_is_written(
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        (["--where", "chip=z"], 1, "nothing to export"),
+        (["--where", "chip=a+z"], 1, "no source has the chip z; there are a, b"),
+        (["--where", "source_index=99"], 1, "nothing to export"),
+        (["--time", "1s:2s"], 1, "starts after the recording's end, at 0.1 s"),
         (["--where", "chp=a"], 1, "no column chp to filter on; there are source_file, chip, run, source_index"),
         (["--where", "chip>a"], 2, "is not a condition"),
         (["--nodes", "lif9"], 1, "finds no 'lif9' among the nodes"),
