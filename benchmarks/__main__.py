@@ -17,7 +17,9 @@ from benchmarks import (
     jobs,
     object_store,
     reading,
+    startup,
     tensors,
+    untuned,
 )
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
@@ -30,12 +32,15 @@ ROWS = {
         conversions.events,
         conversions.export,
         conversions.graphs,
+        untuned.untuned,
+        startup.startup,
         heidelberg.shd,
         deepmd.deepmd,
         tensors.bittensor,
         exports.join,
         comparing.compare,
         jobs.run,
+        jobs.flows,
         jobs.rerun,
         object_store.s3,
         reading.batches,
@@ -52,12 +57,13 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="medium")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="only the Python interface against the main peers")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the untuned inputs with this in their name")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "nirflow-benchmarks"))
     options = parser.parse_args()
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"unknown rows {sorted(unknown)}; choose from {', '.join(ROWS)}")
     options.folder.mkdir(parents=True, exist_ok=True)
-    inputs = Inputs(options.folder, options.size)
+    inputs = Inputs(options.folder, options.size, options.only)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("zarr", "h5py", "tensorstore", "numpy"))
     print(f"Size {options.size} {SIZES[options.size]}; {os.cpu_count()} cores; Python {platform.python_version()}")
     print(f"{libraries}\n\n{HEADER}")

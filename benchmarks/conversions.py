@@ -30,13 +30,13 @@ def events(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
 
 def export(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
     store = stored(inputs.voltages())
-    return _compare("Voltages, Zarr → HDF5", 5, store, "out.h5", [peers.zarr_write_data], repeats, full)
+    return against([peers.zarr_write_data], "Voltages, Zarr → HDF5", 5, store, "out.h5", repeats, full)
 
 
 def graphs(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
     folder = inputs.graphs()
     job = f"{len(list(folder.iterdir())):,} graphs → Zarr"
-    return _compare(job, 10, folder, "out", [peers.nir_create_array], repeats, full)
+    return against([peers.nir_create_array], job, 10, folder, "out", repeats, full)
 
 
 def stored(source: Path) -> Path:
@@ -45,7 +45,7 @@ def stored(source: Path) -> Path:
 
 
 def _to_zarr(job: str, source: Path, repeats: int, full: bool) -> Iterator[Line]:
-    yield from _compare(job, 2, source, "out.zarr", TUNED, repeats, full)
+    yield from against(TUNED, job, 2, source, "out.zarr", repeats, full)
     if full:
         ours = Contestant("nirflow", functools.partial(nirflow.convert, source))
         same = [_in_process(peer, source, "ours") for peer in TUNED]
@@ -59,7 +59,7 @@ def _in_process(peer, source: Path, *options: str) -> Contestant:
     return Contestant(peer.__name__, lambda target: peers.flushed(peer, str(source), target, *options))
 
 
-def _compare(job: str, goal: float, source: Path, name: str, rivals, repeats: int, full: bool) -> Iterator[Line]:
+def against(rivals, job: str, goal: float, source: Path, name: str, repeats: int, full: bool) -> Iterator[Line]:
     target = source.with_name(name)
     ours = Contestant("nirflow", functools.partial(nirflow.convert, source))
     others = [_in_process(peer, source) for peer in rivals]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ SIZES = {"small": (64, 500, 200), "medium": (512, 1000, 256), "large": (1600, 12
 class Inputs:
     folder: Path
     size: str
+    only: str = ""
+    """Of the untuned inputs, those with this in their name."""
 
     @functools.cached_property
     def layer(self) -> tuple[np.ndarray, np.ndarray]:
@@ -55,28 +58,34 @@ class Inputs:
         return folder
 
     def _recording(self, name: str, make) -> Path:
-        path = self.folder / f"{name}-{self.size}.h5"
-        if not path.exists():
-            nir.write_data(path.with_suffix(".part"), nir.NIRGraphData({"lif": nir.NIRNodeData({"x": make()})}))
-            path.with_suffix(".part").rename(path)
+        def save(path: Path) -> None:
+            nir.write_data(path, nir.NIRGraphData({"lif": nir.NIRNodeData({"x": make()})}))
+
+        return self.file(f"{name}-{self.size}.h5", save)
+
+    def file(self, name: str, save: Callable[[Path], object]) -> Path:
+        if not (path := self.folder / name).exists():
+            save(part := path.with_name(f"part-{name}"))
+            part.rename(path)
         return path
+
+
+def neurons(random: np.random.Generator, count: int) -> nir.LIF:
+    return nir.LIF(*(random.uniform(0.01, 1, count) for _ in range(5)))
 
 
 def _graph(random: np.random.Generator) -> nir.NIRGraph:
     def dense(rows: int, columns: int) -> nir.Linear:
         return nir.Linear(random.standard_normal((rows, columns), "f4"))
 
-    def neurons(count: int) -> nir.LIF:
-        return nir.LIF(*(random.uniform(0.01, 1, count) for _ in range(5)))
-
     hidden = int(random.integers(30, 60))
     nodes = {
         "input": nir.Input(np.array([12])),
         "fc1": nir.Affine(dense(hidden, 12).weight, random.standard_normal(hidden, "f4")),
-        "lif1": neurons(hidden),
+        "lif1": neurons(random, hidden),
         "w_rec": dense(hidden, hidden),
         "fc2": nir.Affine(dense(7, hidden).weight, random.standard_normal(7, "f4")),
-        "lif2": neurons(7),
+        "lif2": neurons(random, 7),
         "output": nir.Output(np.array([7])),
     }
     chain = ["input", "fc1", "lif1", "fc2", "lif2", "output"]

@@ -41,11 +41,8 @@ def _convert_backend(source: Path, target: str) -> None:
 
 def _model(inputs: Inputs, name: str) -> Path:
     """An `se_e2_a` model with random weights, written by DeePMD-kit: the size of its tests', or of its example's."""
-    path = inputs.folder / f"deepmd-{name.split()[0]}.yaml"
-    if not path.exists():
-        descriptor = {"type": "se_e2_a", "sel": [46, 92], "rcut": 6.0, "rcut_smth": 0.5, "seed": 1}
-        descriptor |= {"neuron": EMBEDDING[name], "axis_neuron": EMBEDDING[name][-1] // 6}
-        script = {"type_map": ["O", "H"], "descriptor": descriptor, "fitting_net": {"neuron": FITTING[name], "seed": 1}}
-        process(PEER / "python", "-c", _MAKE.format(script=script), part := path.with_suffix(".part.yaml"))
-        part.rename(path)
-    return path
+    descriptor = {"type": "se_e2_a", "sel": [46, 92], "rcut": 6.0, "rcut_smth": 0.5, "seed": 1}
+    descriptor |= {"neuron": EMBEDDING[name], "axis_neuron": EMBEDDING[name][-1] // 6}
+    script = {"type_map": ["O", "H"], "descriptor": descriptor, "fitting_net": {"neuron": FITTING[name], "seed": 1}}
+    make = functools.partial(process, PEER / "python", "-c", _MAKE.format(script=script))
+    return inputs.file(f"deepmd-{name.split()[0]}.yaml", make)

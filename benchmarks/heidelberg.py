@@ -70,9 +70,7 @@ def h5py_numpy(times: h5py.Dataset, units: h5py.Dataset, count, batch: np.ndarra
 
 def shd(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
     samples = 512 if inputs.size == "small" else 8156
-    source = inputs.folder / f"shd-{samples}.h5"
-    if not source.exists():
-        save(source.with_suffix(".part"), samples).rename(source)
+    source = inputs.file(f"shd-{samples}.h5", lambda path: save(path, samples))
     ours = Contestant("nirflow", functools.partial(nirflow.convert, source))
     peer = Contestant("h5py_zarr", functools.partial(peers.flushed, h5py_zarr, str(source)))
     race([ours, peer], source.with_name("out.zarr"), repeats)

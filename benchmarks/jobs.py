@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nirflow
-from benchmarks.conversions import NIRFLOW
+from benchmarks import untuned
+from benchmarks.conversions import NIRFLOW, stored
 from benchmarks.data import Inputs
 from benchmarks.race import Contestant, process, race
 from benchmarks.table import Line
@@ -38,18 +39,30 @@ def _job(source: Path, target: str) -> Path:
 
 def run(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
     source = inputs.graphs()
+    with server(inputs.folder):
+        yield _as_flow(f"`run` on {len(os.listdir(source)):,} graphs", source, "out", repeats)
 
+
+def flows(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
+    """The inputs of the other rows, by the rule of the `run` row."""
+    main = [("Voltages", inputs.voltages()), ("Spike grid", inputs.spikes()), ("Padded events", inputs.events())]
+    with server(inputs.folder):
+        for name, source in [*main, *(untuned.sources(inputs) if full else ())]:
+            yield _as_flow(f"{name} → Zarr", source, "out.zarr", repeats)
+        yield _as_flow("Voltages, Zarr → HDF5", stored(inputs.voltages()), "out.h5", repeats)
+
+
+def _as_flow(job: str, source: Path, name: str, repeats: int) -> Line:
     def convert_verify(target: str) -> None:
         process(NIRFLOW, "convert", source, target)
         process(NIRFLOW, "verify", target, "--against", source)
 
     ours = Contestant("nirflow", lambda target: process(NIRFLOW, "run", _job(source, target)))
     plain = Contestant("convert + verify", convert_verify)
-    with server(inputs.folder):
-        race([ours, plain], source.with_name("out"), repeats)
+    race([ours, plain], source.with_name(name), repeats)
     allowed = 1.25 * plain.seconds + 5
     ours.note = f"at most {allowed:.1f} s" + " **missed**" * (ours.seconds > allowed)
-    yield Line(f"`run` on {len(os.listdir(source)):,} graphs", "flow", None, ours, [plain])
+    return Line(job, "flow", None, ours, [plain])
 
 
 def rerun(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:

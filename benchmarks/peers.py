@@ -27,10 +27,31 @@ def codec(choice: str, name: str, dtype: np.dtype) -> dict:
     return TUNED | {"blocksize": 256 * 1024} | columns.get(name, signal)
 
 
-def _slab(dataset: h5py.Dataset) -> int:
-    """Samples per shard: a multiple of the source's chunks, so that each is inflated once."""
-    band = dataset.chunks[0]
-    return band * max(1, _SHARD // (band * dataset.nbytes // len(dataset)))
+def _datasets(file: h5py.File) -> list[tuple[str, h5py.Dataset]]:
+    """The arrays of numbers, each with its place in the target."""
+    names: list[str] = []
+    file.visit(names.append)
+    found = [(name.removeprefix(f"{OBSERVABLE}/"), file[name]) for name in names]
+    return [(name, item) for name, item in found if getattr(item, "ndim", 0) > 1 and item.dtype != object]
+
+
+def _layout(dataset: h5py.Dataset) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A chunk, and a shard that is a multiple of the source's chunks, so that each is inflated once.
+
+    A chunk is one sample. Tiny samples share one, and a lone sample is cut along time.
+    """
+    axis = int(len(dataset) == 1)
+    row, rest = dataset.nbytes // dataset.shape[axis], dataset.shape[axis + 1 :]
+    band = dataset.chunks[axis] if dataset.chunks else 1
+    rows = band * max(1, min(_SHARD, dataset.nbytes) // (band * row))
+    together = max(n for n in range(1, 2**18 // row + 1) if rows % n == 0) if row < 4096 else 1
+    return (*(1,) * axis, together, *rest), (*(1,) * axis, rows, *rest)
+
+
+def _slabs(dataset: h5py.Dataset) -> list[tuple[slice, ...]]:
+    axis = int(len(dataset) == 1)
+    step, size = _layout(dataset)[1][axis], dataset.shape[axis]
+    return [(*(slice(None),) * axis, slice(at, min(at + step, size))) for at in range(0, size, step)]
 
 
 @functools.cache
@@ -47,16 +68,16 @@ def _zarr():
     return zarr
 
 
-def _copy_slab(source: str, target: str, name: str, rows: slice) -> None:
+def _copy_slab(source: str, name: str, target: str, slab: tuple[slice, ...]) -> None:
     with h5py.File(source) as file:
-        _zarr().open_array(f"{target}/{name}", mode="r+")[rows] = file[OBSERVABLE][name][rows]
+        _zarr().open_array(target, mode="r+")[slab] = file[name][slab]
 
 
-def _create(target: str, name: str, dataset: h5py.Dataset, choice: str, **options):
-    zarr, rest = _zarr(), dataset.shape[1:]
+def _create(target: str, name: str, dataset: h5py.Dataset, choice: str):
+    zarr, (chunk, shard) = _zarr(), _layout(dataset)
     compressors = [zarr.codecs.BloscCodec(**codec(choice, name, dataset.dtype)), zarr.codecs.Crc32cCodec()]
-    layout = {"shape": dataset.shape, "dtype": dataset.dtype, "chunks": (1, *rest), "shards": (_slab(dataset), *rest)}
-    return zarr.create_array(f"{target}/{name}", compressors=compressors, **layout, **options)
+    layout = {"shape": dataset.shape, "dtype": dataset.dtype, "chunks": chunk, "shards": shard}
+    return zarr.create_array(f"{target}/{name}", compressors=compressors, **layout)
 
 
 def pool_zarr(source: str, target: str, choice: str = "tuned") -> None:
@@ -66,10 +87,9 @@ def pool_zarr(source: str, target: str, choice: str = "tuned") -> None:
     pool.submit(int).result()  # starts the workers before zarr starts its threads
     with h5py.File(source) as file:
         copies = []
-        for name, dataset in file[OBSERVABLE].items():
-            step = _create(target, name, dataset, choice).shards[0]
-            starts = range(0, len(dataset), step)
-            copies += [pool.submit(_copy_slab, source, target, name, slice(at, at + step)) for at in starts]
+        for name, dataset in _datasets(file):
+            _create(target, name, dataset, choice)
+            copies += [pool.submit(_copy_slab, source, dataset.name, f"{target}/{name}", at) for at in _slabs(dataset)]
     for copy in copies:
         copy.result()
 
@@ -84,20 +104,19 @@ def h5py_tensorstore(source: str, target: str, choice: str = "tuned") -> None:
 
     with h5py.File(source) as file:
         writes = []
-        for name, dataset in file[OBSERVABLE].items():
-            rest, step = list(dataset.shape[1:]), _slab(dataset)
+        for name, dataset in _datasets(file):
+            chunk, shard = map(list, _layout(dataset))
             blosc = {"name": "blosc", "configuration": codec(choice, name, dataset.dtype)}
-            inner = {"chunk_shape": [1, *rest], "codecs": [{"name": "bytes"}, blosc, {"name": "crc32c"}]}
+            inner = {"chunk_shape": chunk, "codecs": [{"name": "bytes"}, blosc, {"name": "crc32c"}]}
             metadata = {
                 "shape": list(dataset.shape),
                 "data_type": dataset.dtype.name,
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [step, *rest]}},
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard}},
                 "codecs": [{"name": "sharding_indexed", "configuration": inner}],
             }
             array = tensorstore.open(tensorstore_spec(f"{target}/{name}", metadata=metadata), create=True).result()
-            for start in range(0, len(dataset), step):
-                slab = dataset[start : start + step]
-                writes.append(array[start : start + len(slab)].write(slab, can_reference_source_data_indefinitely=True))
+            for at in _slabs(dataset):
+                writes.append(array[at].write(dataset[at], can_reference_source_data_indefinitely=True))
         for write in writes:
             write.result()
 
@@ -106,7 +125,7 @@ def dask_to_zarr(source: str, target: str) -> None:
     import dask.array
 
     with h5py.File(source) as file:
-        for name, dataset in list(file[OBSERVABLE].items()):  # the iterator would keep h5py's lock
+        for name, dataset in _datasets(file):
             dask.array.from_array(dataset).to_zarr(f"{target}/{name}")
 
 
@@ -116,10 +135,10 @@ def s3fs_zarr(source: str, target: str) -> None:
 
     stream = fsspec.filesystem("s3").open(source, cache_type="blockcache", block_size=4 * 2**20)
     with stream, h5py.File(stream) as file:
-        for name, dataset in file[OBSERVABLE].items():
+        for name, dataset in _datasets(file):
             array = _create(target, name, dataset, "tuned")
-            for start in range(0, len(dataset), array.shards[0]):
-                array[start : start + array.shards[0]] = dataset[start : start + array.shards[0]]
+            for at in _slabs(dataset):
+                array[at] = dataset[at]
 
 
 def zarr_write_data(source: str, target: str) -> None:
@@ -134,7 +153,7 @@ def nir_create_array(source: str, target: str) -> None:
     """`nir.read`, and one `create_array` per parameter."""
     import nir
 
-    for path in sorted(Path(source).iterdir()):
+    for path in sorted(Path(source).iterdir()) if os.path.isdir(source) else [Path(source)]:
         graph = nir.read(path)
         root = _zarr().create_group(f"{target}/{path.name}.zarr", attributes={"edges": graph.edges})
         for name, node in graph.nodes.items():
