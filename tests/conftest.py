@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -26,6 +27,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_",
 os.environ.update(s3server.KEYS | s3server.NO_METADATA_SERVICE, AWS_ENDPOINT_URL="http://127.0.0.1:1")
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell's background job ignores Ctrl-C, and so would every command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

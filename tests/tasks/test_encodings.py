@@ -42,6 +42,7 @@ EDITS = [
     "select:samples=1:4,time=0.1:0.5,neurons=3+0:2",
     "flatten",
     "upgrade",
+    "hessian",
     "to-events",
     "to-grid:dt=5ms",
 ]

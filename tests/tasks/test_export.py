@@ -207,6 +207,6 @@ def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_
     assert (tmp_path / "out/part-00000.zarr/zarr.json").stat().st_mtime_ns == kept
     parts = [nirflow.open(tmp_path / "out" / name) for name in json.loads((tmp_path / "out/_SUCCESS").read_text())]
     assert [run for part in parts for run in columns(part)["run"][::4]] == list(map(str, range(count)))
-    assert (parts[-1]["lif1"]["v"].grid(samples=slice(96, 100)) == simulate.layer(4, 500, 64, 3)[0]).all()
+    assert (parts[-1]["lif1"]["v"].grid(samples=slice(96, 100)) == simulate.layer(4, 500, 64, (count - 1) % 4)[0]).all()
     with sqlite3.connect(prefect_home / "prefect.db") as database:
         assert ("COMPLETED",) in database.execute("select state_type from flow_run where name like 'join %'")

@@ -73,9 +73,9 @@ def opened(monkeypatch):
     """Gives the names of the sources and results that were opened since it was last called."""
     names, original = set(), Source.__init__
 
-    def spy(self, location, stat):
+    def spy(self, location, *rest):
         names.add(location.name)
-        original(self, location, stat)
+        original(self, location, *rest)
 
     def since():
         seen = set(names)

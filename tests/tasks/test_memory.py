@@ -44,10 +44,8 @@ def test_ten_times_the_limit_converts_within_it(shape, chunks, tmp_path):
 
 
 def test_quantize_runs_within_the_limit_on_ten_times_as_much(tmp_path):
-    chunks, limit = (48, 32, 16), 176 * 2**20
-    source = repeated(
-        tmp_path / "in.h5", (1824, 1000, 256), chunks, (simulate.layer(*chunks)[0] > 0.9).astype("f4") / 3
-    )
+    chunks, limit = (2, 250, 64), 176 * 2**20
+    source = repeated(tmp_path / "in.h5", (912, 1000, 256), chunks, (simulate.layer(*chunks)[0] > 0.9) / 3)
     assert nirflow.open(source).nbytes > 10 * limit
     assert (
         peak_memory(
