@@ -1,3 +1,19 @@
-from nirflow.cli import main
+"""The command as a process of its own, which may be tuned in ways that a library's host may not."""
 
-main()
+import atexit
+import gc
+import os
+
+from nirflow import cli
+
+
+def main() -> None:
+    # The work is parallel already, and OpenBLAS's idle threads spin while the libraries load.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # the last collection would only free what the system is about to
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

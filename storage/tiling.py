@@ -11,6 +11,7 @@ from nirflow.storage.regions import Region, Shape
 _WHOLE = MIB  # a sample, or an array, up to this size is one chunk
 _PIECE = 256 * KIB  # a larger one is cut into chunks of about this size
 _BLOCKS = 32  # enough to share the work, and to lose little of it in a crash
+_BANDS = 8
 _MANY_BLOCKS = 2**14  # past this they grow as far as memory allows, because each has to be accounted for
 
 
@@ -54,7 +55,15 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
     shape = tuple(max(1, size) for size in array.shape)
     if array.nbytes <= (first if leading else _WHOLE) or not shape:
         return Tiling(array.shape, shape, shape)
-    block = _block(array, max(largest, array.atom))
+    tiling = _chunked(array, _block(array, max(largest, array.atom), 1), first)
+    if any(step % unit and step < size for step, unit, size in zip(tiling.block, array.block, shape)):
+        # The source chunks on a block's edge are decoded for both sides, so it should have many more inside.
+        return _chunked(array, _block(array, max(largest, array.atom), _BANDS), first)
+    return tiling
+
+
+def _chunked(array: Array, block: list[int], first: int) -> Tiling:
+    """`first` is the size in bytes for chunks that are cut along the first axis."""
     chunk = list(block)
     for axis in range(len(block)):
         rest = math.prod(block[axis + 1 :]) * array.dtype.itemsize
@@ -62,13 +71,14 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
             break
         wanted = max(1, (_PIECE if axis else first) // rest)
         if wanted < block[axis]:
-            chunk[axis], block[axis] = _divide(block[axis], wanted, free=block[axis] == shape[axis])
+            chunk[axis], block[axis] = _divide(block[axis], wanted, free=block[axis] == array.shape[axis])
         if rest <= _PIECE:
             break
     return Tiling(array.shape, tuple(block), tuple(chunk))
 
 
-def _block(array: Array, largest: int) -> list[int]:
+def _block(array: Array, largest: int, bands: int) -> list[int]:
+    """With at least so many `bands` of source chunks, if those fit."""
     block = [min(step, size) for step, size in zip(array.block, array.shape)]
 
     def nbytes() -> int:
@@ -80,7 +90,8 @@ def _block(array: Array, largest: int) -> list[int]:
     usual = min(max(array.nbytes // _BLOCKS, 2 * MIB), max(16 * MIB, array.nbytes // _MANY_BLOCKS))
     for axis in reversed(range(len(block))):
         # Growing the last axes first, and further, keeps a sample in few pieces.
-        room = max(1, min(largest, max(usual, block[0] * _WHOLE) if axis else usual) // nbytes())
+        wanted = max(usual, bands * nbytes(), block[0] * _WHOLE if axis else 0)
+        room = max(1, min(largest, wanted) // nbytes())
         if room * block[axis] < array.shape[axis]:
             block[axis] *= room if room < 16 else room - room % 16  # round, so that `_divide` finds a divisor
             break

@@ -4,17 +4,17 @@ import collections
 import math
 import os
 import threading
+from typing import Any
 
-import deflate
+import imagecodecs
 import numpy as np
 
 from nirflow.storage import regions
 from nirflow.storage.array import Array, Values
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source
-from nirflow.storage.files.volume import Bytes
 from nirflow.storage.hdf5 import sandbox
-from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, ChunkTable, Dataset
+from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, LZF, ChunkTable, Dataset
 from nirflow.storage.regions import Region
 
 _CHUNKS_AT_ONCE = 4096
@@ -46,11 +46,16 @@ class Hdf5Array(Array):
         written, spans, skipped = self._locate([index for index, _, _ in cells])
         if len(written) < len(cells):
             out[...] = np.frombuffer(self.dataset.fill, self.dtype)
+        checksum = 4 * (FLETCHER32 in self.dataset.filters)
+        in_place = len(cells) == 1 and out.shape == self.block and out.flags.c_contiguous and not checksum
+        room = out.reshape(-1).view(np.uint8) if in_place else np.empty(self.chunk_bytes + checksum, np.uint8)
         for number, raw, mask in zip(written, self.source.ranges(spans), skipped):
             _, in_chunk, within = cells[number]
             try:
-                _copy(out[within], np.ndarray(self.block, self.dtype, self._decoded(raw, mask))[in_chunk])
-            except (deflate.DeflateError, RuntimeError, ValueError):
+                data = self._decoded(raw, mask, room)
+                if not (in_place and data is room):
+                    _copy(out[within], np.ndarray(self.block, self.dtype, data)[in_chunk])
+            except (RuntimeError, ValueError):
                 # The library either knows a rare layout that we do not, or says what is wrong.
                 out[within] = self._by_library(regions.shifted(within, region))
 
@@ -67,12 +72,13 @@ class Hdf5Array(Array):
         spans = zip(table.offset[rows].tolist(), (table.offset[rows] + table.size[rows]).tolist())
         return written.tolist(), list(spans), table.skipped[rows].tolist()
 
-    def _decoded(self, data: Bytes, skipped: int) -> Bytes:
+    def _decoded(self, data: Any, skipped: int, room: Values) -> Any:
+        """A chunk's bytes, which may be in `room`."""
         for position, code in reversed(list(enumerate(self.dataset.filters))):
             if skipped >> position & 1:
                 continue
-            if code == DEFLATE:
-                data = deflate.zlib_decompress(data, self.chunk_bytes + 4 * (FLETCHER32 in self.dataset.filters))
+            if code in (DEFLATE, LZF):
+                data = (imagecodecs.lzf_decode if code == LZF else imagecodecs.deflate_decode)(data, out=room)
                 continue
             import numcodecs
 

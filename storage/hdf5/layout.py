@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nirflow.storage.regions import Shape
 
-DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 
 HEAP_ENTRY = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 """What a dataset of variable-length rows stores for each: how many values it has, and where they are in the heap."""

@@ -12,7 +12,18 @@ from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DataError
-from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, HEAP_ENTRY, SHUFFLE, ChunkTable, Dataset, Rows, Tree, child
+from nirflow.storage.hdf5.layout import (
+    DEFLATE,
+    FLETCHER32,
+    HEAP_ENTRY,
+    LZF,
+    SHUFFLE,
+    ChunkTable,
+    Dataset,
+    Rows,
+    Tree,
+    child,
+)
 from nirflow.storage.regions import Region
 
 Tick = Callable[[], None]
@@ -151,7 +162,8 @@ class _Scan:
             raise DataError(f"{path} is compressed with HDF5 filter {missing[0]}, which is not installed")
         offset = item.get_offset() if layout == h5d.CONTIGUOUS and item.get_storage_size() else None
         # With shuffle alone, an edge chunk that HDF5 left unfiltered could not be told from a filtered one.
-        plain = set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
+        plain = set(filters) <= {DEFLATE, LZF, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
+        plain = plain and filters.count(DEFLATE) + filters.count(LZF) <= 1
         # HDF5 versions disagree on whether addresses count the user block.
         located = (chunk or offset) is not None and not self.file.get_create_plist().get_userblock()
         fill = np.zeros(1, dtype)

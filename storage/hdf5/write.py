@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import deflate
 import h5py
 import numpy as np
+from imagecodecs import deflate_encode
 
 from nirflow.storage import regions
 from nirflow.storage.array import Array, Values
@@ -128,9 +128,9 @@ def _encode_block(compression: Compression, block: Block) -> _Encoded:
         if compression.name != "gzip" or not region:
             return _Encoded(block.position, values.nbytes, [(region, values.copy())], findings)
         if level is None:  # on noisy signals, trying harder gains nothing
-            level = fastest_adequate((1, 4), deflate.zlib_compress, values, slack=0.01)
+            level = fastest_adequate((1, 4), deflate_encode, values, slack=0.01)
         chunks = chunks_of(values, tiling.chunk)
-        parts = [(regions.shifted(within, region), deflate.zlib_compress(data, level)) for _, within, data in chunks]
+        parts = [(regions.shifted(within, region), deflate_encode(data, level)) for _, within, data in chunks]
         return _Encoded(block.position, values.nbytes, parts, findings)
 
 

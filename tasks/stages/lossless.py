@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import deflate
+import imagecodecs
 import numpy as np
 
 from nirflow.storage import limits
@@ -53,11 +53,11 @@ class Gzip(ArrayStage):
 
     def forward(self, data: Any) -> tuple[bytes, Any]:
         raw, metadata = _to_bytes(data)
-        return bytes(deflate.gzip_compress(raw, self.level)), metadata | {"size": len(raw)}
+        return bytes(imagecodecs.gzip_encode(raw, self.level)), metadata | {"size": len(raw)}
 
     def backward(self, data: Any, metadata: Any) -> Any:
         limits.check(metadata["size"], 1100 * len(data), "the size that gzip data claims")
-        return _from_bytes(deflate.gzip_decompress(data, metadata["size"]) if metadata["size"] else b"", metadata)
+        return _from_bytes(imagecodecs.gzip_decode(data, out=metadata["size"]), metadata)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -92,7 +92,7 @@ LAYOUTS = {
     "gzip and shuffle": ({"chunks": (4,), "compression": "gzip", "shuffle": True}, True),
     "the latest format": ({"chunks": (2,), "file_options": {"libver": "latest"}}, True),
     "wide types": ({"dtypes": ("f8", "i4")}, True),
-    "lzf": ({"chunks": (9,), "compression": "lzf"}, False),
+    "lzf": ({"chunks": (9,), "compression": "lzf"}, True),
     "a user block": ({"file_options": {"userblock_size": 512}}, False),
 }
 

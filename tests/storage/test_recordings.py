@@ -93,6 +93,8 @@ def test_a_recording_in_a_recording(tmp_path):
 STORAGE = {
     "gzip, partial edge chunks": {"chunks": (4, 70, 33), "compression": "gzip"},
     "lzf": {"chunks": (4, 70, 33), "compression": "lzf"},
+    "shuffle, lzf and fletcher32": {"chunks": (4, 70, 33), "compression": "lzf", "shuffle": True, "fletcher32": True},
+    "one shuffled chunk": {"chunks": (9, 1000, 100), "compression": "lzf", "shuffle": True},
     "szip": {"chunks": (4, 70, 33), "compression": "szip"},
     "shuffle and gzip": {"chunks": (4, 70, 33), "compression": "gzip", "shuffle": True},
     "shuffle alone": {"chunks": (4, 70, 33), "shuffle": True},
@@ -111,7 +113,9 @@ STORAGE = {
 
 @pytest.mark.parametrize("storage", STORAGE.values(), ids=STORAGE)
 def test_any_hdf5_storage_gives_what_h5py_gives(storage, tmp_path):
-    source = save_grid(tmp_path / "in.h5", np.random.default_rng(0).random((9, 1000, 100), "f4"), **storage)
+    values = np.random.default_rng(0).random((9, 1000, 100), "f4")
+    values[:, 500:] = values[:, 500:].round(1)  # lzf leaves noise as it is
+    source = save_grid(tmp_path / "in.h5", values, **storage)
     round_trip(source, tmp_path)
     with h5py.File(source) as file:
         for key in (np.s_[2:7, 65:300:3, 40], np.s_[-1], np.s_[..., 99:], np.s_[3:3]):
