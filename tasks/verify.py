@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
@@ -31,6 +30,17 @@ from nirflow.tasks.tables import note_dropped, table_difference
 from nirflow.tasks.transform import applied
 
 
+class _Copy:
+    """A result, opened once. A format that says too little is read with the hints of its `source`."""
+
+    def __init__(self, location: Location, source: Document | None = None) -> None:
+        hints = Hints(**source.provenance.get("hints", {})) if source else None
+        self.opened, self.format = base.find(location, hints=hints)
+        is_read = not isinstance(self.format, TableFormat | WriteOnly)
+        self.document = base.read(self.opened, self.format) if is_read else None
+        self.provenance = {} if self.document is None else self.document.provenance
+
+
 def verify(batch: Batch, run: Run) -> None:
     """Read back each result, and compare it with its source. An earlier run may have been stopped before this."""
     if run.settings.verify and not run.settings.dry_run:
@@ -41,7 +51,8 @@ def _read_back(group: Batch, run: Run, runner: Runner) -> None:
     for conversion in group:
         run.engine.check_going()
         with conversion.attempt():
-            _check(conversion.target, conversion.document, conversion.result, run.settings.bases, run.engine, runner)
+            source = conversion.document
+            _check(_Copy(conversion.target, source), source, conversion.result, run.settings.bases, run.engine, runner)
 
 
 def verify_stores(
@@ -98,9 +109,11 @@ def _verify_pair(
     engine: Engine,
 ) -> None:
     item.found = source or store
+    copy = None
     if store and source:  # the source is read as it was when the store was made
         with suppress(DataError), damaged_record():  # which is reported below
-            hints = Hints(**_provenance(store.location, []).get("hints", {}) | hints.given())
+            copy = _Copy(store.location)
+            hints = Hints(**copy.provenance.get("hints", {}) | hints.given())
     open_source(item, None, hints, stores_only=source is None)
     if item.result.outcome:
         return
@@ -113,30 +126,25 @@ def _verify_pair(
     elif against and not store.searched:
         raise DataError("none of the sources has this store's name")
     with damaged_record():
-        item.result.adopt(_provenance(store.location, bases) | {"findings": []})
+        copy = copy or _Copy(store.location)
+        item.result.adopt(copy.provenance | {"findings": []})
     item.result.full_copy &= not item.document.left_out
     document = _replayed(item.document, item.result, bases, engine) if source else None
     if document is not None:
-        note_dropped(item.result, document, format := base.find(store.location)[1])
-        document = adapted(document, format) if document.kind in format.kinds else document
+        note_dropped(item.result, document, copy.format)
+        document = adapted(document, copy.format) if document.kind in copy.format.kinds else document
         item.result.full_copy &= not document.left_out
-    _check(store.location, document, item.result, bases, engine, engine)
+    _check(copy, document, item.result, bases, engine, engine)
     item.result.outcome = "verified"
     item.result.reason = "checked against its record only: it has no source" if against and not source else None
     return
 
 
-def _provenance(target: Location, bases: list[Base]) -> dict[str, Any]:
-    opened, format = base.find(target)
-    is_read = not isinstance(format, TableFormat | WriteOnly)
-    return with_bases(base.read(opened, format), bases).provenance if is_read else {}
-
-
 def _check(
-    target: Location, source: Document | None, result: Result, bases: list[Base], engine: Engine, runner: Runner
+    copy: _Copy, source: Document | None, result: Result, bases: list[Base], engine: Engine, runner: Runner
 ) -> None:
-    opened, format = base.find(target, hints=Hints(**source.provenance.get("hints", {})) if source else None)
-    written = None if isinstance(format, TableFormat | WriteOnly) else with_bases(base.read(opened, format), bases)
+    opened, format, target = copy.opened, copy.format, copy.opened.location
+    written = None if copy.document is None else with_bases(copy.document, bases)
     store = format.store(opened) if format.is_store or source is None else None
     problems: list[object] = []
     if store and (source is None or audit.check_listing(store)):

@@ -113,7 +113,7 @@ def _copy(out: Values, values: Values) -> None:
 
 
 class _Tables:
-    """Chunk indexes by file and dataset. Arrays do not carry theirs, so that they stay small to send."""
+    """Chunk indexes by file and dataset. Arrays do not carry long ones, so that they stay small to send."""
 
     def __init__(self) -> None:
         self.reset()
@@ -125,6 +125,8 @@ class _Tables:
         self.chunks = 0
 
     def __call__(self, source: Source, dataset: Dataset) -> ChunkTable:
+        if dataset.table is not None:
+            return ChunkTable.unpack(dataset.table)
         key = (source.token, dataset.path)
         if (table := self.kept.get(key)) is not None:
             return table
@@ -132,7 +134,8 @@ class _Tables:
             if key not in self.kept:
                 while len(self.kept) > 1024 or (len(self.kept) > 3 and self.chunks > 250_000):
                     self.chunks -= self.kept.popitem(last=False)[1].position.size
-                self.kept[key] = sandbox.call(source, "chunks", dataset, nbytes=source.stat.size // 1000)
+                columns = sandbox.call(source, "chunks", dataset, nbytes=source.stat.size // 1000)
+                self.kept[key] = ChunkTable.unpack(columns)
                 self.chunks += self.kept[key].position.size
             return self.kept[key]
 

@@ -29,6 +29,8 @@ class Dataset:
     """Whether its bytes can be decoded without the HDF5 library."""
     fill: bytes
     """The value of unwritten chunks."""
+    table: bytes | None = None
+    """A `ChunkTable`, if it is short. That spares a file of many small datasets a question about each."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class ChunkTable:
     size: NDArray[np.int64]
     skipped: NDArray[np.int64]
     """One bit for each filter that was not applied."""
+
+    @classmethod
+    def unpack(cls, columns: bytes) -> "ChunkTable":
+        return cls(*np.frombuffer(columns, np.int64).reshape(4, -1))
 
 
 @dataclass

@@ -4,6 +4,7 @@ import array
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import h5py
@@ -12,24 +13,14 @@ from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DataError
-from nirflow.storage.hdf5.layout import (
-    DEFLATE,
-    FLETCHER32,
-    HEAP_ENTRY,
-    LZF,
-    SHUFFLE,
-    ChunkTable,
-    Dataset,
-    Rows,
-    Tree,
-    child,
-)
+from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, HEAP_ENTRY, LZF, SHUFFLE, Dataset, Rows, Tree, child
 from nirflow.storage.regions import Region
 
 Tick = Callable[[], None]
 """Tells the watchdog that the work is getting on."""
 
 _SMALL = 256 * limits.KIB
+_FEW_CHUNKS = 64
 
 
 def structure(file: Any, tick: Tick, allowance: int) -> Tree:
@@ -37,7 +28,12 @@ def structure(file: Any, tick: Tick, allowance: int) -> Tree:
     return _Scan(file, tick, allowance).run()
 
 
-def chunks(file: Any, tick: Tick, dataset: Dataset) -> ChunkTable:
+def chunks(file: Any, tick: Tick, dataset: Dataset) -> bytes:
+    """For `ChunkTable.unpack`."""
+    return _chunks(h5d.open(file, dataset.path), tick, dataset)
+
+
+def _chunks(item: Any, tick: Tick, dataset: Dataset) -> bytes:
     rows = array.array("Q")
 
     def note(info: Any) -> None:
@@ -46,7 +42,7 @@ def chunks(file: Any, tick: Tick, dataset: Dataset) -> ChunkTable:
             tick()
             limits.check(len(rows) // (len(dataset.shape) + 3), limits.SOURCE_CHUNKS, "chunks in one dataset")
 
-    h5d.open(file, dataset.path).chunk_iter(note)
+    item.chunk_iter(note)
     assert dataset.chunk is not None
     table = np.frombuffer(rows, np.int64).reshape(-1, len(dataset.shape) + 3)
     corners = table[:, :-3]
@@ -57,7 +53,7 @@ def chunks(file: Any, tick: Tick, dataset: Dataset) -> ChunkTable:
     largest = 2 * math.prod(dataset.chunk) * dataset.dtype.itemsize + limits.KIB
     if misplaced or (table[:, -2] > largest).any() or not np.diff(position[order]).all():
         raise DataError(f"the index of the chunks of {_text(dataset.path)} is damaged")
-    return ChunkTable(position[order], *(table[order, column] for column in (-3, -2, -1)))
+    return b"".join(column[order].tobytes() for column in (position, *table.T[-3:]))
 
 
 def values(file: Any, tick: Tick, dataset: Dataset, region: Region) -> Any:
@@ -171,7 +167,11 @@ class _Scan:
         if filled and dtype is not HEAP_ENTRY:
             fill[0] = h5py.Dataset(item).fillvalue
         raw_path = path.encode("utf-8", "surrogateescape")
-        return Dataset(raw_path, item.shape, dtype, chunk, filters, offset, plain and located and usual, fill.tobytes())
+        direct = plain and located and usual
+        found = Dataset(raw_path, item.shape, dtype, chunk, filters, offset, direct, fill.tobytes())
+        if direct and chunk and math.prod(regions.count(found.shape, chunk)) <= _FEW_CHUNKS:
+            return replace(found, table=_chunks(item, self.tick, found))
+        return found
 
     def attributes(self, item: Any, path: str) -> None:
         if not (number := h5a.get_num_attrs(item)):
