@@ -56,9 +56,10 @@ class _Filter:
     column: NDArray[np.int64] | None
     """Each neuron's new index, or -1."""
 
-    def __call__(self, group: list[spans.Span]) -> tuple[NDArray[np.int64], dict[str, Values]]:
-        """How many events of each span stay, and their columns."""
-        stretch = spans.read(self.events, group)
+    def __call__(self, group: list[spans.Span], name: str) -> tuple[NDArray[np.int64], Values]:
+        """How many events of each span stay, and one of their columns."""
+        is_cut = self.window[0] > -math.inf or self.window[1] < self.events.t_max
+        stretch = spans.read(self.events, group, {name, "idx", *(["time"] if is_cut else [])})
         keep, columns = read_events.in_window(self.events, stretch, self.window), stretch.columns
         if self.column is not None:
             if (wrong := keep & ((columns["idx"] < 0) | (columns["idx"] >= len(self.column)))).any():
@@ -66,11 +67,11 @@ class _Filter:
             idx = self.column.take(columns["idx"].astype(np.int64), mode="clip")
             columns["idx"], keep = idx, keep & (idx >= 0)
         counts = np.diff(np.append(0, keep.cumsum())[np.cumsum([0, *stretch.lengths])])
-        return counts, {name: values[keep] for name, values in columns.items()}
+        return counts, columns[name][keep]
 
 
 def _count(keep: _Filter, group: list[spans.Span]) -> NDArray[np.int64]:
-    return keep(group)[0]
+    return keep(group, "idx")[0]
 
 
 def of_events(
@@ -118,6 +119,5 @@ class _Column(Array):
             origin = int(self.starts[number])
             start, stop = max(origin, span.start), min(int(self.starts[number + 1]), span.stop)
             if start < stop:
-                out[start - span.start : stop - span.start] = self.keep(self.groups[number])[1][self.name][
-                    start - origin : stop - origin
-                ]
+                _, values = self.keep(self.groups[number], self.name)
+                out[start - span.start : stop - span.start] = values[start - origin : stop - origin]

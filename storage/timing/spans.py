@@ -1,6 +1,6 @@
 """Reads the events of some samples, a bounded number at a time, from either layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +70,7 @@ def grouped(events: Events | PaddedEvents, samples: Sequence[int], window: Windo
         yield spans
 
 
-def read(events: Events | PaddedEvents, spans: list[Span]) -> Stretch:
+def read(events: Events | PaddedEvents, spans: list[Span], only: Collection[str] | None = None) -> Stretch:
     regions: list[Region] = []
     for span in spans:
         if isinstance(events, Events):
@@ -82,7 +82,8 @@ def read(events: Events | PaddedEvents, spans: list[Span]) -> Stretch:
             region = (slice(regions.pop()[0].start, region[0].stop), *region[1:])
         regions.append(region)
     columns = {}
-    for name, column in events.per_event.items():
+    for name in only or events.per_event:
+        column = events.per_event[name]
         columns[name] = np.empty(sum(span.stop - span.start for span in spans), column.dtype)
         requests, at = [], 0
         for region in regions:

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import threading
@@ -186,26 +187,29 @@ def test_a_stored_document_never_causes_an_import(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_the_plug_in_from_the_docs_is_installed_and_used_in_a_job(recording_file, tmp_path):
-    package, page = ROOT / "examples/plugin", (ROOT / "docs/stages.md").read_text()
-    assert all((package / name).read_text() in page for name in ("pyproject.toml", "nirflow_sign.py"))
-    (copy := tmp_path / "package").mkdir()
-    for name in ("pyproject.toml", "nirflow_sign.py"):
-        (copy / name).write_text((package / name).read_text())
-    install = [
-        Path(sys.executable).with_name("uv"),
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--python",
-        sys.executable,
-        "--target",
-        tmp_path / "site",
-        copy,
-    ]
-    subprocess.run(install, check=True)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """In which the plug-in is installed, just as the docs show it."""
+    folder, page = tmp_path_factory.mktemp("plugin"), (ROOT / "docs/stages.md").read_text()
+    for name in ("pyproject.toml", "nirflow_sign.py", "nirflow_rig.py"):
+        (folder / name).write_text(text := (ROOT / "examples/plugin" / name).read_text())
+        assert text in page
+    install = [Path(sys.executable).with_name("uv"), "pip", "install", "-q", "--no-deps", "--python", sys.executable]
+    subprocess.run([*install, "--target", site := tmp_path_factory.mktemp("site"), folder], check=True)
+    return os.environ | {"PYTHONPATH": str(site)}
+
+
+def test_the_format_from_the_docs_converts(environment, tmp_path):
+    values = np.random.default_rng(0).integers(-999, 999, (1, 50_000, 24), "<i2")
+    (source := tmp_path / "a.rig").write_bytes(struct.pack("<4sIQd", b"RIG1", 24, 50_000, 1e-4) + values.tobytes())
+    assert command("convert", source, tmp_path / "a.zarr", "--verify", env=environment).returncode == 0
+    stored = nirflow.open(tmp_path / "a.zarr")["rig"]["v"]
+    assert stored.dt == 1e-4 and np.array_equal(stored.grid(), values)
+    os.truncate(source, 1000)
+    assert "a.rig: the file is truncated" in command("convert", source, tmp_path / "b.zarr", env=environment).stderr
+
+
+def test_the_stage_from_the_docs_is_used_in_a_job(environment, recording_file, tmp_path):
     subprocess.run(
         [sys.executable, "-c", "import nirflow.testing; nirflow.testing.check_stage('sign')"],
         env=environment,
