@@ -101,6 +101,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("nirflow")
+    if name == "testing":
+        return importlib.import_module("nirflow.testing")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"nirflow.{home}"), name)

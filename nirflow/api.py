@@ -9,11 +9,11 @@ from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
 from nirflow.storage.document import Document
 from nirflow.storage.encoded import Base, with_bases
-from nirflow.storage.errors import UsageError
+from nirflow.storage.errors import UnknownFormatError, UsageError
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base as formats
 from nirflow.storage.hints import Hints
-from nirflow.tasks import pipeline
+from nirflow.tasks import parts, pipeline
 from nirflow.tasks.checks.graph import Outline, outline_of
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.diff import Difference, differences
@@ -34,12 +34,24 @@ Target = Place | IO[bytes]
 
 
 def open(url: Place, base: Any = None, **hints: Any) -> Document:
-    """The document at a path or URL, in any format. Large arrays are read only when asked for.
+    """The document at a path or URL, in any format, or an export's parts as one. Large arrays are read on demand.
 
     `base` is what a store made by the stage `delta` was taken against. `hints`, here and in the other functions, are
     what a file does not say about itself: dt, axes, time_unit, columns, t0, t_max and neurons.
     """
-    return with_bases(formats.read(*formats.find(locate(url), None, Hints(**hints))), _bases(base))
+    location, bases = locate(url), _bases(base)
+
+    def read(place: Location) -> Document:
+        return with_bases(formats.read(*formats.find(place, None, Hints(**hints))), bases)
+
+    try:
+        return read(location)
+    except UnknownFormatError:
+        if not (names := parts.listed(location)):
+            raise
+    from nirflow.tasks.export.reading import as_one
+
+    return as_one(location.volume.each(lambda name: (str(location / name), read(location / name)), names))
 
 
 def stage(spec: Any, **options: Any) -> Stage:

@@ -18,6 +18,8 @@ from nirflow.tasks.diff import Difference
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.units import show_size
 
+_PARTIAL = "not a full copy: the source cannot be made again from this alone"
+
 
 def one_line(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
@@ -64,14 +66,14 @@ class Terminal:
             say(f"{result.outcome} {result.source}{target}{_details(result)}")
         for stage in result.stages:
             for path, figures in stage["applied"].items():
-                say(
-                    f"  {stage['name']} {path}: {', '.join(_figure(*item) for item in figures.items())}".removesuffix(
-                        ": "
-                    )
-                )
+                shown = ", ".join(_figure(*item) for item in figures.items())
+                say(f"  {stage['name']} {path}: {shown}".removesuffix(": "))
         if not result.full_copy and result.outcome != "failed":
-            say("  not a full copy: the source cannot be made again from this alone")
-        for line in [*result.findings, *(result.problems if len(result.problems) > 1 else [])]:
+            say(f"  {_PARTIAL}")
+        findings: list[Any] = result.findings
+        if result.outcome == "unchanged" and findings:
+            findings = [f"findings as before: {', '.join(dict.fromkeys(found.code for found in findings))}"]
+        for line in [*findings, *(result.problems if len(result.problems) > 1 else [])]:
             say(f"  {line}")
 
     def report(self, report: Report) -> None:
@@ -139,6 +141,10 @@ class Terminal:
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         for name, kind, details in rows:
             say(f"  {name:{widths[0]}}  {kind:{widths[1]}}  {details}".rstrip())
+        if summary["stages"]:
+            say(f"made by the stages {', '.join(summary['stages'])}")
+        if not summary["full_copy"]:
+            say(_PARTIAL)
         for finding in summary["findings"]:
             say(str(Finding(**finding)))
 

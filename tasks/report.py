@@ -84,7 +84,9 @@ class Report:
         return dict(collections.Counter(str(result.outcome) for result in self.results))
 
     def __str__(self) -> str:
-        return ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items()) or "no files"
+        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items()) or "no files"
+        partial = sum(not result.full_copy for result in self.results if result.outcome != "failed")
+        return counts + (f" ({partial:,} not a full copy)" if partial else "")
 
     def to_json(self) -> dict[str, Any]:
         results = [result.to_json() for result in self.results]

@@ -28,6 +28,8 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
         "origin": document.origin,
         "stored_bytes": format.store(source).record.nbytes if isinstance(format, ZarrFolder) else source.stat.size,
         "bytes": document.nbytes,
+        "stages": [stage["name"] for key in ("earlier_stages", "stages") for stage in document.provenance.get(key, [])],
+        "full_copy": document.provenance.get("full_copy", True),
         "arrays": [],
         "observables": [],
         "findings": list(map(asdict, document.findings or check_reading(document))),

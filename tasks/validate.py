@@ -27,7 +27,9 @@ def validate(batch: Batch, run: Run) -> None:
     for conversion in pending(batch):
         with conversion.attempt():
             findings = conversion.result.findings = check_structure(conversion.document, run.settings.graph)
-            conversion.result.full_copy = not conversion.document.left_out
+            # Going back to its source's name and format, a store is held against that source.
+            had_lost = run.format is None and not conversion.document.provenance.get("full_copy", True)
+            conversion.result.full_copy = not (conversion.document.left_out or had_lost)
             if run.settings.strict and _errors(findings):  # nothing will be written, so the values are read here
                 findings += check_values(conversion.document, run.engine, run.engine.largest_block)
                 enforce(findings, strict=True)

@@ -1,7 +1,9 @@
 """Step 5, and `nirflow verify`: check results against their own record, and against their sources."""
 
+import math
 import time
 from contextlib import suppress
+from typing import Any
 
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
@@ -176,4 +178,17 @@ def _replayed(source: Document, result: Result, bases: list[Base], engine: Engin
         raise DataError(f"its stages cannot be run again to compare it with its source: {error}") from None
     given = {base.hash: base for base in bases}
     stages = [Delta(base=given[s.base], on=s.on) if isinstance(s, Delta) and s.base in given else s for s in stages]
-    return applied(source, stages, Context(engine, Allowance(engine.largest_block), thorough=True))[0]
+    document, records = applied(source, stages, Context(engine, Allowance(engine.largest_block), thorough=True))
+    with damaged_record():
+        for then, now in zip(result.stages, records):
+            _check_error(then, now)
+    return document
+
+
+def _check_error(then: dict[str, Any], now: dict[str, Any]) -> None:
+    """Both sides of the comparison are decoded by today's stage, so only its measured error shows a change in that."""
+    for path, figures in now["applied"].items():
+        error, recorded = figures.get("max error", 0), then["applied"].get(path, {}).get("max error", math.inf)
+        if error > recorded * (1 + 1e-6):
+            found = f"it reads {path} with an error of {error:.3g}, where the store records {recorded:.3g}"
+            raise DataError(f"the stage {then['name']} has changed: {found}")

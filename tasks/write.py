@@ -63,7 +63,8 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
             format.check_replaceable(target)
             if not settings.overwrite:
                 remedy = "`overwrite: true` in the job" if settings.job else "--overwrite"
-                raise TargetError(f"this already holds something else; {remedy} replaces it", target)
+                why = ", as it does after a stage or its code has changed" if settings.stages else ""
+                raise TargetError(f"this already holds something else{why}; {remedy} replaces it", target)
         plan = plan or make_plan(conversion, run, runner)
         result.plan = plan.estimate
         if settings.dry_run:

@@ -2,12 +2,16 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass
 
 from nirflow.storage import secrets
 from nirflow.storage.errors import UsageError
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.volume import Stat, Volume
+
+_SCHEMES = "s3a?|gc?s|az|abfss?|https?"
+_ALMOST_A_URL = re.compile(rf"^({_SCHEMES}):|/({_SCHEMES}):/|^[a-z][\w+.@-]+:/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ def locate(place: Place, base: str = "") -> Location:
         raise UsageError(f"{text!r} is not a path or URL")
     text = text.removeprefix("file://").removeprefix("local://")
     if "://" not in text:
+        if _ALMOST_A_URL.search(text):  # it may hold a credential, so it is not shown
+            remedy = "write two slashes, as in s3://bucket/key, and give URLs as text, because pathlib drops one"
+            raise UsageError(f"a path looks like a URL, but would be a folder on this machine; {remedy}")
         return Location(LocalVolume(), os.path.abspath(os.path.join(base, os.path.expanduser(text))))
     from nirflow.storage.files.remote import RemoteVolume
 

@@ -185,6 +185,11 @@ class RemoteVolume:
             if overwrite:
                 raise
             return False
+        except FileNotFoundError:
+            bucket = path.lstrip("/").partition("/")[0]
+            if self.protocol in S3 | GCS | AZURE and not self.stat(bucket):
+                raise StorageError(f"the bucket {bucket} does not exist; create it first", self.show(bucket)) from None
+            raise
         return True
 
     def _on_s3(self, **options: Any) -> dict[str, Any]:

@@ -10,15 +10,16 @@ from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import Location
 
-_FIELD = r"\{([A-Za-z_]\w*)\}"
+_FIELD = r"\{([A-Za-z_]\w*)(:\d*d)?\}"
 _WILD = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 class Pattern:
-    """`glob` finds the files. A field stands for one or more characters of one name."""
+    """`glob` finds the files. A field stands for one or more characters of one name, or with `:d` for a number."""
 
     def __init__(self, source: Location) -> None:
-        self.names = re.findall(_FIELD, source.path)
+        fields = re.findall(_FIELD, source.path)
+        self.names, self.numbers = [name for name, _ in fields], {name for name, is_number in fields if is_number}
         if self.names and source.stat():  # a folder that really has braces in its name
             self.names = []
         if len(set(self.names)) < len(self.names):
@@ -26,16 +27,29 @@ class Pattern:
         if taken := {"source_file", "source_index"}.intersection(self.names):
             raise UsageError(f"every export has a column {min(taken)}; give the field another name", source)
         self.glob = source
+        self.alike: Location | None = None
+        """Finds the files that only their names' form keeps out."""
         if self.names:
             self.glob = Location(source.volume, re.sub(_FIELD, "?*", source.path))
+            if re.search(_FIELD, source.name) and not re.fullmatch(rf"{_FIELD}(\.\w+)*", source.name):
+                _, dot, suffix = source.name.rpartition("}")[2].partition(".")
+                self.alike = self.glob.parent / f"*{dot}{suffix}"
         self.expression = re.sub(rf"{_FIELD}|\*\*/?|\[!?[^]/]+\]|.", _translated, source.path) + "(?:/.*)?"
 
-    def fields(self, found: Location) -> dict[str, str]:
+    def fields(self, found: Location) -> dict[str, str | int]:
         if not self.names:
             return {}
         if not (match := re.fullmatch(self.expression, found.path, re.DOTALL)):
             raise DataError("the pattern's fields cannot be read from this path", found)
-        return match.groupdict()
+        for name in self.numbers:
+            if not re.fullmatch(r"-?[0-9]{1,18}", match[name]):
+                raise DataError(f"the field {name} is to be a whole number, but here it is {match[name]!r}", found)
+        return {name: int(text) if name in self.numbers else text for name, text in match.groupdict().items()}
+
+
+def repeated(field: str | int, count: int) -> Values:
+    """A field's value as a column."""
+    return np.array([field] * count, object if isinstance(field, str) else np.int64)
 
 
 def _translated(token: re.Match[str]) -> str:
@@ -57,6 +71,9 @@ class Condition:
         if not (match := re.fullmatch(r"\s*([^=!<>]+?)\s*(!=|==?)(.*)", text, re.DOTALL)):
             raise UsageError(f"{text!r} is not a condition; write one such as chip=a, label=1+2 or label!=0")
         return cls(match[1], tuple(value.strip() for value in match[3].split("+")), match[2] == "!=")
+
+    def admits(self, field: str | int) -> bool:
+        return bool(self.holds(repeated(field, 1))[0])
 
     def holds(self, column: Values) -> NDArray[np.bool_]:
         if column.ndim != 1:

@@ -14,7 +14,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.tasks.checks.recording import check_columns
-from nirflow.tasks.export.patterns import Condition
+from nirflow.tasks.export.patterns import Condition, repeated
 from nirflow.tasks.stages.base import Applied, Context, Stage
 from nirflow.tasks.stages.select import Select
 from nirflow.tasks.transform import applied, keeps_all
@@ -60,7 +60,7 @@ class Piece:
 
 def picked(
     document: Document,
-    columns: dict[str, str],
+    columns: dict[str, str | int],
     select: Select,
     where: Sequence[Condition],
     edits: Sequence[Stage],
@@ -99,7 +99,7 @@ def _observables_only(document: Document) -> Document:
     return replace(document, tree=pruned(document.tree, ()), extras=extras, left_out=left_out)
 
 
-def _labelled(document: Document, columns: dict[str, str]) -> Document:
+def _labelled(document: Document, columns: dict[str, str | int]) -> Document:
     """A source that is itself an export keeps the origins that it has."""
     counts = {show(path): leaf.n_samples for path, leaf in document.leaves() if not isinstance(leaf, Array)}
     if len(set(counts.values())) != 1:
@@ -110,7 +110,7 @@ def _labelled(document: Document, columns: dict[str, str]) -> Document:
     count, own = max(counts.values()), document.sample_columns
     if taken := own.keys() & columns.keys() - {"source_file"}:
         raise DataError(f"it already has a column {min(taken)}; give the pattern's field another name")
-    added = {name: InMemory(np.array([text] * count, object)) for name, text in columns.items()}
+    added = {name: InMemory(repeated(field, count)) for name, field in columns.items()}
     added["source_index"] = InMemory(np.arange(count))
     return replace(document, extras=document.extras | {SAMPLE_COLUMNS: added | own})
 

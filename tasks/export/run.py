@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,11 +16,11 @@ from nirflow.storage.runner import Runner
 from nirflow.tasks import pipeline
 from nirflow.tasks.arrivals import hold_back
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
-from nirflow.tasks.discover import contains
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.export.joining import joined, misfit, widest
-from nirflow.tasks.export.patterns import Condition, Pattern
+from nirflow.tasks.export.patterns import Condition
 from nirflow.tasks.export.pieces import Piece, dealt, picked
+from nirflow.tasks.export.sources import Sources, find
 from nirflow.tasks.ingest import gather, open_source
 from nirflow.tasks.parts import DONE, is_part, write_list
 from nirflow.tasks.plan import digest
@@ -84,8 +83,8 @@ def export(
         run = pipeline.start(target, choice.in_parts, choice.in_parts, settings, engine, progress)
         assert run.format is not None
         base.check_holds(run.format, "recording")
-    work = _Export(run, choice)
-    found = work.find(sources)
+    columns = find(sources, target, choice.where, settings.only)
+    work, found = _Export(run, choice, columns), list(columns)
     with pipeline.session(work.run, found):
         results = work.do(found, graph, perform)
     return Report([conversion.result for conversion in results], time.perf_counter() - started)
@@ -95,7 +94,7 @@ def export(
 class _Export:
     run: Run
     choice: Choice
-    columns: dict[Conversion, dict[str, str]] = field(default_factory=dict)
+    columns: Sources
     pieces: list[Piece] = field(default_factory=list)
     held: int = 0
 
@@ -105,40 +104,6 @@ class _Export:
         self.edits = tuple(itertools.takewhile(lambda stage: not stage.stored, stages))
         self.run = replace(run, settings=replace(run.settings, stages=stages[len(self.edits) :]))
         self.context = Context(run.engine, Allowance(run.engine.largest_block // 2), run.settings.verify)
-
-    def find(self, sources: Sequence[Location]) -> Batch:
-        """Each file once, in the order of the sources, and within one by name with its numbers in order."""
-        target, only, found = self.run.target, self.run.settings.only, dict[str, Conversion]()
-        for source in sources:
-            with naming(source):
-                pattern = Pattern(source)
-            for item in sorted(gather([pattern.glob], target)[0], key=lambda item: _natural(item.result.source)):
-                if not item.found:
-                    found[item.result.source] = item
-                    continue
-                address = item.found.location.address
-                if contains(address, target.address) or contains(target.address, address):
-                    if item.found.searched and not contains(target.address, source.address):
-                        continue
-                    raise TargetError(
-                        "the target is a source, or one holds the other; sources are never changed", target
-                    )
-                self.columns[item] = fields = pattern.fields(item.found.location)
-                fits = (
-                    c.column not in fields or (fields[c.column] in c.values) != c.negated for c in self.choice.where
-                )
-                if all(fits) and (not only or item.found.matches(only)):
-                    found.setdefault(address, item)
-        for condition in self.choice.where:
-            seen = {fields[condition.column] for fields in self.columns.values() if condition.column in fields}
-            if seen and not condition.negated and (absent := set(condition.values) - seen):
-                known = ", ".join(sorted(seen)[:10])
-                raise DataError(f"no source has the {condition.column} {min(absent)}; there are {known}")
-        named = [(item, item.found) for item in found.values() if item.found]
-        unique = len({file.name for _, file in named}) == len(named)
-        for item, file in named:
-            self.columns[item] = {"source_file": file.name if unique else file.location.path} | self.columns[item]
-        return list(found.values())
 
     def do(self, found: Batch, graph: Location | None, perform: pipeline.Perform) -> Batch:
         run = self.run
@@ -248,7 +213,3 @@ def _aimed(item: Conversion, target: Location, format: base.Format) -> Conversio
     item.target, item.format = target, format
     item.result.target, item.result.kind = str(target), item.document.kind
     return item
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]

@@ -16,6 +16,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding
 from nirflow.storage.frames import Frame
 from nirflow.tasks.engine import Engine
+from nirflow.tasks.stages.fingerprint import of_plug_in
 
 INTERNAL = {"internal": True}
 """Marks a field that is no option."""
@@ -69,7 +70,9 @@ class Stage(ABC):
         return {name: value for name, value in named if value is not None}
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "version": self.version, "options": self.options()}
+        """That of a plug-in has a hash of its methods too, so that a rerun notices an edit."""
+        record = {"name": self.name, "version": self.version, "options": self.options()}
+        return record | ({"state": state} if (state := of_plug_in(type(self))) else {})
 
     @classmethod
     def from_record(cls, options: dict[str, Any]) -> Self:

@@ -31,6 +31,14 @@ def fingerprint(call: Any) -> str:
     return digest.hexdigest()[:32]
 
 
+@functools.cache
+def of_plug_in(kind: type) -> str | None:
+    """Covers the methods of a class that is not ours, even if it is installed as a library."""
+    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("nirflow", "abc", "builtins")]
+    members = (member for base in own for name, member in vars(base).items() if not name.startswith("__"))
+    return fingerprint([(member, member.__code__) for member in members if inspect.isfunction(member)]) if own else None
+
+
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     if isinstance(value, bool | int | float | complex | str | bytes | None):
         yield (value,)
@@ -80,6 +88,7 @@ def _by_origin(value: Any) -> list[Any]:
         version = getattr(sys.modules.get(name.partition(".")[0]), "__version__", None)
         return [name, getattr(value, "__qualname__", ""), str(version), _closure(value)]
     members = {key: item for key, item in vars(value).items() if not key.startswith("__") or inspect.isfunction(item)}
+    members.pop("_abc_impl", None)  # a cache
     return [members, getattr(value, "__bases__", ())]
 
 
@@ -87,7 +96,8 @@ def _is_library(value: Any) -> bool:
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
     if module is None or module.__name__ == "__main__":
         return False
-    return (getattr(module, "__file__", None) or _LIBRARIES[0]).startswith(_LIBRARIES)
+    is_ours = module.__name__.partition(".")[0] == "nirflow"
+    return is_ours or (getattr(module, "__file__", None) or _LIBRARIES[0]).startswith(_LIBRARIES)
 
 
 def _closure(function: Any) -> list[Any]:

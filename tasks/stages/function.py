@@ -63,7 +63,8 @@ class Function(LeafStage):
 
     @classmethod
     def from_record(cls, options: dict[str, Any]) -> Self:
-        raise DataError(f"this was made by the function {options.get('call')}, which a store cannot have us run")
+        cause = f"this was made by the function {options.get('call')}, which a store cannot have us run"
+        raise DataError(f"{cause}; repeat the conversion with --verify, which compares and writes nothing")
 
     def options(self) -> dict[str, Any]:
         if "_code" not in vars(self):  # once, before the first call can change any state

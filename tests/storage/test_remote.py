@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -198,3 +199,18 @@ def test_a_missing_driver_gives_the_line_that_installs_it(url, extra, monkeypatc
         monkeypatch.setitem(sys.modules, driver, None)
     result = cli("inspect", url)
     assert result.exit_code == 2 and f"pip install '.[{extra}]'" in result.output
+
+
+@pytest.mark.parametrize("target", ["s3:/lab/a", Path("s3://k:hush@lab/a"), "s3:lab/a", "/x/gs:/lab/a", "me@host:/a"])
+def test_a_url_that_lost_a_slash_is_not_taken_for_a_local_folder(target, graph_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(nirflow.UsageError, match="looks like a URL") as raised:
+        nirflow.convert(graph_file, target)
+    assert "hush" not in str(raised.value) and list(tmp_path.iterdir()) == [graph_file]
+    assert nirflow.convert(graph_file, "2027-01-04T10:30/a:b.zarr").ok
+
+
+@pytest.mark.parametrize("name", ["t.zarr", "t.nir"])
+def test_a_missing_bucket_is_named(name, s3, graph_file):
+    with pytest.raises(nirflow.StorageError, match=r"the bucket b\w+-not does not exist"):
+        nirflow.convert(graph_file, f"{s3}-not/a/{name}")

@@ -210,3 +210,33 @@ def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_
     assert (parts[-1]["lif1"]["v"].grid(samples=slice(96, 100)) == simulate.layer(4, 500, 64, (count - 1) % 4)[0]).all()
     with sqlite3.connect(prefect_home / "prefect.db") as database:
         assert ("COMPLETED",) in database.execute("select state_type from flow_run where name like 'join %'")
+
+
+def test_a_field_may_be_a_number(runs, tmp_path):
+    nirflow.export(f"{runs}/{{chip}}/{{run:d}}.h5", tmp_path / "t.zarr", where="run=010+2")
+    assert columns(nirflow.open(tmp_path / "t.zarr"))["run"] == [2, 10, 10, 10, 10]
+    with pytest.raises(nirflow.DataError, match="the field chip is to be a whole number, but here it is 'a'"):
+        nirflow.export(f"{runs}/{{chip:d}}/{{run}}.h5", tmp_path / "u.zarr")
+
+
+def test_files_that_narrowly_miss_a_pattern_are_counted(tmp_path):
+    for name in ("digit0_run1.h5", "digit1-run2.h5", "digit1_run3.h5.zarr"):
+        labelled(tmp_path / "in" / name, [1])
+    skipped, done = nirflow.export(tmp_path / "in/digit{digit}_run{run}.h5", tmp_path / "t.zarr").results
+    assert (skipped.outcome, done.outcome) == ("skipped", "converted")
+    assert "leaves out 1 " in skipped.reason and skipped.reason.endswith("digit1-run2.h5")
+    output = cli("export", tmp_path / "in/digit{digit}_run3.h5", tmp_path / "u.zarr").output
+    assert "digit{digit}_run3.h5: no file matches this pattern; the names here end in .zarr" in output
+
+
+@pytest.mark.parametrize("to", ["zarr", "h5", "npz", "parquet"])
+def test_a_folder_of_parts_opens_as_one_dataset(to, runs, tmp_path):
+    nirflow.export(f"{runs}/{{chip}}/{{run:d}}.h5", tmp_path / "out", part_samples=3, to=to)
+    whole, order = nirflow.open(tmp_path / "out"), [9, 2, 3, 0, 7]
+    assert columns(whole)["run"] == [int(run) for _, run, samples in RUNS for _ in range(samples)]
+    voltages, spikes = nirflow.Dataset(whole["lif1"]["v"], whole["output"]["spikes"], dt=1e-3)[order]
+    assert np.array_equal(voltages, expected(0)[order]) and np.array_equal(spikes, expected()[order])
+    lost = tmp_path / f"out/part-00001.{to}"
+    lost.rename(tmp_path / "elsewhere")
+    with pytest.raises(nirflow.DataError, match=f"{lost.name}: no such file"):
+        nirflow.open(tmp_path / "out")

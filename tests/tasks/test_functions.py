@@ -13,6 +13,7 @@ import pytest
 
 import nirflow
 import simulate
+from nirflow.storage import plugins
 from nirflow.storage.array import Allowance
 from nirflow.storage.store import record
 from nirflow.tasks import transform
@@ -225,3 +226,41 @@ def test_the_stage_from_the_docs_is_used_in_a_job(environment, recording_file, t
     assert command("convert", tmp_path / "out/rec.h5.zarr", tmp_path / "back.h5", env=environment).returncode == 0
     voltages = nirflow.open(recording_file)["lif1"]["v"].grid()
     assert np.array_equal(nirflow.open(tmp_path / "back.h5")["lif1"]["v"].grid(), np.where(voltages - 0.5 < 0, -2, 2))
+
+
+HALVES = """
+import dataclasses, nirflow
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Half(nirflow.ArrayStage):
+    name, lossy = "half", True
+
+    def aims_at(self, path):
+        return super().aims_at(path)
+
+    def forward(self, data):
+        return (data * {}).astype("f2"), {{}}
+
+    def backward(self, data, metadata):
+        return data * {}
+"""
+
+
+def test_an_edit_to_a_plug_in_is_noticed(recording_file, tmp_path, monkeypatch):
+    def install(forward, backward):
+        exec(HALVES.format(forward, backward), names := {"__name__": "__main__"})
+        monkeypatch.setattr(plugins, "_registered", {"half": names["Half"]})
+        return nirflow.stage("half").to_json()
+
+    def convert(**options):
+        return nirflow.convert(recording_file, tmp_path / "t.zarr", stages=["half"], **options).counts
+
+    assert install(1, 1) == install(1, 1)
+    assert (convert(), convert()) == ({"converted": 1}, {"unchanged": 1})
+    install(1, 2)
+    with pytest.raises(nirflow.DataError, match="the stage half has changed: it reads lif1/v with an error of"):
+        nirflow.verify(tmp_path / "t.zarr", recording_file)
+    install(0.5, 2)
+    with pytest.raises(nirflow.TargetError, match="after a stage or its code has changed"):
+        convert()
+    assert convert(overwrite=True) == {"converted": 1} and nirflow.verify(tmp_path / "t.zarr", recording_file).ok

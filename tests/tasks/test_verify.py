@@ -165,3 +165,14 @@ def test_a_store_is_not_verified_against_itself(graph_file, tmp_path):
     nirflow.convert(graph_file, tmp_path / "out")
     for path in (tmp_path / "out", tmp_path / "out/net.nir.zarr"):
         assert cli("verify", path, "--against", path).exit_code == 1
+
+
+def test_a_lossy_store_never_passes_for_a_full_copy(recording_file, graph_file, tmp_path):
+    archive, stages = tmp_path / "archive", ["quantize:max_error=0.1,on=v"]
+    assert str(nirflow.convert(tmp_path / "*.*", archive, stages=stages)) == "2 converted (1 not a full copy)"
+    assert "2 verified (1 not a full copy)" in cli("verify", archive, "--against", tmp_path / "*.*").output
+    assert "made by the stages quantize\nnot a full copy" in cli("inspect", archive / "rec.h5.zarr").output
+    assert [result.full_copy for result in nirflow.convert(archive, tmp_path / "back", to="source").results] == [
+        True,
+        False,
+    ]
