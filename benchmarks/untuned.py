@@ -94,7 +94,8 @@ def sources(inputs: Inputs) -> Iterator[tuple[str, Path]]:
 
 
 def untuned(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
+    """The graphs are timed once, because their peer takes minutes."""
     for name, source in sources(inputs):
         rivals = [peers.nir_create_array] if name in GRAPHS else TUNED
         rivals = [*rivals, *TUNED] if name == "1 GB weight" else rivals
-        yield from against(rivals, f"{name} → Zarr", 1, source, "out.zarr", repeats, full)
+        yield from against(rivals, f"{name} → Zarr", 1, source, "out.zarr", 1 if name in GRAPHS else repeats, full)
