@@ -94,5 +94,6 @@ def shd(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
                 epoch(f"h5py{count.__name__}", functools.partial(by_hand, count)) for count in (_add_at, _bincount)
             ]
             race([ours, *others], source.with_name("unused"), repeats)
-            ours.note = f"{64 * len(shuffled) / ours.seconds:,.0f} samples/s"
+            rate, plain = 64 * len(shuffled) / ours.seconds, others[0].seconds / ours.seconds
+            ours.note = f"{rate:,.0f} samples/s; {plain:.1f}× `{others[0].name}`"
             yield Line(f"Shuffled SHD batches of 64 in steps of 10 ms, {form}", "Python", 5, ours, others)

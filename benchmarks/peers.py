@@ -27,12 +27,12 @@ def codec(choice: str, name: str, dtype: np.dtype) -> dict:
     return TUNED | {"blocksize": 256 * 1024} | columns.get(name, signal)
 
 
-def _datasets(file: h5py.File) -> list[tuple[str, h5py.Dataset]]:
-    """The arrays of numbers, each with its place in the target."""
-    names: list[str] = []
-    file.visit(names.append)
-    found = [(name.removeprefix(f"{OBSERVABLE}/"), file[name]) for name in names]
-    return [(name, item) for name, item in found if getattr(item, "ndim", 0) > 1 and item.dtype != object]
+def _datasets(item: h5py.Group | h5py.Dataset) -> list[tuple[str, h5py.Dataset]]:
+    """The arrays of numbers, each with its place in the target. h5py's `visit` would read every chunk index."""
+    if isinstance(item, h5py.Group):
+        return [found for name in list(item) for found in _datasets(item[name])]
+    is_numbers = item.ndim > 1 and item.dtype != object
+    return [(item.name.removeprefix(f"/{OBSERVABLE}").lstrip("/"), item)] if is_numbers else []
 
 
 def _layout(dataset: h5py.Dataset) -> tuple[tuple[int, ...], tuple[int, ...]]:

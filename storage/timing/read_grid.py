@@ -20,6 +20,8 @@ from nirflow.storage.timing.rebinned import Rebinned, own_steps
 from nirflow.storage.timing.reduce import CountOverflow, check_rule, count_dtype
 from nirflow.storage.timing.steps import Seconds, Steps, seconds
 
+_WORTH_THREADS = MIB // 8  # with smaller samples and chunks, they would mostly hand each other Python's lock
+
 
 def as_grid(item: Observable, dt: Seconds | None, rule: str, clip: bool, counts: DTypeLike) -> tuple[Array, Steps]:
     """The whole observable as a lazy (sample, time, neuron...) array, and its steps."""
@@ -92,6 +94,8 @@ def _read(array: Array, samples: Sequence[int], steps: slice, neurons: Pick) -> 
 
     if out.size and len(samples) == 1 and (not isinstance(array, Binned) or getattr(array.events, "bounds", None)):
         shared(lambda part: fill(slice(0, 1), part), length, out.nbytes // length)
+    elif out.size and isinstance(array, Binned) and max(out[0].nbytes, array.events.time.atom) < _WORTH_THREADS:
+        fill(slice(0, len(samples)), slice(0, length))
     elif out.size:
         shared(lambda rows: fill(rows, slice(0, length)), len(samples), out.nbytes // len(samples))
     return out if order is None or (order[1:] > order[:-1]).all() else out[:, :, order]
