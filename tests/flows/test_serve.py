@@ -187,7 +187,7 @@ def test_a_run_takes_only_safe_overrides(service, gate):
         *("only", "dry_run", "workers", "retry_failed")
     }
     run = service.start("slow", only="1?.h5", dry_run=True, workers=2)
-    assert service.ended(run)["message"] == "10 planned"
+    assert service.ended(run)["message"] == "10 planned (10 not a full copy)"
     for override in ({"workers": 0}, {"target": "elsewhere"}):
         with pytest.raises(httpx.HTTPStatusError, match="409"):
             service.start("slow", **override)
@@ -233,7 +233,7 @@ def test_work_is_committed_while_the_server_is_gone_and_the_database_may_be_lost
     finally:
         service.process.send_signal(signal.SIGCONT)
     until(lambda: service.lines("is back"), 180)
-    assert service.ended(service.start("slow"))["message"] == "40 unchanged"
+    assert service.ended(service.start("slow"))["message"] == "40 unchanged (40 not a full copy)"
 
 
 def test_stopping_leaves_no_process(service, gate):
