@@ -99,8 +99,11 @@ class Engine:
         step, cost = 16 * MIB, self._full(cost)
         return next(memory for memory in itertools.count(cost - cost % step, step) if self.room(memory) >= cost)
 
+    def fits(self, cost: int) -> bool:
+        return self._full(cost) <= self.room(self.memory)
+
     def check_fits(self, cost: int, what: str) -> None:
-        if self._full(cost) > self.room(self.memory):
+        if not self.fits(cost):
             needed = self.needed(cost) // MIB
             raise DataError(f"{what} cannot be split to fit in {show_size(self.memory)}; it needs --memory {needed}MiB")
 

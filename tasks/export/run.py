@@ -143,7 +143,9 @@ class _Export:
             with item.attempt():
                 self._take(item)
             item.release()
-            run.engine.check_fits(2 * self.held, f"the list of {len(self.pieces):,} sources so far")
+            if not run.engine.fits(2 * self.held):  # what it asks for must do for the rest too
+                count = len(self.columns)
+                run.engine.check_fits(2 * self.held * count // len(self.pieces), f"the list of {count:,} sources")
 
     def _take(self, item: Conversion) -> None:
         assert item.found is not None

@@ -187,7 +187,7 @@ def test_a_range_in_a_job_is_not_taken_for_minutes_and_seconds(tmp_path):
 
 
 def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_path, prefect_home):
-    count, limit = 1000 if SOAK else 150, 320 * 2**20
+    count, limit = (1000, 384 * 2**20) if SOAK else (150, 320 * 2**20)
     (tmp_path / "runs").mkdir()
     for seed in range(4):
         nir.write_data(tmp_path / f"runs/{seed}.h5", simulate.recording(4, 500, 64, seed))
@@ -240,3 +240,10 @@ def test_a_folder_of_parts_opens_as_one_dataset(to, runs, tmp_path):
     lost.rename(tmp_path / "elsewhere")
     with pytest.raises(nirflow.DataError, match=f"{lost.name}: no such file"):
         nirflow.open(tmp_path / "out")
+
+
+def test_too_many_sources_are_refused_with_the_memory_that_all_of_them_need(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr("nirflow.tasks.export.run._PER_ARRAY", 2 * 2**20)
+    with pytest.raises(nirflow.DataError, match="the list of 4 sources cannot be split") as raised:
+        nirflow.export(runs, tmp_path / "t.zarr", memory="144MiB")
+    assert nirflow.export(runs, tmp_path / "t.zarr", memory=str(raised.value).rpartition(" ")[2]).ok
