@@ -14,7 +14,7 @@ from nirflow.tasks.conversion import Conversion, Run
 from nirflow.tasks.report import Estimate
 from nirflow.tasks.settings import Settings
 
-_PER_ARRAY = 6 * KIB  # its place in the document, the draft and the record
+_PER_ARRAY = 14 * KIB  # its place in the document, the draft and the record, and in the helper that parsed it
 _PER_BLOCK = KIB  # its receipt, its key and its line in the record
 
 
@@ -49,7 +49,9 @@ def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:
     draft = conversion.format.draft(conversion.document, options, runner)
     blocks = sum(len(piece.tiling) for piece in draft.pieces)
     cost = draft.cost + _PER_ARRAY * len(draft.pieces) + _PER_BLOCK * blocks
-    if draft.pieces:
+    if cost > 2 * draft.cost and len(draft.pieces) > 1:
+        engine.check_fits(cost, f"the account of its {len(draft.pieces):,} arrays")
+    elif draft.pieces:
         engine.check_fits(cost, f"the work on {show(max(draft.pieces, key=lambda piece: piece.cost).path)}")
     nbytes = sum(piece.array.nbytes for piece in draft.pieces)
     peak = engine.peak(draft.cost, 1 + nbytes // 2**20) + cost - draft.cost
