@@ -8,9 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.array import SLAB, Array, Converted, InMemory, Values, same_bits
+from nirflow.storage.document import Document
 from nirflow.storage.observables import EventList, Events, PaddedEvents
 from nirflow.storage.regions import Region, extent
 from nirflow.storage.runner import Runner
+
+
+def all_unpadded(document: Document, runner: Runner) -> Document:
+    return document.mapped(lambda _, leaf: unpadded(leaf, runner) if isinstance(leaf, PaddedEvents) else leaf)
 
 
 def unpadded(events: PaddedEvents, runner: Runner) -> Events:

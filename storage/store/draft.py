@@ -11,8 +11,8 @@ from nirflow.storage.array import Values
 from nirflow.storage.document import EXTRAS, Document
 from nirflow.storage.files.volume import Bytes
 from nirflow.storage.findings import Finding
-from nirflow.storage.observables import Events, Grid, PaddedEvents
-from nirflow.storage.padding import unpadded
+from nirflow.storage.observables import Events, Grid
+from nirflow.storage.padding import all_unpadded
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import blosc, dtypes, shard
 from nirflow.storage.store.description import Describer, Placed
@@ -40,7 +40,7 @@ class Layout:
     """Every array's place and shape in the store. `record` completes it once the objects are written."""
 
     def __init__(self, document: Document, options: WriteOptions, runner: Runner) -> None:
-        document = document.mapped(lambda _, leaf: unpadded(leaf, runner) if isinstance(leaf, PaddedEvents) else leaf)
+        document = all_unpadded(document, runner)
         describer = Describer()
         *names, extras = folder_names([*document.tree, EXTRAS])
         self.document = {

@@ -12,7 +12,7 @@ from nirflow.storage.array import Array, InMemory
 from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
 from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid, PaddedEvents
-from nirflow.storage.padding import unpadded
+from nirflow.storage.padding import all_unpadded
 from nirflow.tasks.checks.recording import check_columns
 from nirflow.tasks.export.patterns import Condition, repeated
 from nirflow.tasks.stages.base import Applied, Context, Stage
@@ -76,9 +76,7 @@ def picked(
             document, more = applied(document, [Select(samples=np.flatnonzero(keep).tolist() or "0:0")], context)
             records += more
     document, more = applied(document, edits, context)
-    document = document.mapped(
-        lambda _, leaf: unpadded(leaf, context.engine) if isinstance(leaf, PaddedEvents) else leaf
-    )
+    document = all_unpadded(document, context.engine)
     return document, not (dropped or document.left_out) and all(keeps_all(record, True) for record in records + more)
 
 
