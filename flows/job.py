@@ -50,6 +50,11 @@ class Said(pydantic.BaseModel, extra="forbid", frozen=True):
     t0: str | None = None
     t_max: str | None = None
     neurons: int | None = None
+    sensor: str | None = None
+    spikes: str | list[str] | None = None
+    signals: str | list[str] | None = pydantic.Field(
+        default=None, validation_alias=pydantic.AliasChoices("signals", "signal")
+    )
 
     def hints(self, over: Hints | None = None) -> Hints:
         return Hints(

@@ -4,6 +4,7 @@ import builtins
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
@@ -12,8 +13,9 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import UnknownFormatError, UsageError
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base as formats
+from nirflow.storage.hinting import described, refuse_unused
 from nirflow.storage.hints import Hints
-from nirflow.tasks import parts, pipeline
+from nirflow.tasks import pipeline
 from nirflow.tasks.checks.graph import Outline, outline_of
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.diff import Difference, differences
@@ -37,21 +39,23 @@ def open(url: Place, base: Any = None, **hints: Any) -> Document:
     """The document at a path or URL, in any format, or an export's parts as one. Large arrays are read on demand.
 
     `base` is what a store made by the stage `delta` was taken against. `hints`, here and in the other functions, are
-    what a file does not say about itself: dt, axes, time_unit, columns, t0, t_max and neurons.
+    what a file does not say about itself: dt, axes, time_unit, columns, t0, t_max, neurons, sensor, spikes and signal.
     """
-    location, bases = locate(url), _bases(base)
+    document = _open(locate(url), _bases(base), Hints.parse(hints))
+    for message in document.unused.values():
+        warnings.warn(message, stacklevel=2)
+    return document
 
-    def read(place: Location) -> Document:
-        return with_bases(formats.read(*formats.find(place, None, Hints(**hints))), bases)
 
+def _open(location: Location, bases: list[Base], hints: Hints) -> Document:
     try:
-        return read(location)
+        return with_bases(formats.read(*formats.find(location, None, hints)), bases)
     except UnknownFormatError:
-        if not (names := parts.listed(location)):
-            raise
-    from nirflow.tasks.export.reading import as_one
+        from nirflow.tasks.export.reading import open_parts
 
-    return as_one(location.volume.each(lambda name: (str(location / name), read(location / name)), names))
+        if (dataset := open_parts(location, bases, hints)) is None:
+            raise
+        return dataset
 
 
 def stage(spec: Any, **options: Any) -> Stage:
@@ -103,7 +107,7 @@ def convert(
             dry_run,
             _base(base),
             graph=_outline(graph),
-            hints=Hints(**hints),
+            hints=Hints.parse(hints),
         )
         engine = _engine(memory, workers, target, *places, scheduler=scheduler)
         return pipeline.convert(sources, target, settings, engine, progress or Progress())
@@ -177,7 +181,7 @@ def export(
         dry_run,
         _base(base),
         _outline(graph),
-        Hints(**hints),
+        Hints.parse(hints),
     )
     engine = _engine(memory, workers, target, *sources, scheduler=scheduler)
     carried = None if graph is None else locate(graph)
@@ -204,7 +208,7 @@ def validate(
     given = list(src) if isinstance(src, list | tuple) else [src]
     sources = [locate(item) if _is_place(item) else _document(item) for item in given]
     engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
-    return validate_all(sources, _outline(graph), _base(base), Hints(**hints), engine, progress or Progress())
+    return validate_all(sources, _outline(graph), _base(base), Hints.parse(hints), engine, progress or Progress())
 
 
 def verify(
@@ -224,7 +228,7 @@ def verify(
     """
     stores, sources = locate(store), None if against is None else locate(against)
     engine = _engine(memory, workers, stores, sources or stores)
-    report = verify_stores(stores, sources, _bases(base), Hints(**hints), engine, progress or Progress())
+    report = verify_stores(stores, sources, _bases(base), Hints.parse(hints), engine, progress or Progress())
     if check:
         report.raise_failures()
     return report
@@ -234,8 +238,10 @@ def diff(
     a: Place, b: Place, *, base: Any = None, memory: str | int = MEMORY, workers: int | None = None, **hints: Any
 ) -> list[Difference]:
     """How two documents differ in structure or in any bit of a value, whatever their formats."""
-    engine, base = _engine(memory, workers, locate(a), locate(b)), base if base is None else as_base(base)
-    return differences(open(a, base, **hints), open(b, base, **hints), engine, engine)
+    engine, bases = _engine(memory, workers, locate(a), locate(b)), _bases(base)
+    documents = [_open(locate(side), bases, Hints.parse(hints).shared()) for side in (a, b)]
+    refuse_unused(documents, Hints.parse(hints))
+    return differences(documents[0], documents[1], engine, engine)
 
 
 def compare(
@@ -247,8 +253,6 @@ def compare(
     step: float | str | None = None,
     graph: Place | Any = None,
     pairs: Sequence[str] = (),
-    spikes: Sequence[str] = (),
-    signals: Sequence[str] = (),
     fail_under: float | None = None,
     html: Place | None = None,
     b_hints: dict[str, Any] | None = None,
@@ -264,13 +268,17 @@ def compare(
     """
     from nirflow.tasks.compare import page, run
 
-    terms = run.Terms.parse(tolerance, lag, step, fail_under, pairs=pairs, spikes=spikes, signals=signals)
+    terms = run.Terms.parse(tolerance, lag, step, fail_under, pairs=pairs)
     if html is not None:
         page.check_place(locate(html))
-    first, second = _named(a, "A", base, hints), _named(b, "B", base, hints | (b_hints or {}))
+    both, only_b = Hints.parse(hints), Hints.parse(b_hints or {})
+    first = _named(a, "A", base, both.shared())
+    second = _named(b, "B", base, Hints(**both.given() | only_b.given()).shared())
+    refuse_unused([first[1], second[1]], both)
+    refuse_unused([second[1]], only_b)
     engine = _engine(memory, workers, *(locate(item) for item in (a, b) if _is_place(item)))
-    ordering = None if graph is None else _named(graph, "", None, {})[1]
-    found = run.compare(first, second, terms, ordering, Hints(**hints).dt, engine, progress or Progress())
+    ordering = None if graph is None else _named(graph, "", None, Hints())[1]
+    found = run.compare(first, second, terms, ordering, both.dt, engine, progress or Progress())
     if html is not None:
         from nirflow.tasks.compare.overlays import overlays
 
@@ -289,7 +297,7 @@ def inspect(
         from nirflow.tasks.pictures.draw import save
 
         save(open(url, base, **hints), locate(url), locate(plot), sample)
-    return summarise(locate(url), Hints(**hints))
+    return summarise(locate(url), Hints.parse(hints))
 
 
 def run(
@@ -319,8 +327,10 @@ def _is_place(given: Any) -> TypeGuard[Place]:
     return isinstance(given, str | os.PathLike | Location)
 
 
-def _named(given: Any, otherwise: str, base: Any, hints: dict[str, Any]) -> tuple[str, Document]:
-    return (str(locate(given)), open(given, base, **hints)) if _is_place(given) else (otherwise, _document(given))
+def _named(given: Any, otherwise: str, base: Any, hints: Hints) -> tuple[str, Document]:
+    if _is_place(given):
+        return str(locate(given)), _open(locate(given), _bases(base), hints)
+    return otherwise, described(_document(given), hints)
 
 
 def _listed(src: Any) -> list[Any]:
@@ -349,7 +359,7 @@ def _bases(given: Any) -> list[Base]:
 
 
 def _outline(graph: Place | Any) -> Outline | None:
-    return None if graph is None else outline_of(_named(graph, "", None, {})[1])
+    return None if graph is None else outline_of(_named(graph, "", None, Hints())[1])
 
 
 def _engine(memory: str | int, workers: int | None, *places: Location, scheduler: str | None = None) -> Engine:

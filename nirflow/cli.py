@@ -24,6 +24,9 @@ _HINTS = [
     ("--t0", "TIME", "For such a file: when it starts.  [default: 0]"),
     ("--t-max", "TIME", "For such a file: when it ends.  [default: with its data]"),
     ("--neurons", "N", "For such a file: how many neurons there are.  [default: as in its data]"),
+    ("--sensor", "WxH", "For such a file: the width and height of its sensor, such as 346x260."),
+    ("--spikes", "NAME", "For such a file: an observable that is spikes, and so is counted. Repeatable."),
+    ("--signal", "NAME", "For such a file: an observable that is a signal, and so is averaged. Repeatable."),
 ]
 
 
@@ -88,7 +91,7 @@ def command(function: Command) -> click.Command:
 def hints(function: Command) -> Command:
     """What a file may not say about itself."""
     for name, metavar, text in reversed(_HINTS):
-        function = click.option(name, metavar=metavar, help=text)(function)
+        function = click.option(name, metavar=metavar, help=text, multiple=metavar == "NAME")(function)
     return function
 
 
@@ -253,8 +256,6 @@ def diff(terminal: Any, a: str, b: str, **options: Any) -> bool:
 @click.option(
     "--pair", "pairs", multiple=True, metavar="A=B", help="Nodes or observables that go together. Repeatable."
 )
-@click.option("--spikes", multiple=True, metavar="NAME", help="Take this observable for spikes. Repeatable.")
-@click.option("--signal", "signals", multiple=True, metavar="NAME", help="Take this one for a signal. Repeatable.")
 @click.option("--b", "b_hints", multiple=True, metavar="OPTION=VALUE", help="For B alone, as in axes=neuron,time.")
 @click.option("--html", metavar="FILE", help="Also write a page with overlaid rasters and traces.")
 @click.option("--fail-under", type=float, metavar="SCORE", help="Exit with 1 if any score is lower, as with 0.9.")

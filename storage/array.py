@@ -159,6 +159,25 @@ class Flattened(Array):
             out[...] = self.inner.read(box).reshape(*out.shape[:2], -1)[..., skipped : skipped + out.shape[2]]
 
 
+class Unflattened(Array):
+    """A (sample, time, neuron) array with its neurons in a shape of several axes."""
+
+    def __init__(self, inner: Array, neurons: Shape) -> None:
+        self.inner, self.row = inner, math.prod(neurons[1:])
+        block = (*inner.block[:2], -(-inner.block[2] // max(1, self.row)), *(max(1, size) for size in neurons[1:]))
+        super().__init__((*inner.shape[:2], *neurons), inner.dtype, block, inner.atom)
+
+    def read_into(self, region: Region, out: Values) -> None:
+        if out.flags.c_contiguous and out.shape[3:] == self.shape[3:]:
+            return self.inner.read_into(self._rows(region), out.reshape(*out.shape[:2], -1))
+        for box, within in self.slabs(region):
+            rows = self.inner.read(self._rows(box)).reshape(*extent(box)[:3], *self.shape[3:])
+            out[within] = rows[:, :, :, *box[3:]]
+
+    def _rows(self, region: Region) -> Region:
+        return (*region[:2], slice(region[2].start * self.row, region[2].stop * self.row))
+
+
 class Allowance:
     """Bytes that several may keep between them."""
 

@@ -48,6 +48,10 @@ class Document(Mapping[Any, Any]):
     """What its file holds that it does not, each as a path or a phrase. With any, it is no full copy of that file."""
     assumed: list[str] = field(default_factory=list)
     """What neither its file nor the user said and was taken from the data, as in "--t-max is 0.3 s, the last spike"."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """By name, the options that were given for its file and not taken, each with a sentence that says why."""
+    declared: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By path, the fields of an observable that an option has set, with what its file gave for them."""
 
     @property
     def sample_columns(self) -> dict[str, Array]:

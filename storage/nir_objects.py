@@ -11,6 +11,8 @@ from nirflow.storage import limits
 from nirflow.storage.array import Array, Flattened
 from nirflow.storage.document import Document, Path, Subrecording, adopt, is_subrecording, mapped, show
 from nirflow.storage.errors import DataError
+from nirflow.storage.hinting import described
+from nirflow.storage.hints import Hints
 from nirflow.storage.nir_nodes import NODE_TYPES, as_text, edges_of, with_array_parameters
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.padding import padded
@@ -19,7 +21,11 @@ _GRID_AXES = ("batch", "time", "neuron")
 
 
 def as_document(value: Any) -> Document:
-    """A `nir` node, `nir.NIRGraphData`, document or mapping as a document. Arrays are not copied."""
+    """Makes a document of a `nir` node, `nir.NIRGraphData`, document or mapping. Arrays are not copied."""
+    return described(_adopted(value), Hints())
+
+
+def _adopted(value: Any) -> Document:
     if isinstance(value, Document):
         return replace(value, tree=adopt(value.tree), extras=adopt(value.extras))
     if isinstance(value, nir.NIRNode):

@@ -2,21 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, InitVar, dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.array import Array, Values, as_array, is_numeric
-from nirflow.storage.errors import DataError
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.regions import Shape
+from nirflow.storage.timing.steps import Seconds, seconds
 
 if TYPE_CHECKING:
     from nirflow.storage.timing.choice import Pick, Window
     from nirflow.storage.timing.read_events import Spikes
-    from nirflow.storage.timing.steps import Seconds
 
 
 DERIVED = {"derived": True}
@@ -30,6 +31,8 @@ class _Readable(ABC):
     pair of start and stop. Times are seconds, or text such as "250ms".
     """
 
+    kind: ObservableKind | None
+
     @property
     @abstractmethod
     def columns(self) -> dict[str, Array]:
@@ -41,10 +44,15 @@ class _Readable(ABC):
             object.__setattr__(self, name, column := as_array(np.array(given, int) if empty else given, name))
             if not is_numeric(column.dtype):
                 raise DataError(f"{name} must hold numbers, found {column.dtype}")
+        if self.kind not in (None, *get_args(ObservableKind)):
+            raise UsageError(f"an observable's kind is spikes or signal, found {self.kind!r}")
+        for name in ("dt", "t0", "t_max", "time_unit"):
+            if isinstance(text := getattr(self, name, None), str):
+                object.__setattr__(self, name, seconds(text))
 
     def grid(
         self,
-        dt: "Seconds | None" = None,
+        dt: Seconds | None = None,
         samples: "Pick" = None,
         time: "Window" = None,
         neurons: "Pick" = None,
@@ -63,7 +71,7 @@ class _Readable(ABC):
 
     def to_dask(
         self,
-        dt: "Seconds | None" = None,
+        dt: Seconds | None = None,
         samples: "Pick" = None,
         time: "Window" = None,
         neurons: "Pick" = None,
@@ -82,7 +90,7 @@ class _Readable(ABC):
         time: "Window" = None,
         neurons: "Pick" = None,
         *,
-        unit: "Seconds" = "s",
+        unit: Seconds = "s",
         counts: bool | None = None,
     ) -> "Spikes":
         """The events from start up to stop, as they are stored, with their times in `unit`.
@@ -102,6 +110,8 @@ class Grid(_Readable):
     data: Array
     dt: float
     t0: float = 0.0
+    kind: ObservableKind | None = None
+    """If nothing says, its name does once it is in a document."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,9 +149,18 @@ class EventList(_Readable):
     n_neurons: int
     t_max: float
     t0: float = 0.0
+    kind: ObservableKind | None = None
+    """If nothing says, its name does once it is in a document. Otherwise events are spikes."""
+    neuron_shape: Shape = ()
+    """The shape whose row-major positions `idx` counts. It is (n_neurons,) unless it is given with several axes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        shape = tuple(map(int, self.neuron_shape))
+        if len(shape) > 1 and math.prod(shape) != self.n_neurons:
+            raise DataError(f"neurons of the shape {shape} are {math.prod(shape)}, but n_neurons is {self.n_neurons}")
+        count = int(self.n_neurons) if math.isfinite(self.n_neurons) else 0  # validation reports what is no count
+        object.__setattr__(self, "neuron_shape", shape if len(shape) > 1 else (count,))
         shapes = {name: column.shape for name, column in self.per_event.items()}
         if len(set(shapes.values())) > 1:
             raise DataError(f"the columns of events must have one shape, found {shapes}")
@@ -149,10 +168,6 @@ class EventList(_Readable):
     @property
     def per_event(self) -> dict[str, Array]:
         return {"idx": self.idx, "time": self.time} | ({} if self.value is None else {"value": self.value})
-
-    @property
-    def neuron_shape(self) -> Shape:
-        return getattr(self, "grid_neurons", None) or (int(self.n_neurons),)
 
     @property
     def no_event(self) -> Any:
@@ -199,12 +214,15 @@ class Events(EventList):
     """The seconds in one tick, if `time` counts ticks."""
     dt: float | None = None
     grid_dtype: str | None = None
-    grid_neurons: Shape | None = None
-    """With `dt` and `grid_dtype`: what the grid was like that these events were made from, if they were."""
+    """`dt` is the step of their clock, and with `grid_dtype` that of the grid that they were made from."""
+    grid_neurons: InitVar[Shape | None] = None
+    """The name under which stores and journals keep `neuron_shape`."""
     bounds: tuple[int, NDArray[np.float64]] | None = field(default=None, repr=False, metadata=DERIVED)
     """A number of events, and the least and greatest time of each run of so many. Lets a window read few."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, grid_neurons: Shape | None) -> None:
+        if grid_neurons:
+            object.__setattr__(self, "neuron_shape", grid_neurons)
         super().__post_init__()
         if self.time_unit is not None and (self.time.dtype.kind not in "iu" or not 0 < self.time_unit < math.inf):
             raise DataError(f"ticks are integers of a positive length, found {self.time.dtype} of {self.time_unit} s")
@@ -234,9 +252,12 @@ class Events(EventList):
 
 
 def content(observable: Grid | EventList) -> dict[str, Any]:
-    """The fields that make an observable what it is, except those at their defaults."""
+    """Gives the fields that make an observable what it is, as stores name them, except those at their defaults."""
     named = ((item, getattr(observable, item.name)) for item in fields(observable) if not item.metadata)
-    return {item.name: value for item, value in named if item.default is MISSING or value != item.default}
+    found = {item.name: value for item, value in named if item.default is MISSING or value != item.default}
+    if len(shape := found.pop("neuron_shape", ())) > 1:
+        found["grid_neurons"] = shape
+    return found
 
 
 Observable = Grid | Events | PaddedEvents

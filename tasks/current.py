@@ -35,7 +35,7 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
     """For a target that is occupied. If so, the conversion has its outcome."""
     settings, target = run.settings, conversion.target
     try:
-        source, format = base.find(target, hints=Hints(**conversion.document.provenance.get("hints", {})))
+        source, format = base.find(target, hints=Hints(**conversion.document.provenance.get("hints", {})).shared())
         if format is not conversion.format:
             return False
         record = None

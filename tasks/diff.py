@@ -11,10 +11,11 @@ import numpy as np
 from nirflow.storage.array import Array, Flattened, InMemory, Values, same_bits
 from nirflow.storage.buffers import borrowed
 from nirflow.storage.document import EXTRAS, Document, Path, show
-from nirflow.storage.observables import EventList, Events, Grid, PaddedEvents, content
+from nirflow.storage.observables import EventList, Events, Grid, Observable, PaddedEvents, content
 from nirflow.storage.padding import padded, unpadded
 from nirflow.storage.regions import Region, extent
 from nirflow.storage.runner import Runner
+from nirflow.storage.signature import signature
 from nirflow.storage.tiling import tile
 from nirflow.storage.writing import Piece
 from nirflow.tasks.engine import Engine
@@ -82,6 +83,8 @@ class _Comparison:
 
     def structure(self, a: Any, b: Any, path: Path) -> Iterator[tuple[Path, Array, Array]]:
         """Reports what differs without reading, and gives the arrays whose values are still to compare."""
+        if isinstance(a, Observable) and isinstance(b, Observable):
+            self.kinds(a, b, path)
         if isinstance(a, dict) and isinstance(b, dict):
             for key in a | b:
                 if key in a and key in b:
@@ -115,6 +118,12 @@ class _Comparison:
         else:
             yield path, left, right
 
+    def kinds(self, a: Observable, b: Observable, path: Path) -> None:
+        """An unknown kind contradicts no other, but a copy has to keep one that is known."""
+        first, second = (signature(item)["kind"] for item in (a, b))
+        if first and first != second and (second or self.order):
+            self.differ(path, f"the kind {first} against {second or 'unknown'}")
+
     def alike(self, a: Events | PaddedEvents, b: Events | PaddedEvents) -> list[dict[str, Any]]:
         """Two lists of events in one layout. Against padded rows, flat events are padded as an export would be."""
         both: list[Events | PaddedEvents] = [a, b]
@@ -122,7 +131,7 @@ class _Comparison:
             both = [padded(x) if isinstance(x, Events) else x for x in both]
         if both[0].idx.shape != both[1].idx.shape:
             both = [unpadded(x, self.runner) if isinstance(x, PaddedEvents) else x for x in (a, b)]
-        described = [content(x) for x in both]
+        described = [{k: v for k, v in content(x).items() if k != "kind"} for x in both]
         if not all("width" in entry for entry in described):
             described = [{k: v for k, v in entry.items() if k not in ("width", "fills")} for entry in described]
         return described

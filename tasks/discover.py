@@ -29,6 +29,8 @@ class Found:
     """Its path below the folder that was searched."""
     searched: bool
     """Whether a search found it, as against the user naming it."""
+    flaw: str | None = None
+    """Why it fails without being opened, as a folder does that may not be read."""
 
     @property
     def is_hidden(self) -> bool:
@@ -64,7 +66,7 @@ def target_name(name: str, format: base.Format, original: str | None = None) -> 
     stem, own = base.split_suffix(name)
     name = stem if own and own.is_store else name
     fits = not format.is_store and (base.by_suffix(name) is format or posixpath.basename(name) == original)
-    return name if fits else name + format.suffixes[0]
+    return name if fits else name + format.suffix
 
 
 def contains(outer: str, inner: str) -> bool:

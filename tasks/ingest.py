@@ -9,6 +9,7 @@ from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.hinting import described
 from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.tables.target import TableFormat
@@ -55,15 +56,23 @@ def _open_all(group: Batch, run: Run, _: Runner) -> None:
 
 
 def open_source(
-    conversion: Conversion, against: Base | None, hints: Hints, stores_only: bool = False, frugal: bool = False
+    conversion: Conversion,
+    against: Base | None,
+    hints: Hints,
+    stores_only: bool = False,
+    frugal: bool = False,
+    plain: bool = False,
 ) -> None:
     """Skips what a search found and is not meant."""
     if (found := conversion.found) is None:
+        conversion.document = described(conversion.document, hints)
         return None
     if found.is_hidden:
         return conversion.skip("hidden")
+    if found.flaw:
+        raise DataError(found.flaw)
     try:
-        source, format = base.find(found.location, found.stat, hints, frugal)
+        source, format = base.find(found.location, found.stat, hints, frugal, plain)
     except UnknownFormatError as error:
         if not found.may_be_other:
             raise

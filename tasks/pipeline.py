@@ -4,6 +4,7 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from nirflow.storage.document import Document
 from nirflow.storage.errors import UsageError, naming
@@ -49,6 +50,7 @@ def convert(
     conversions, many = gather(sources, target)
     if settings.only:
         conversions = [item for item in conversions if not item.found or item.found.matches(settings.only)]
+    settings = replace(settings, hints=settings.hints.shared(many))
     with naming(target):
         run = start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
     with session(run, conversions):

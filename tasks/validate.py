@@ -44,7 +44,8 @@ def validate_all(
     progress: Progress,
 ) -> Report:
     started, results = time.perf_counter(), []
-    waiting = gather(sources, None)[0][::-1]
+    gathered, many = gather(sources, None)
+    waiting, hints = gathered[::-1], hints.shared(many)
     progress.expect(len(waiting), sum(item.result.source_bytes for item in waiting))
     while waiting:
         item = waiting.pop()
@@ -83,6 +84,7 @@ def check_structure(document: Document, graph: Outline | None) -> list[Finding]:
 def check_reading(document: Document) -> list[Finding]:
     """What was not taken from its file, and what that file did not say."""
     findings = [finding("left-out", (what,), "this is not taken from the file") for what in document.left_out]
+    findings += [finding("option-unused", (), "; ".join(document.unused.values()))] if document.unused else []
     return findings + ([finding("assumed", (), "; ".join(document.assumed))] if document.assumed else [])
 
 

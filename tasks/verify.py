@@ -36,7 +36,7 @@ class _Copy:
     """A result, opened once. A format that says too little is read with the hints of its `source`."""
 
     def __init__(self, location: Location, source: Document | None = None) -> None:
-        hints = Hints(**source.provenance.get("hints", {})) if source else None
+        hints = Hints(**source.provenance.get("hints", {})).shared() if source else None
         self.opened, self.format = base.find(location, hints=hints)
         is_read = not isinstance(self.format, TableFormat | WriteOnly)
         self.document = base.read(self.opened, self.format) if is_read else None
@@ -115,7 +115,7 @@ def _verify_pair(
     if store and source:  # the source is read as it was when the store was made
         with suppress(DataError), damaged_record():  # which is reported below
             copy = _Copy(store.location)
-            hints = Hints(**copy.provenance.get("hints", {}) | hints.given())
+            hints = Hints(**copy.provenance.get("hints", {}) | hints.given()).shared()
     open_source(item, None, hints, stores_only=source is None)
     if item.result.outcome:
         return

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from nirflow.storage.errors import BusyError
@@ -26,9 +27,11 @@ class Source:
     """`parsed` lets formats that share a container, such as HDF5, parse it once between them."""
 
     def __init__(self, location: Location, stat: Stat, hints: Hints | None = None) -> None:
-        self.location, self.stat, self.hints = location, stat, hints or Hints()
+        self.location, self.stat, self.hints = location, stat, replace(hints or Hints())
         self.frugal = False
         """Set by a caller that will keep thousands open: even small arrays are then left in the file."""
+        self.plain = False
+        """Set by a caller that verifies: values are then read by the format's own library, with no fast path."""
         self.token = os.urandom(8).hex()
         """Names this opening of the file in caches."""
         self.parsed: dict[str, Any] = {}

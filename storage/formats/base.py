@@ -11,6 +11,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.files.single import clear_drafts
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
+from nirflow.storage.hinting import described
 from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store.places import where_else
@@ -28,6 +29,11 @@ class Format(ABC):
     """Whether it is tried only after all others, because it would also recognise their files."""
     is_store: ClassVar[bool] = False
     """Whether it keeps its own record of its content, and so has a `store`."""
+
+    @property
+    def suffix(self) -> str:
+        """Ends the name of a new file. A format that borrows another's suffix says so here."""
+        return self.suffixes[0]
 
     @abstractmethod
     def recognises(self, source: Source) -> bool:
@@ -73,7 +79,7 @@ def installed() -> dict[str, Format]:
 
 
 def writers() -> list[Format]:
-    return [format for format in installed().values() if format.kinds]
+    return [format for format in installed().values() if format.kinds and format.suffixes]
 
 
 def named(name: str) -> Format:
@@ -96,7 +102,7 @@ def by_suffix(name: str, whole: bool = False) -> Format | None:
 
 
 def find(
-    location: Location, stat: Stat | None = None, hints: Hints | None = None, frugal: bool = False
+    location: Location, stat: Stat | None = None, hints: Hints | None = None, frugal: bool = False, plain: bool = False
 ) -> tuple[Source, Format]:
     """What is at `location`, and its format."""
     with naming(location):
@@ -104,7 +110,7 @@ def find(
         if stat is None:
             raise DataError(where_else(location) or "no such file or folder")
         source = Source(location, stat, hints)
-        source.frugal = frugal
+        source.frugal, source.plain = frugal, plain
         likely = by_suffix(location.name)
         for format in sorted(installed().values(), key=lambda format: (format.is_last_resort, format is not likely)):
             if format.recognises(source):
@@ -114,7 +120,7 @@ def find(
 
 def read(source: Source, format: Format) -> Document:
     with naming(source.location):
-        document = format.read(source)
+        document = described(format.read(source), source.hints)
     source.parsed.pop("hdf5", None)
     if source.frugal:
         source.content = None

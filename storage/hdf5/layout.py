@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nirflow.storage.array import Array
 from nirflow.storage.regions import Shape
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
@@ -69,6 +70,8 @@ class Tree:
     """Those among `unreadable` that a format can still ask for, by path."""
     is_nwb: bool = False
     """If so, only /units was looked into, and no link was followed."""
+    user_block: Array | None = None
+    """The bytes in front of the HDF5 data, such as MATLAB's header, as `uint8`."""
 
 
 def child(path: str, name: str) -> str:

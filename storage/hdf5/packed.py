@@ -96,6 +96,7 @@ class Unpacked(Source):
 
     def __init__(self, packed: Source) -> None:
         self.packed, self.location, self.hints, self.frugal = packed, packed.location, packed.hints, packed.frugal
+        self.plain = packed.plain
         self.token, self.parsed, self.content, self.checked_later = f"{packed.token}-unpacked", {}, None, True
         copy = _copies[self.token] = _Copy(packed)
         self.copy: _Copy | None = copy

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, cast
@@ -11,20 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage import limits, regions
-from nirflow.storage.array import SLAB, Array, InMemory, Values
+from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.document import Document
-from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.errors import DataError
 from nirflow.storage.hdf5.layout import Tree
 from nirflow.storage.hdf5.read import text
 from nirflow.storage.hints import Hints
 from nirflow.storage.observables import Events
 from nirflow.storage.regions import Region
-from nirflow.storage.timing.steps import just_past, ordered, seconds
+from nirflow.storage.timing.steps import just_past, ordered
+from nirflow.storage.timing.units import as_event_times, unit_named
 
 NODE = "neurons"
 """For a file that names none."""
 
-_UNITS = {"second": "s", "sec": "s", "millisecond": "ms", "msec": "ms", "microsecond": "us", "nanosecond": "ns"}
 _MOST_NEURONS = 2**62
 
 
@@ -41,7 +40,7 @@ class Train:
 
 def recording(trains: Mapping[str, Train], hints: Hints, origin: str) -> Document:
     """All nodes get one duration. Reads the columns once, unless the options make that needless."""
-    timed = {node: _timed(train) for node, train in trains.items()}
+    timed = {node: as_event_times(train.time, train.unit) for node, train in trains.items()}
     t0, t_max, assumed = hints.t0 or 0.0, hints.t_max, ["--t0 is 0 s"] if hints.t0 is None else []
     if t_max is None:
         t_max = max([t0, *(just_past(_last(time, tick), time.dtype) for time, tick in timed.values())])
@@ -77,15 +76,11 @@ def column(file: Tree, path: str, kinds: str) -> Array:
 
 def stated_unit(file: Tree, path: str, attribute: str, usual: float | None, hints: Hints) -> float:
     """In seconds. `usual` is what the format prescribes for a dataset that lacks the attribute."""
-    value = file.attributes.get(path, {}).get(attribute)
-    if value is None and usual:
-        return usual
-    name = (text(value) or "").strip().lower()
-    with suppress(UsageError):
-        if name.isalpha():
-            return seconds(_UNITS.get(name.removesuffix("s"), name))
-    hints.need(f"{path}, whose {attribute} is {name!r}," if name else path, "time_unit")
-    return cast("float", hints.time_unit)
+    name = text(file.attributes.get(path, {}).get(attribute)) or ""
+    unit = hints.use("time_unit", unit_named(name)) or (None if name else usual)
+    if unit is None:
+        hints.need(f"{path}, whose {attribute} is {name!r}," if name else path, "time_unit")
+    return cast("float", unit)
 
 
 class Owners(Array):
@@ -99,42 +94,6 @@ class Owners(Array):
     def read_into(self, region: Region, out: Values) -> None:
         for (span,), within in self.slabs(region):
             out[within] = self.neurons.repeat(np.diff(self.starts.clip(span.start, span.stop)))
-
-
-class InSeconds(Array):
-    """Floating-point times of another unit, as float64 seconds that are on the same edges of steps.
-
-    Dividing rounds once, where multiplying by 0.001 would round twice. A float32 stands for the shortest decimal
-    that gives it: 136.7 ms is 0.1367 s, and not the 0.13669999695 s that would fall in the step before.
-    """
-
-    def __init__(self, inner: Array, unit: float) -> None:
-        super().__init__(inner.shape, np.float64, inner.block, inner.atom + 2 * SLAB)
-        whole = unit < 1 and math.isclose(1 / unit, round(1 / unit), rel_tol=1e-15)
-        self.inner, self.per_second = inner, float(round(1 / unit)) if whole else 1 / unit
-
-    def read_into(self, region: Region, out: Values) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):
-            for box, within in self.slabs(region):
-                times = self.inner.read(box)
-                np.divide(times, self.per_second, out=out[within], dtype=np.float64)
-                if times.itemsize == 4:
-                    self._as_decimals(times, out[within])
-
-    def _as_decimals(self, times: Values, out: Values) -> None:
-        left = np.arange(len(times))
-        for places in range(13):
-            digits = np.rint(times[left].astype(np.float64) * 10**places)
-            fits = (digits / 10**places).astype(np.float32) == times[left]
-            out[left[fits]] = digits[fits] / (self.per_second * 10**places)
-            left = left[~fits]
-
-
-def _timed(train: Train) -> tuple[Array, float | None]:
-    """The times, and the length of a tick if they count ticks."""
-    if train.time.dtype.kind != "f":
-        return train.time, train.unit
-    return train.time if train.unit == 1 else InSeconds(train.time, train.unit), None
 
 
 def _by_slab(array: Array, summary: Callable[[Values], Any]) -> list[Any]:

@@ -29,7 +29,7 @@ def read_lone(array: Array, hints: Hints, origin: str) -> Document:
     hints.need(f"an array of shape {array.shape}", "dt", "axes")
     assert hints.dt
     assert hints.axes is not None
-    if (roles := axes.roles(hints.axes, array.ndim)) is None:
+    if (roles := axes.roles(hints.use("axes"), array.ndim)) is None:
         raise axes.mismatch(hints.axes, f"the array has the shape {array.shape}")
     _add_grid(document, "", axes.as_grid(array, roles), hints.dt, hints.t0 or 0.0, hints.dt)
     return document
@@ -62,6 +62,8 @@ class Activity:
             return document
         document = Document("recording", {}, origin=origin, left_out=list(self.archive.left_out))
         taken = set(self.roles)
+        if self.roles:
+            self.hints.use("axes")
         for name, array in self.arrays.items():
             if tonic.is_events(array):
                 _add_events(document, name, array, self.hints)
@@ -74,7 +76,7 @@ class Activity:
             raise axes.mismatch(self.hints.axes or (), f"the arrays are {shapes}")
         if self.roles and self.hints.axes is None:
             document.assumed.append("--axes is time,neuron or sample,time,neuron, as in Nengo's probes")
-        if taken & {"dt", *self.clocks} and self.hints.time_unit is None:
+        if taken & {"dt", *self.clocks} and self.hints.use("time_unit") is None:
             document.assumed.append("--time-unit is 1s for the times in the file")
         for name, array in self.arrays.items():
             if name not in taken and not _add_column(document, name, array):

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array, Converted, InMemory, Values
+from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.hints import Hints
 from nirflow.storage.npy.views import pieces
 from nirflow.storage.observables import Events
 from nirflow.storage.regions import Region, Shape
 from nirflow.storage.timing.steps import just_past
+from nirflow.storage.timing.units import as_event_times
 
 _MICROSECOND = 1e-6
 _FIELDS = ("t", "x", "y", "p")
@@ -31,7 +32,7 @@ def read_events(array: Array, hints: Hints) -> tuple[Events, list[str]]:
     ranges, assumed = _ranges(array), list[str]()
     if hints.time_unit is None:
         assumed.append("--time-unit is 1us, as in tonic")
-    unit = hints.time_unit or _MICROSECOND
+    unit = hints.use("time_unit") or _MICROSECOND
     sizes = _sensor(ranges, hints.neurons, assumed)
     t_max = hints.t_max
     if t_max is None:
@@ -39,17 +40,16 @@ def read_events(array: Array, hints: Hints) -> tuple[Events, list[str]]:
             just_past(float(Fraction(ranges["t"][1]) * Fraction(repr(unit))), array.dtype["t"]), hints.t0 or 0.0
         )
         assumed.append(f"--t-max is {t_max} s, just past the last event")
-    time: Array = _Field(array, "t")
-    ticks = time.dtype.kind in "iu"
+    time, tick = as_event_times(_Field(array, "t"), unit)
     events = Events(
         idx=_Neurons(array, sizes),
-        time=time if ticks else Converted(time, np.float64, unit),
+        time=time,
         offsets=InMemory(np.array([0, array.size])),
         n_neurons=math.prod(sizes.values()),
         t0=hints.t0 or 0.0,
         t_max=t_max,
-        time_unit=unit if ticks else None,
-        grid_neurons=tuple(sizes.values()) if len(sizes) > 1 else None,
+        time_unit=tick,
+        neuron_shape=tuple(sizes.values()),
     )
     return events, assumed
 

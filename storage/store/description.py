@@ -20,7 +20,7 @@ from nirflow.storage.store.places import folder_names, join
 _OBSERVABLES: dict[str, type[Grid | Events]] = {"grid": Grid, "events": Events}
 _NUMBER = (int, float, np.integer, np.floating)
 _FIELDS: dict[str, Any] = dict.fromkeys(("data", "idx", "time", "value", "offsets"), Array)
-_FIELDS |= {"fills": dict, "grid_dtype": str, "grid_neurons": tuple}
+_FIELDS |= {"fills": dict, "kind": str, "grid_dtype": str, "grid_neurons": tuple}
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
 from nirflow.storage.tables.arrow import LIBRARY
-from nirflow.storage.tables.units import in_seconds
 from nirflow.storage.timing.steps import Steps, seconds
+from nirflow.storage.timing.units import in_seconds
 from nirflow.storage.writing import Piece, Probe
 
 ROWS = 2**15

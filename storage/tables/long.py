@@ -16,8 +16,8 @@ from nirflow.storage.tables.roles import Roles
 from nirflow.storage.tables.samples import Samples, natural
 from nirflow.storage.tables.spill import Spill, Spilled, Tape, tape
 from nirflow.storage.tables.table import NODE, Codes, Rows, Table
-from nirflow.storage.tables.units import in_seconds
 from nirflow.storage.timing.steps import just_past
+from nirflow.storage.timing.units import in_seconds
 
 
 @dataclass

@@ -42,7 +42,7 @@ class Roles:
     def time_unit(self, hints: Hints) -> float:
         if self.unit is None:
             hints.need("this table", "time_unit")
-        return self.unit or hints.time_unit or 1.0
+        return float(hints.use("time_unit", self.unit))
 
 
 @functools.lru_cache(1024)
@@ -58,7 +58,7 @@ def role_of(name: str) -> tuple[str | None, float | None]:
 
 def roles(header: list[str] | None, width: int, hints: Hints) -> Roles:
     """A header that names the times and the neurons has the last word on the columns that it knows."""
-    given = list(hints.columns or ())
+    given = list(hints.use("columns") or ())
     if header and (not given or _is_spike_table(header)):
         known = {role_of(name)[0] for name in header}
         if len(given) == len(header) and not given[-1].endswith(_REST):

@@ -14,7 +14,7 @@ from nirflow.storage.tables.roles import Roles, unclear
 from nirflow.storage.tables.samples import Samples, natural
 from nirflow.storage.tables.spill import Spill, Tape, tape
 from nirflow.storage.tables.table import NODE, Table
-from nirflow.storage.tables.units import in_seconds
+from nirflow.storage.timing.units import in_seconds
 
 _OWN = ("time", "step", "sample")
 

@@ -24,6 +24,7 @@ def of_grid(grid: Grid, samples: Sequence[int], time: choice.Window, neurons: Se
         _Cells(grid.data, samples, steps, neurons),
         grid.dt,
         own_steps(grid).start(steps.start) if steps.start else grid.t0,
+        grid.kind,
     )
 
 
@@ -99,7 +100,7 @@ def of_events(
         np.add.at(lengths, [span.row for span in group], found)
     starts = np.cumsum([0, *(found.sum() for found in counts)])
     changed: dict[str, Any] = {name: _Column(keep, groups, starts, name, atom) for name in events.per_event}
-    changed |= {} if neurons is None else {"n_neurons": len(neurons), "grid_neurons": None}
+    changed |= {} if neurons is None else {"n_neurons": len(neurons), "neuron_shape": ()}
     t0 = max(start, events.t0)
     changed |= {"t0": t0, "t_max": max(t0, min(stop, events.t_max)), "width": None, "fills": None, "bounds": None}
     return replace(events, offsets=InMemory(np.append(0, lengths.cumsum())), **changed)

@@ -150,7 +150,8 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, roo
         time_unit=None if steps.first is None else steps.dt,
         dt=steps.dt,
         grid_dtype=grid.data.dtype.name if grid.data.dtype.kind in "biufc" else None,
-        grid_neurons=grid.neuron_shape if len(grid.neuron_shape) > 1 else None,
+        neuron_shape=grid.neuron_shape,
+        kind=grid.kind,
     )
 
 

@@ -45,6 +45,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "summed-signal": ("warning", "For voltages and the like, give to-grid the option reduce=mean."),
     "left-out": ("warning", "Keep the original if you need this."),
     "assumed": ("warning", "Give the option if that is not right."),
+    "option-unused": ("warning", "What the file states holds. Check that the option is meant for other files."),
     "column-length": ("error", "Give the column one row for each sample, or for each neuron."),
     "left-behind": ("warning", "It is not in the result; select from it yourself if you need it."),
     "stage-unused": ("warning", "Check the pattern against what `nirflow inspect` lists."),

@@ -9,7 +9,7 @@ from typing import Any
 from nirflow.storage.array import Array
 from nirflow.storage.document import Document, Path, is_subrecording, leaves, show
 from nirflow.storage.findings import Finding
-from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.storage.observables import Grid, Observable
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.graph import Outline
 
@@ -69,9 +69,7 @@ def _sizes(observables: dict[Any, Any], node: Outline, path: Path) -> Iterator[F
     for name, item in observables.items():
         if node.gives is None or not isinstance(item, Observable):
             continue
-        shape = (
-            item.neuron_shape if isinstance(item, Grid) or (isinstance(item, Events) and item.grid_neurons) else None
-        )
+        shape = item.neuron_shape if isinstance(item, Grid) or len(item.neuron_shape) > 1 else None
         if item.n_neurons != math.prod(node.gives) or (
             shape and min(len(shape), len(node.gives)) > 1 and shape != node.gives
         ):

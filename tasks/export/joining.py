@@ -125,8 +125,8 @@ def _events(items: Sequence[Events], path: Path, common: Widest) -> Events:
     changed: dict[str, Any] = {
         c: _end_to_end([item.per_event[c] for item in items], common.dtypes[path, c]) for c in first.per_event
     }
-    if len({(item.dt, item.grid_dtype, item.grid_neurons) for item in items}) > 1:
-        changed |= {"dt": None, "grid_dtype": None, "grid_neurons": None}
+    if len({(item.dt, item.grid_dtype, item.neuron_shape) for item in items}) > 1:
+        changed |= {"dt": None, "grid_dtype": None, "neuron_shape": ()}
     widths = [item.width for item in items if item.width is not None]
     offsets = np.append(0, np.concatenate([np.diff(item.starts) for item in items]).cumsum())
     changed |= {"width": max(widths, default=None), "fills": None, "bounds": None}

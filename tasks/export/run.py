@@ -11,6 +11,7 @@ from nirflow.storage.array import Allowance
 from nirflow.storage.errors import DataError, TargetError, UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
+from nirflow.storage.hints import Hints
 from nirflow.storage.limits import KIB
 from nirflow.storage.runner import Runner
 from nirflow.tasks import pipeline
@@ -84,6 +85,7 @@ def export(
         assert run.format is not None
         base.check_holds(run.format, "recording")
     columns = find(sources, target, choice.where, settings.only)
+    run.settings = replace(settings, hints=settings.hints.shared(len(columns) > 1))
     work, found = _Export(run, choice, columns), list(columns)
     with pipeline.session(work.run, found):
         results = work.do(found, graph, perform)
@@ -174,7 +176,7 @@ class _Export:
             place = run.target / "_graph.nir" if run.is_folder else None
             place = place or run.target.parent / f"{base.split_suffix(run.target.name)[0]}.graph.nir"
             (item,), _ = gather([graph], None)
-            open_source(item, None, run.settings.hints)
+            open_source(item, None, Hints())
             outputs.append(_aimed(item, place, base.named("nir")))
         with naming(run.target):
             common = widest(self.pieces)

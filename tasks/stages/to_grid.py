@@ -66,4 +66,4 @@ class ToGrid(LeafStage):
             array = Binned(
                 replace(leaf, bounds=found.bounds), steps.dt, self.reduce, self.clip, count_dtype(found.most)
             )
-        return leaf if isinstance(leaf, Grid) and array is leaf.data else Grid(array, steps.dt, steps.t0)
+        return leaf if isinstance(leaf, Grid) and array is leaf.data else Grid(array, steps.dt, steps.t0, leaf.kind)

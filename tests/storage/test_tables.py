@@ -24,8 +24,8 @@ from nirflow.storage.formats import base
 from nirflow.storage.hints import Hints
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.tables import cells, layout, parquet_draft, text
-from nirflow.storage.tables.units import in_seconds
 from nirflow.storage.timing.steps import Steps
+from nirflow.storage.timing.units import in_seconds
 from support import NIRFLOW, SOAK, cli
 
 SPIKES = "time_ms,neuron\n0.5,2\n1.25,0\n136.6,11\n"
