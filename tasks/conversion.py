@@ -68,6 +68,8 @@ class Conversion:
         self.source: Source | None = None
         self.identity: str | None = None
         """Changes whenever the source's content does; None if nothing says when that is."""
+        self.reference: Callable[[], Document] | None = None
+        """For a document that was joined from files: makes it again, from what their own libraries read."""
         self.reported = 0.0
         """The source bytes that `Progress` has been told of."""
 
@@ -91,7 +93,7 @@ class Conversion:
 
     def release(self) -> None:
         """Let go of what was opened."""
-        self.source = None
+        self.source = self.reference = None
         vars(self).pop("document", None)
 
 
