@@ -4,7 +4,7 @@ from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
-from nirflow.storage.npy.header import MAGIC, open_array
+from nirflow.storage.npy.header import MAGIC
 from nirflow.storage.observables import Grid
 from nirflow.storage.runner import Runner
 from nirflow.storage.store.description import Placed
@@ -23,8 +23,12 @@ class Npy(Format):
 
     def read(self, source: Source) -> Document:
         from nirflow.storage.npy.activity import read_lone
+        from nirflow.storage.npy.archive import open_lone
 
-        return read_lone(open_array(source), source.hints, self.name)
+        archive = open_lone(source)
+        document = read_lone(archive.arrays[""], source.hints, self.name)
+        document.left_out += archive.left_out
+        return document
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.npy.axes import as_saved

@@ -1,21 +1,19 @@
 """The arrays in an `.npz` file."""
 
 import re
-import struct
 import zipfile
 from dataclasses import dataclass, field
+from typing import IO, cast
 
-from nirflow.storage import limits
 from nirflow.storage.array import Array
-from nirflow.storage.errors import DataError
+from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.files.source import Source, SourceFile
-from nirflow.storage.npy.header import PickledError, open_array
+from nirflow.storage.npy import library
+from nirflow.storage.npy.header import MAGIC, PickledError, open_array
 from nirflow.storage.npy.member import Member
 
 DESCRIPTION = "_nirflow"
 """The member that says which document the others make up."""
-TENSORS = b"nirflow: tensors"
-"""The zip's comment, where the members are the document as they stand."""
 
 
 @dataclass
@@ -38,6 +36,14 @@ def is_npz(source: Source) -> bool:
     return first.endswith(b".npy") or source.location.name.lower().endswith(".npz")
 
 
+def open_lone(source: Source) -> Archive:
+    """Gives the array of an `.npy` file, under the name ""."""
+    if source.plain and (found := library.inventory(source)).arrays:
+        return Archive(found.arrays, found.others)
+    array, rest = open_array(source)
+    return Archive({"": array}, [library.bytes_after("", rest)] if rest else [])
+
+
 def open_archive(source: Source) -> Archive:
     if "npz" not in source.parsed:
         source.parsed["npz"] = _parse(source)
@@ -46,32 +52,56 @@ def open_archive(source: Source) -> Archive:
 
 
 def _parse(source: Source) -> Archive:
-    try:
-        with zipfile.ZipFile(SourceFile(source)) as file:
-            members, comment = [info for info in file.infolist() if not info.filename.endswith("/")], file.comment
-    except (zipfile.BadZipFile, IndexError, NotImplementedError, OSError, ValueError, struct.error) as error:
-        raise DataError(f"the .npz file is truncated or damaged: {error}") from None
-    limits.check(len(members), limits.OBJECTS, "members in the file")
-
-    def opened(info: zipfile.ZipInfo) -> Array | str:
-        if not info.filename.endswith(".npy"):
-            return f"{info.filename} (no array)"
-        try:
-            return open_array(Member(source, info))
-        except PickledError:
-            return f"{info.filename.removesuffix('.npy')} (pickled Python objects, which could run code)"
-        except DataError as error:
-            raise DataError(f"{info.filename}: {error.cause}") from None
-
-    archive = Archive()
-    for info, found in zip(members, source.location.volume.each(opened, members)):
-        if isinstance(found, str):
-            archive.left_out.append(found)
-        elif archive.arrays.setdefault(info.filename.removesuffix(".npy"), found) is not found:
-            raise DataError(f"two members have the name {info.filename}")
-    if archive.left_out and not archive.arrays:
-        raise DataError(f"it holds no array that can be read, only {', '.join(archive.left_out[:3])}")
-    archive.is_ours = comment == TENSORS or DESCRIPTION in archive.arrays
+    found = library.inventory(source) if source.plain else _inventory(source)
+    if found.others and not found.arrays:
+        raise DataError(f"it holds no array that can be read, only {', '.join(found.others[:3])}")
+    archive = Archive(found.arrays, found.others, found.comment == library.TENSORS or DESCRIPTION in found.arrays)
     if archive.is_numbered and not archive.is_ours:
         archive.arrays = dict(sorted(archive.arrays.items(), key=lambda item: int(item[0][4:])))
     return archive
+
+
+def _inventory(source: Source) -> library.Inventory:
+    """Finds what the library does, but with arrays that read only the bytes that they need."""
+    file = library.open_zip(cast("IO[bytes]", SourceFile(source)))
+    members, hidden = library.members_by_name(file)
+    starts: dict[zipfile.ZipInfo, int] = {}
+
+    def opened(name: str) -> tuple[Array | None, str | None]:
+        info = members[name]
+        is_named = info.filename.endswith(".npy")
+        try:
+            if is_named or Member.can_read(info):
+                member = Member(source, info)
+                starts[info] = member.start
+                if is_named or member.read(0, len(MAGIC)) == MAGIC:
+                    array, rest = _open_member(member)
+                    return array, library.bytes_after(name, rest) if rest else None
+        except PickledError:
+            return None, f"{name} ({library.PICKLED})"
+        except DamageError:
+            raise
+        except DataError as error:
+            raise DataError(f"{info.filename}: {error.cause}") from None
+        return None, f"{info.filename} (no array)"
+
+    found = library.Inventory(others=hidden, comment=file.comment)
+    for name, (array, other) in zip(members, source.location.volume.each(opened, list(members))):
+        if array is not None:
+            found.arrays[name] = array
+        if other:
+            found.others.append(other)
+    found.others += library.besides_members(source, file, starts)
+    return found
+
+
+def _open_member(member: Member) -> tuple[Array, int]:
+    """Checks a member at once if something is odd about it, or if it has no values whose reading would."""
+    try:
+        array, rest = open_array(member)
+    except DataError:
+        member.check()
+        raise
+    if rest or not array.nbytes:
+        member.check()
+    return array, rest

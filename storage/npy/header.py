@@ -3,7 +3,6 @@
 import io
 import math
 import struct
-import tokenize
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,13 @@ from nirflow.storage.array import Array, InMemory
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
+from nirflow.storage.npy.library import LONGEST_HEADER, PICKLED, UNPARSED
 from nirflow.storage.npy.views import arranged
 from nirflow.storage.regions import Shape
 
 MAGIC = b"\x93NUMPY"
-_USUAL, _LONGEST = 512, 64 * limits.KIB
+_USUAL = 512
 _GROWTH = 21  # digits that the first length may grow to
-_UNPARSED = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 
 
 class PickledError(DataError):
@@ -35,17 +34,21 @@ class _Header:
     length: int
 
 
-def open_array(source: Source) -> Array:
-    """The array that fills `source`. Only its header is read."""
+def open_array(source: Source) -> tuple[Array, int]:
+    """Gives the array at the start of `source`, and how many bytes follow it. Only its header is read."""
     header = _parse(source)
     shape, dtype = header.shape, header.dtype
     if dtype.hasobject:
-        raise PickledError("it holds pickled Python objects, which could run code; save it as an array of numbers")
+        raise PickledError(f"it holds {PICKLED}; save it as an array of numbers")
     declared, found = math.prod(shape) * dtype.itemsize, source.stat.size - header.length
-    if declared != found:
-        what = "truncated" if found < declared else "damaged, or several arrays were saved into it"
-        raise DataError(f"it is {what}: {dtype} of shape {shape} takes {declared:,} bytes, but {found:,} are there")
-    if not declared:
+    if found < declared:
+        raise DataError(f"it is truncated: {dtype} of shape {shape} takes {declared:,} bytes, but {found:,} are there")
+    return _values(source, header), found - declared
+
+
+def _values(source: Source, header: _Header) -> Array:
+    shape, dtype = header.shape, header.dtype
+    if not math.prod(shape) * dtype.itemsize:
         limits.check(math.prod(filter(None, shape)) * max(1, dtype.itemsize), limits.DECLARED_BYTES, "its shape")
         return InMemory(np.ndarray(shape, dtype))
     if not header.fortran:
@@ -62,7 +65,7 @@ def header_of(array: Array, name: str) -> bytes:
     # Spelt and padded as by NumPy, so that an array which goes back to its file gives the same bytes.
     text = text[:-1] + b", }" + b" " * (_GROWTH - len(str(array.shape[0])) if array.shape else 0)
     text += b" " * (64 - (len(text) + 11) % 64) + b"\n"
-    limits.check(len(text), _LONGEST - 1, f"the length of the header of {name}")
+    limits.check(len(text), LONGEST_HEADER - 1, f"the length of the header of {name}")
     return MAGIC + struct.pack("<BBH", 1, 0, len(text)) + text
 
 
@@ -74,7 +77,7 @@ def _parse(source: Source) -> _Header:
         raise DataError(f"it has version {version} of the .npy format; expected 1, 2 or 3")
     start = 10 if version == 1 else 12
     stop = start + int.from_bytes(head[8:start], "little")
-    limits.check(stop - start, _LONGEST, "the length of its header")
+    limits.check(stop - start, LONGEST_HEADER, "the length of its header")
     text = head[start:stop] if stop <= len(head) else source.read(start, stop)
     if len(text) < stop - start:
         raise DataError("it is truncated: it ends within its header")
@@ -83,7 +86,7 @@ def _parse(source: Source) -> _Header:
             text = text.decode().encode("ascii", "backslashreplace")
         stream = io.BytesIO(struct.pack("<I", len(text)) + text)
         shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream, max_header_size=len(text))
-    except _UNPARSED as error:
+    except UNPARSED as error:
         raise DataError(f"its header is damaged: {' '.join(str(error).split())[:100]}") from None
     if min(shape, default=0) < 0 or len(shape) > 32 or dtype.subdtype:
         raise DataError(f"its header is damaged: it declares {dtype} of shape {shape}")

@@ -14,8 +14,9 @@ from nirflow.storage import regions
 from nirflow.storage.array import SLAB, Values
 from nirflow.storage.document import show
 from nirflow.storage.findings import Finding
-from nirflow.storage.npy.archive import DESCRIPTION, TENSORS
+from nirflow.storage.npy.archive import DESCRIPTION
 from nirflow.storage.npy.header import header_of
+from nirflow.storage.npy.library import TENSORS
 from nirflow.storage.store.description import Placed
 from nirflow.storage.writing import Block, FileDraft, Piece, Writing
 

@@ -118,9 +118,7 @@ def test_pickles_are_never_loaded(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("shape", "cause"), [((10**9, 10**9), "truncated"), ((2, 2), "several arrays"), ((-3, -4), "damaged")]
-)
+@pytest.mark.parametrize(("shape", "cause"), [((10**9, 10**9), "truncated"), ((-3, -4), "damaged")])
 def test_a_shape_that_disagrees_with_the_bytes_is_refused(shape, cause, tmp_path):
     np.lib.format.write_array_header_1_0(
         header := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape}
