@@ -81,7 +81,8 @@ class Binned(Array):
         neurons = events.neuron_shape
         dtype = np.dtype(counts) if events.value is None else reduced_dtype(events.value.dtype, rule)
         if isinstance(events, Events) and events.grid_dtype and dt == events.dt:
-            dtype = np.dtype(events.grid_dtype)  # the grid that they came from, in which none share a step
+            # This is the grid that they came from, in which no values share a step.
+            dtype = np.dtype(events.grid_dtype) if events.value is None else events.value.dtype
         atom = 24 * spans.AT_ONCE + max(column.atom for column in events.per_event.values())
         super().__init__((events.n_samples, self.timeline.count, *neurons), dtype, (1, 1, *neurons), atom)
 

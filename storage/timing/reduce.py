@@ -60,7 +60,7 @@ def count_into(out: Values, cells: NDArray[np.int64], blank: slice) -> None:
             return
         out[blank] = 0
     cells, counts = np.unique(cells, return_counts=True)
-    counts += out[cells].astype(np.int64)
+    counts += out[cells].real.astype(np.int64)
     if (most := int(counts.max(initial=0))) > most_in(out.dtype):
         raise CountOverflow(f"{most:,} events share a step, which {out.dtype} cannot count; ask for a wider dtype")
     out[cells] = counts

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,11 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
+from nirflow.storage.tiling import tile
+from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import own_steps
-from nirflow.storage.timing.steps import Steps
+from nirflow.storage.timing.steps import Steps, seconds
+from nirflow.storage.timing.survey import bounds_of
 
 _USUAL_CELLS = 2**21
 
@@ -134,7 +137,7 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, roo
 
     places = ((band, stretch) for band in range(bands) for stretch in range(stretches))
     runner.each(functools.partial(_survey, tiles), places, take, 2 * tiles.atom)
-    valued = not tally.are_counts(counts, grid.data.dtype, grid.data.size)
+    valued = grid.data.dtype.kind not in "biufc" or not tally.are_counts(counts, grid.data.dtype, grid.data.size)
     tiles.repeats = not valued and tally.most > 1
     sizes = sums if tiles.repeats else cells
     starts = np.append(0, sizes.cumsum())
@@ -149,10 +152,34 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, roo
         t_max=steps.start(grid.n_steps),
         time_unit=None if steps.first is None else steps.dt,
         dt=steps.dt,
-        grid_dtype=grid.data.dtype.name if grid.data.dtype.kind in "biufc" else None,
+        grid_dtype=grid.data.dtype.name if grid.data.dtype.isnative else grid.data.dtype.str,
         neuron_shape=grid.neuron_shape,
         kind=grid.kind,
     )
+
+
+def grid_of(events: Events, runner: Runner) -> Grid:
+    """Gives the lazy grid that `to_events` made these events from, with its dtype, shape and kind."""
+    if events.dt is None:
+        raise DataError("these events were not made from a grid")
+    binned = Binned(replace(events, bounds=bounds_of(events, runner)), seconds(events.dt), "sum", False, np.uint32)
+    return Grid(binned, events.dt, events.t0, events.kind)
+
+
+def gives_back(events: Events, grid: Grid, runner: Runner, largest: int) -> bool:
+    """Tells whether `grid_of` gives the grid that the events were made from."""
+    again = grid_of(events, runner).data
+    if (again.shape, again.dtype) != (grid.data.shape, grid.data.dtype):
+        return False
+    tiling, results = tile(grid.data, largest // 4, "sample"), list[bool]()
+    cost = 3 * math.prod(tiling.block) * grid.data.dtype.itemsize + 2 * again.atom
+    same = functools.partial(_same, again, grid.data)
+    runner.each(same, map(tiling.region, range(len(tiling))), results.append, cost)
+    return all(results)
+
+
+def _same(a: Array, b: Array, region: Region) -> bool:
+    return np.array_equal(a.read(region), b.read(region), equal_nan=a.dtype.kind not in "biu")
 
 
 def _survey(tiles: _Tiles, at: tuple[int, int]) -> tuple[tuple[int, int], _Found]:

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from nirflow.storage import regions
 from nirflow.storage.array import SLAB
-from nirflow.storage.observables import Events, Grid
+from nirflow.storage.observables import Events
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
 from nirflow.storage.tiling import tile
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import Rebinned
-from nirflow.storage.timing.steps import seconds
 
 _RUN = 2**13  # events per entry of `bounds`
 
@@ -43,9 +42,7 @@ def survey_events(binned: Binned, runner: Runner) -> Survey:
     """Short samples are counted several at a time. A long one is counted window by window."""
     events = binned.events
     assert isinstance(events, Events)
-    total = Survey(bounds=events.bounds)
-    if events.longest > spans.AT_ONCE and events.bounds is None:
-        total.bounds = _bounds(events, runner)
+    total = Survey(bounds=bounds_of(events, runner))
     binned = Binned(
         replace(events, bounds=total.bounds, value=None), binned.timeline.steps.dt, "sum", binned.clip, "u1"
     )
@@ -83,7 +80,10 @@ def _count(binned: Binned, work: tuple[range, slice]) -> Survey:
     return Survey(events, events - len(cells), listed, int(counts.max(initial=0)))
 
 
-def _bounds(events: Events, runner: Runner) -> tuple[int, NDArray[np.float64]]:
+def bounds_of(events: Events, runner: Runner) -> tuple[int, NDArray[np.float64]] | None:
+    """Gives `Events.bounds`. It reads the times if there are none yet and a sample is too long to read at once."""
+    if events.bounds is not None or events.longest <= spans.AT_ONCE:
+        return events.bounds
     found: list[NDArray[np.float64]] = []
     step = -(-max(events.time.block[0] // 4, spans.AT_ONCE) // _RUN) * _RUN
     step = min(step, 8 * spans.AT_ONCE)
@@ -113,22 +113,3 @@ def _merged(rebinned: Rebinned, region: Region) -> int:
         cells += int(np.count_nonzero(occupied))
         taken[samples, :, *neurons][:, steps] |= np.logical_or.reduceat(occupied, starts, axis=1)
     return cells - int(np.count_nonzero(taken))
-
-
-def gives_back(events: Events, grid: Grid, runner: Runner, largest: int) -> bool:
-    """Whether binning events gives the grid that they were made from."""
-    long = events.longest > spans.AT_ONCE
-    binned = Binned(
-        replace(events, bounds=_bounds(events, runner) if long else None), seconds(grid.dt), "sum", False, "u4"
-    )
-    tiling, results = tile(grid.data, largest // 4, "sample"), list[bool]()
-    cost = 3 * math.prod(tiling.block) * grid.data.dtype.itemsize + 2 * binned.atom
-    if binned.shape == grid.data.shape:
-        runner.each(
-            functools.partial(_same, binned, grid), map(tiling.region, range(len(tiling))), results.append, cost
-        )
-    return binned.shape == grid.data.shape and all(results)
-
-
-def _same(binned: Binned, grid: Grid, region: Region) -> bool:
-    return np.array_equal(binned.read(region), grid.data.read(region), equal_nan=grid.data.dtype.kind not in "biu")

@@ -59,6 +59,11 @@ class Stage(ABC):
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
         """The new document. It is lazy, though this may read the data to plan."""
 
+    @property
+    def keeps_source(self) -> bool:
+        """Tells whether its input can be had back from its result."""
+        return not self.lossy
+
     def aims_at(self, path: Path) -> bool:
         """A pattern may match the whole path, or any run of its parts; `+` joins several."""
         patterns = (form.format(one) for one in (self.on or "*").split("+") for form in _FORMS)

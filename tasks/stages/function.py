@@ -73,6 +73,10 @@ class Function(LeafStage):
         listed = {key: list(value) if isinstance(value, tuple) else value for key, value in super().options().items()}
         return listed | {"call": name, "code": vars(self)["_code"]}
 
+    @property
+    def keeps_source(self) -> bool:
+        return bool(self.into)
+
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Grid)
 

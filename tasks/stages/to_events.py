@@ -6,8 +6,7 @@ from typing import Any
 from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid
-from nirflow.storage.timing.sparse import to_events
-from nirflow.storage.timing.survey import gives_back
+from nirflow.storage.timing.sparse import gives_back, to_events
 from nirflow.tasks.stages.base import Context, LeafStage
 
 

@@ -2,6 +2,7 @@ import json
 import math
 from fractions import Fraction
 
+import ml_dtypes
 import nir
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nirflow
+from nirflow.storage.runner import Inline
 from nirflow.storage.timing import sparse
 from support import bits, cli, files, one_observable
 
@@ -235,3 +237,17 @@ def test_events_forget_their_grids_dtype_when_their_values_are_edited(edit, expe
 def test_no_events_at_all(tmp_path):
     events = nirflow.Events(idx=[], time=[], offsets=[0, 0], n_neurons=2, t_max=0.02)
     assert staged(events, tmp_path, "to-grid:dt=10ms", strict=True)[0].data.read().tolist() == [[[0, 0], [0, 0]]]
+
+
+@pytest.mark.parametrize("kind", ["spikes", "signal"])
+@pytest.mark.parametrize("dtype", ["?", ">i2", "u8", "f2", ">f4", "c8", ml_dtypes.bfloat16])
+def test_stored_events_give_their_grid_back(dtype, kind, tmp_path):
+    values = np.random.default_rng(0).integers(0, 3, (2, 7, 2, 3)).astype(dtype)
+    events, _ = staged(nirflow.Grid(values, 1e-3, 0.0123, kind), tmp_path, "to-events")
+    back = sparse.grid_of(events, Inline())
+    assert (bits(back.data), back.dt, back.t0, back.kind) == (bits(values), 1e-3, 0.0123, kind)
+
+
+def test_only_lossless_stages_and_functions_that_add_keep_their_source():
+    stages = ["to-events", "to-grid", nirflow.stage(np.negative), nirflow.stage(np.negative, into="minus")]
+    assert [nirflow.stage(item).keeps_source for item in stages] == [True, False, False, True]
