@@ -16,7 +16,7 @@ _PATIENCE = 5.0  # seconds that a run waits for files that have only just been f
 def hold_back(conversions: Batch, run: Run) -> None:
     """Those that changed in the last `settle` seconds, and those that a program here has open for writing."""
     settle = run.settings.settle
-    files = [(item, item.found) for item in pending(conversions) if item.found and not item.found.is_hidden]
+    files = [(item, item.found) for item in pending(conversions) if item.found and not item.found.exclusion]
     rests = {}
     for conversion, found in files:
         if found.stat and not found.stat.is_folder and found.stat.modified is not None:

@@ -1,24 +1,33 @@
-"""From a file, folder or glob to the documents in it, and the name that each gets in a target folder."""
+"""From a file, folder or glob to the documents in it, and the name that each gets in a target folder.
+
+A search lists all that it meets, except its own target and the notes that nirflow keeps there.
+"""
 
 import fnmatch
 import glob
 import itertools
+import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nirflow.storage.deepmd.folders import FolderFormat
-from nirflow.storage.errors import DataError, naming
+from nirflow.storage.errors import DamageError, DataError, naming
+from nirflow.storage.files import local
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Stat
 from nirflow.storage.formats import base
 from nirflow.storage.formats.zarr_folder import is_store_folder
-from nirflow.storage.store.places import METADATA, NEW, OLD, WORK, is_passing
-from nirflow.tasks.parts import DONE, listed
+from nirflow.storage.store.places import METADATA, NEW, OLD, WORK, is_object, is_passing
+from nirflow.tasks import parts
 
 LEDGER = ".nirflow-job"
 _COMMON = (".yaml", ".yml", ".json")
 """Suffixes that a format shares with job files and all manner of settings."""
+
+_Rests = frozenset[tuple[str, ...]]
+"""The parts of a pattern that are still to be matched, for each way in which it has matched so far."""
+_ALL: _Rests = frozenset([()])
 
 
 @dataclass(frozen=True)
@@ -36,9 +45,32 @@ class Found:
     def is_hidden(self) -> bool:
         return self.searched and self.location.name.startswith(".")
 
+    @property
+    def exclusion(self) -> str | None:
+        """Says why it is never opened, if so. It is then listed as skipped, and counts as excluded."""
+        if self.is_hidden:
+            return "hidden"
+        if not self.searched:
+            return None
+        if is_passing(self.location.name):
+            return "left by a file manager"
+        return self.stat.special if self.stat else None
+
     def matches(self, pattern: str) -> bool:
-        """By its path below the folder, or by its last part."""
-        return any(fnmatch.fnmatchcase(name, pattern) for name in (self.name, self.location.name))
+        """Tells whether a name or pattern picks it, or a folder above it.
+
+        That may be one name, a path below the folder that was searched, or a path as reports print it.
+        """
+        names, pattern = self.name.split("/"), pattern.rstrip("/")
+        paths = list(itertools.accumulate(names, posixpath.join))
+        if any(_fits(name, pattern) for name in (*names, *paths)):
+            return True
+        remote = self.location.volume.remote
+        top = (str(self.location) if remote else self.location.path).removesuffix(self.name)
+        spelled = pattern if remote else os.path.abspath(pattern)
+        if spelled in (str(self.location), top.rstrip("/")):
+            return True
+        return spelled.startswith(top) and any(_fits(path, spelled.removeprefix(top)) for path in paths)
 
     @property
     def may_be_other(self) -> bool:
@@ -49,16 +81,28 @@ class Found:
 def discover(source: Location, leave_out: Location | None = None) -> list[Found]:
     """The documents at `source`, by name. `leave_out` is a folder not to look into."""
     with naming(source):
-        stat = source.stat()
-        if stat is None and not source.volume.is_http and glob.has_magic(source.path.removeprefix(_literal(source))):
-            found = list(_matches(source, leave_out))
-            if not found:
+        stat, search = source.stat(), _Search(leave_out)
+        if stat is None and not source.volume.is_http and (top := _literal(source)) != source.path:
+            pattern = tuple(filter(None, source.path.removeprefix(top).split("/")))
+            folder = Location(source.volume, top or "/")
+            found = list(search.below(folder, "", _with_skips({pattern}), frozenset()))
+            if all(item.exclusion for item in found):
                 raise DataError("no file matches this pattern")
         elif stat is not None and stat.is_folder and not _is_document(source):
-            found = list(_walk(source, "", leave_out, set()))
+            found = list(search.below(source, "", _ALL, frozenset()))
         else:
-            found = [Found(source, stat, source.name, searched=False)]
-    return sorted({item.name: item for item in found}.values(), key=lambda item: item.name)
+            flaw = f"this is {stat.special}, and no file" if stat and stat.special else None
+            found = [Found(source, stat, source.name, searched=False, flaw=flaw)]
+    return sorted(found, key=lambda item: item.name)
+
+
+def picked(found: Sequence[Found], only: str | None) -> list[Found]:
+    """Gives those that `only` picks, and refuses it if that is none. A folder that may not be read may hide some."""
+    chosen = [item for item in found if not only or item.flaw or item.matches(only)]
+    if found and only and all(item.exclusion for item in chosen):
+        names = ", ".join(item.name for item in found[:5]) + (", ..." if len(found) > 5 else "")
+        raise DataError(f"`only` is {only!r}, which picks none of the sources; they are {names}")
+    return chosen
 
 
 def target_name(name: str, format: base.Format, original: str | None = None) -> str:
@@ -70,8 +114,99 @@ def target_name(name: str, format: base.Format, original: str | None = None) -> 
 
 
 def contains(outer: str, inner: str) -> bool:
-    """Whether the address `inner` is `outer` or lies below it."""
-    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+    """Whether the address `inner` is `outer` or lies below it, also by a hard link or in another case."""
+    if f"{inner}/".startswith(f"{outer.rstrip('/')}/"):
+        return True
+    return os.path.isabs(outer) and os.path.isabs(inner) and local.holds(outer, inner)
+
+
+@dataclass(frozen=True)
+class _Search:
+    leave_out: Location | None
+
+    def below(self, folder: Location, prefix: str, rests: _Rests, above: frozenset[str]) -> Iterator[Found]:
+        """Gives what the pattern matches in a folder. `above` has the addresses of the folders that led there."""
+        try:
+            children = folder.volume.children(folder.path)
+        except PermissionError:
+            if not prefix:
+                raise
+            yield Found(folder, None, prefix[:-1], searched=True, flaw="this folder may not be read")
+            return
+        is_model = any(format.is_among(set(children)) for format in _folder_formats())
+        if prefix and (METADATA in children or WORK in children or is_model):
+            if () in rests:
+                yield Found(folder, Stat(is_folder=True), prefix[:-1], searched=True)
+            else:
+                yield from _strangers(folder, prefix, rests)
+            return
+        above |= {folder.address}
+        for name, stat in _entries(folder, children).items():
+            if name == parts.UNFINISHED:
+                yield Found(folder / name, None, prefix + name, searched=True, flaw=parts.WHY_UNFINISHED)
+            elif inner := _advanced(rests, name):
+                yield from self._entry(Found(folder / name, stat, prefix + name, True), rests, inner, above)
+
+    def _entry(self, found: Found, rests: _Rests, inner: _Rests, above: frozenset[str]) -> Iterator[Found]:
+        location, stat, is_match = found.location, found.stat, () in inner
+        is_spelled = any(rest and rest[0].startswith(".") and _fits(location.name, rest[0]) for rest in rests)
+        is_closed = found.is_hidden and (is_match or not is_spelled)
+        if stat and stat.flaw and not found.is_hidden:
+            yield Found(location, None, found.name, searched=True, flaw=stat.flaw)
+        elif stat is None or not stat.is_folder:
+            if () in rests or any(len(rest) == 1 and _fits(location.name, rest[0]) for rest in rests):
+                yield found
+        elif is_closed or (is_match and location.name.lower().endswith(".zarr")):
+            yield found
+        elif (address := location.address) in above:
+            yield Found(location, Stat(False, special="a link to a folder above it"), found.name, searched=True)
+        elif not (self.leave_out and address == self.leave_out.address):
+            yield from self.below(location, f"{found.name}/", inner, above)
+
+
+def _entries(folder: Location, children: dict[str, Stat]) -> dict[str, Stat | None]:
+    """Drops nirflow's own notes, and adds what should be there: an export's parts, and stores being replaced."""
+    entries: dict[str, Stat | None] = dict(children)
+    try:
+        if parts.DONE in children and (listed := parts.listed(folder)):
+            del entries[parts.DONE]
+            entries = dict.fromkeys(listed) | entries
+    except DamageError as error:
+        entries[parts.DONE] = Stat(False, flaw=error.cause)
+    for name in (name for name, stat in children.items() if stat.is_folder):
+        if name.endswith(NEW):
+            entries.setdefault(name.removesuffix(NEW), None)
+        store = name.removesuffix(OLD)
+        is_replaced = name != store and (store in children or store + NEW in children)
+        if name == LEDGER or name.endswith(NEW) or is_replaced or fnmatch.fnmatchcase(name, ".*.nirflow-draft"):
+            del entries[name]
+    return entries
+
+
+def _strangers(folder: Location, prefix: str, rests: _Rests) -> Iterator[Found]:
+    """Gives the files that a pattern matches inside a store or a model, other than a store's own."""
+    for key, stat in folder.volume.files(folder.path).items():
+        inner = rests
+        for name in key.split("/"):
+            inner = _advanced(inner, name)
+        if () in inner and not (is_object(key) or is_passing(key)):
+            yield Found(folder / key, (folder / key).stat() or stat, prefix + key, searched=True)
+
+
+def _advanced(rests: _Rests, name: str) -> _Rests:
+    """Gives what remains to be matched below a name. All that lies below a match is taken."""
+    if () in rests:
+        return _ALL
+    return _with_skips({rest if rest[0] == "**" else rest[1:] for rest in rests if _fits(name, rest[0])})
+
+
+def _with_skips(rests: set[tuple[str, ...]]) -> _Rests:
+    """`**` may also stand for no folder at all."""
+    return frozenset(rests | {tuple(itertools.dropwhile("**".__eq__, rest)) for rest in rests})
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 def _is_document(folder: Location) -> bool:
@@ -84,56 +219,8 @@ def _folder_formats() -> list[FolderFormat]:
 
 def _literal(pattern: Location) -> str:
     """The part before the first wildcard. A folder that really has brackets in its name is none."""
-    parts = pattern.path.split("/")
-    for depth, part in enumerate(parts):
-        if glob.has_magic(part) and not pattern.volume.stat("/".join(parts[: depth + 1])):
-            return "/".join(parts[:depth])
+    names = pattern.path.split("/")
+    for depth, name in enumerate(names):
+        if glob.has_magic(name) and not pattern.volume.stat("/".join(names[: depth + 1])):
+            return "/".join(names[:depth])
     return pattern.path
-
-
-def _matches(pattern: Location, leave_out: Location | None) -> Iterator[Found]:
-    top = _literal(pattern)
-    paths = sorted(path.rstrip("/") for path in pattern.volume.glob(glob.escape(top) + pattern.path.removeprefix(top)))
-    covered: set[str] = set()
-    inside = (".zarr", *(format.suffixes[0] for format in _folder_formats()))
-    if leave_out and not contains(leave_out.address, Location(pattern.volume, top or "/").address):
-        covered.add(leave_out.path)
-    for path, stat in zip(paths, pattern.volume.each(pattern.volume.stat, paths)):
-        location, name = Location(pattern.volume, path), path.removeprefix(top).lstrip("/")
-        parents = itertools.accumulate(path.split("/"), lambda above, part: f"{above}/{part}")
-        if covered.intersection(parents) or any(part.endswith(inside) for part in name.split("/")[:-1]):
-            continue
-        covered.add(path)
-        if stat and stat.is_folder and not _is_document(location):
-            yield from _walk(location, name and f"{name}/", leave_out, set())
-        else:
-            yield from _document(location, stat, name)
-
-
-def _walk(folder: Location, prefix: str, leave_out: Location | None, above: set[str]) -> Iterator[Found]:
-    children = folder.volume.children(folder.path)
-    is_model = any(format.is_among(set(children)) for format in _folder_formats())
-    if prefix and (METADATA in children or WORK in children or is_model):
-        yield from _document(folder, Stat(is_folder=True), prefix[:-1])
-        return
-    above = above | {folder.address}
-    if DONE in children and (parts := listed(folder)):
-        del children[DONE]
-        yield from (Found(folder / name, None, prefix + name, searched=True) for name in parts if name not in children)
-    for name, stat in children.items():
-        location = folder / name
-        if name == LEDGER or name.endswith(".nirflow-draft") or is_passing(name):
-            continue
-        if not stat.is_folder or name.startswith(".") or name.lower().endswith((".zarr", NEW, OLD)):
-            yield from _document(location, stat, prefix + name)
-        elif location.address not in above and not (leave_out and location.address == leave_out.address):
-            yield from _walk(location, f"{prefix}{name}/", leave_out, above)
-
-
-def _document(location: Location, stat: Stat | None, name: str) -> Iterator[Found]:
-    """A store that is being replaced counts under its own name, even at the moment when it is not there."""
-    if name.endswith(NEW):
-        location = Location(location.volume, location.path.removesuffix(NEW))
-        yield Found(location, location.stat(), name.removesuffix(NEW), searched=True)
-    elif not name.endswith(OLD):
-        yield Found(location, stat, name, searched=True)

@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import errno
-import glob
 import itertools
 import operator
 import os
@@ -12,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
 from nirflow.storage.limits import GIB, MIB
@@ -19,6 +19,7 @@ from nirflow.storage.limits import GIB, MIB
 _FLUSH_SINGLY = 100  # past this many files and folders, flushing their whole file system is quicker
 _PARTS_AT_ONCE = 512
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # how exFAT and some network mounts refuse a link
+_SPECIAL = {stat.S_IFIFO: "a named pipe", stat.S_IFSOCK: "a socket", stat.S_IFCHR: "a device", stat.S_IFBLK: "a device"}
 
 _cached = collections.deque[tuple[str, int]]()
 
@@ -33,6 +34,9 @@ class LocalVolume:
     def show(self, path: str) -> str:
         return path.removeprefix(self.home)
 
+    def address(self, path: str) -> str:
+        return os.path.realpath(path)
+
     def stat(self, path: str) -> Stat | None:
         try:
             return stat_of(os.stat(path))
@@ -42,8 +46,13 @@ class LocalVolume:
     def children(self, path: str) -> dict[str, Stat]:
         found = {}
         for entry in _entries(path):
-            # A link that leads nowhere is listed as a file, so that reading it fails aloud.
-            found[entry.name] = self.stat(entry.path) or Stat(is_folder=False)
+            try:
+                found[entry.name] = stat_of(entry.stat())
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    found[entry.name] = Stat(is_folder=False, flaw=error.strerror)
+                elif entry.is_symlink():
+                    found[entry.name] = Stat(is_folder=False, special="a link that leads nowhere")
         return found
 
     def files(self, path: str) -> dict[str, Stat]:
@@ -55,9 +64,6 @@ class LocalVolume:
                 with suppress(FileNotFoundError):
                     found[entry.name] = stat_of(entry.stat(follow_symlinks=False))
         return found
-
-    def glob(self, pattern: str) -> list[str]:
-        return glob.glob(pattern, recursive=True)
 
     def read(self, path: str) -> bytes:
         with open(path, "rb", buffering=0, opener=_without_waiting) as file:
@@ -143,7 +149,30 @@ class LocalVolume:
 def stat_of(info: os.stat_result) -> Stat:
     # The change time and inode catch a replacement that kept its size and modification time.
     version = f"{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}"
-    return Stat(stat.S_ISDIR(info.st_mode), info.st_size, version, info.st_mtime)
+    special = _SPECIAL.get(stat.S_IFMT(info.st_mode))
+    return Stat(stat.S_ISDIR(info.st_mode), info.st_size, version, info.st_mtime, special)
+
+
+def is_same(one: str, other: str) -> bool:
+    """Tells by device and inode, which see through hard links, second mounts and names that ignore case."""
+    return (inode := _inode(one)) is not None and inode == _inode(other)
+
+
+def holds(outer: str, inner: str) -> bool:
+    """Tells whether `inner`, which need not exist and has no links in it, is `outer` or lies below it."""
+    if (inode := _inode(outer)) is None:
+        return False
+    places = [inner, *map(str, PurePath(inner).parents)] if os.path.isdir(outer) else [inner]
+    return any(_inode(place) == inode for place in places)
+
+
+def _inode(path: str) -> tuple[int, int] | None:
+    """Some network mounts give all files the number 0."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return (info.st_dev, info.st_ino) if info.st_ino else None
 
 
 def start_writeback(descriptor: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nirflow.storage import secrets
 from nirflow.storage.errors import UsageError
-from nirflow.storage.files.local import LocalVolume
+from nirflow.storage.files.local import LocalVolume, is_same
 from nirflow.storage.files.volume import Stat, Volume
 
 _SCHEMES = "s3a?|gc?s|az|abfss?|https?"
@@ -51,7 +51,12 @@ class Location:
     @property
     def address(self) -> str:
         """The same for two spellings of one place."""
-        return str(self).partition("://")[2] if self.volume.remote else self.resolved().path
+        return self.volume.address(self.path)
+
+    def is_same(self, other: "Location") -> bool:
+        """Tells whether both are one file or folder, also by a hard link or where names ignore case."""
+        are_local = not (self.volume.remote or other.volume.remote)
+        return self.address == other.address or (are_local and is_same(self.path, other.path))
 
     @property
     def identity(self) -> str:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -47,6 +47,12 @@ class RemoteVolume:
         """The path that `url` itself names."""
         return connect(self.url, self.credentials, os.getpid())[1]
 
+    def address(self, path: str) -> str:
+        """Names the service in one way, whichever of its protocols the URL has."""
+        service = next((min(names) for names in (S3, GCS, AZURE) if self.protocol in names), self.protocol)
+        place = self.show(path).partition("://")[2]
+        return place if service in ("file", "local") else f"{service}://{place.lstrip('/')}"
+
     def show(self, path: str) -> str:
         before, found, after = self.url.partition(self.root.lstrip("/") or "\0")
         return before + path.lstrip("/") + after.rstrip("/") if found else self.fs.unstrip_protocol(path)
@@ -68,9 +74,6 @@ class RemoteVolume:
     def files(self, path: str) -> dict[str, Stat]:
         found = _relative(path, self._call("find", path, detail=True).values())
         return {name: info for name, info in found.items() if not info.is_folder}
-
-    def glob(self, pattern: str) -> list[str]:
-        return list(self._call("glob", pattern))
 
     def read(self, path: str) -> bytes:
         # With no range and its default concurrency, s3fs asks for the size first.
@@ -231,8 +234,20 @@ class _Unsupported(StorageError):
 
 def _relative(folder: str, listed: Iterable[dict[str, Any]]) -> dict[str, Stat]:
     prefix = folder.strip("/") + "/" if folder.strip("/") else ""
-    named = ((info["name"].strip("/"), info) for info in listed)
-    return {name.removeprefix(prefix): _stat_of(info) for name, info in named if name.startswith(prefix)}
+    found: dict[str, Stat] = {}
+    for info in listed:
+        if (path := info["name"].strip("/")).startswith(prefix):
+            name, stat = path.removeprefix(prefix), _stat_of(info)
+            found[name] = _both(found[name], stat) if name in found else stat
+    return found
+
+
+def _both(one: Stat, other: Stat) -> Stat:
+    """An object store may have a file and a folder of one name. An empty file only marks the folder."""
+    if one.is_folder == other.is_folder:
+        return other
+    file = other if one.is_folder else one
+    return replace(file, flaw="a file and a folder have this name; rename one") if file.size else Stat(is_folder=True)
 
 
 def _stat_of(info: dict[str, Any]) -> Stat:

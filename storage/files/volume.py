@@ -19,6 +19,10 @@ class Stat:
     version: str = ""
     """Changes whenever the content does. Empty if the file system cannot tell."""
     modified: float | None = None
+    special: str | None = None
+    """What it is, as in "a named pipe", if it is neither a file nor a folder."""
+    flaw: str | None = None
+    """Why a listing cannot tell what it is."""
 
 
 class Volume(Protocol):
@@ -34,6 +38,9 @@ class Volume(Protocol):
     def show(self, path: str) -> str:
         """The path as users know it, without credentials."""
 
+    def address(self, path: str) -> str:
+        """The same for two spellings of one place."""
+
     def stat(self, path: str) -> Stat | None: ...
 
     def children(self, path: str) -> dict[str, Stat]:
@@ -41,8 +48,6 @@ class Volume(Protocol):
 
     def files(self, path: str) -> dict[str, Stat]:
         """Every file below a folder, by relative path. Links are not followed."""
-
-    def glob(self, pattern: str) -> list[str]: ...
 
     def read(self, path: str) -> bytes: ...
 

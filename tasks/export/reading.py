@@ -22,7 +22,7 @@ def open_parts(folder: Location, bases: list[Base], hints: Hints) -> Document | 
         return str(folder / name), with_bases(base.read(*base.find(folder / name, None, hints)), bases)
 
     names = listed(folder)
-    return as_one(folder.volume.each(read, names)) if names else None
+    return as_one(folder.volume.each(read, list(names))) if names else None
 
 
 def as_one(parts: Sequence[tuple[str, Document]]) -> Document:

@@ -23,7 +23,7 @@ from nirflow.tasks.export.patterns import Condition
 from nirflow.tasks.export.pieces import Piece, dealt, picked
 from nirflow.tasks.export.sources import Sources, find
 from nirflow.tasks.ingest import gather, open_source
-from nirflow.tasks.parts import DONE, is_part, write_list
+from nirflow.tasks.parts import is_part, measured, withdraw_list, write_list
 from nirflow.tasks.plan import digest
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import SOURCE, Settings
@@ -120,7 +120,7 @@ class _Export:
             run.progress.finish(item.result)
         if run.is_folder and outputs and run.settings.overwrite and not run.settings.dry_run:
             with naming(run.target):
-                run.target.volume.delete((run.target / DONE).path)
+                withdraw_list(run.target)
         for output in outputs:
             stages = run.settings.stages if output.document.kind == "recording" else ()
             own = replace(run, settings=replace(run.settings, stages=stages), engine=run.engine.beside(self.held))
@@ -135,7 +135,8 @@ class _Export:
                 return results
         if run.is_folder and outputs and not run.settings.dry_run:
             with naming(run.target):
-                write_list(run.target, [output.target.name for output in outputs if is_part(output.target.name)])
+                names = [output.target.name for output in outputs if is_part(output.target.name)]
+                write_list(run.target, measured(run.target, names))
         return results
 
     def ingest(self, batch: Batch, run: Run) -> None:

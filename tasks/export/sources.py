@@ -7,7 +7,7 @@ from typing import Any
 from nirflow.storage.errors import DataError, TargetError, naming
 from nirflow.storage.files.location import Location
 from nirflow.tasks.conversion import Batch, Conversion
-from nirflow.tasks.discover import contains
+from nirflow.tasks.discover import Found, contains
 from nirflow.tasks.export.patterns import Condition, Pattern
 from nirflow.tasks.ingest import gather
 
@@ -22,7 +22,8 @@ def find(sources: Sequence[Location], target: Location, where: Sequence[Conditio
         with naming(source):
             pattern = Pattern(source)
         for item in _matches(source, pattern, target):
-            columns[item] = fields = pattern.fields(item.found.location) if item.found else {}
+            is_opened = item.found and not (item.found.flaw or item.found.exclusion)
+            columns[item] = fields = pattern.fields(item.found.location) if is_opened and item.found else {}
             fits = all(condition.admits(fields[condition.column]) for condition in where if condition.column in fields)
             if not item.found:
                 taken[item.result.source] = item
@@ -31,10 +32,17 @@ def find(sources: Sequence[Location], target: Location, where: Sequence[Conditio
     for condition in where:
         _check_known(condition, {fields[condition.column] for fields in columns.values() if condition.column in fields})
     named = [(item, item.found) for item in taken.values() if item.found]
-    unique = len({file.name for _, file in named}) == len(named)
-    for item, file in named:
-        columns[item] = {"source_file": file.name if unique else file.location.path} | columns[item]
+    for (item, _), name in zip(named, _distinct_names([file for _, file in named])):
+        columns[item] = {"source_file": name} | columns[item]
     return {item: columns[item] for item in taken.values()}
+
+
+def _distinct_names(files: Sequence[Found]) -> list[str]:
+    """Gives the shortest form of their names that tells the files apart."""
+    for names in ([file.name for file in files], [file.location.path for file in files]):
+        if len(set(names)) == len(names):
+            return names
+    return [file.location.address for file in files]
 
 
 def _matches(source: Location, pattern: Pattern, target: Location) -> Batch:
@@ -54,7 +62,7 @@ def _matches(source: Location, pattern: Pattern, target: Location) -> Batch:
 
 
 def _names(pattern: Location, target: Location) -> set[str]:
-    found = (item.found for item in gather([pattern], target)[0] if item.found and not item.found.is_hidden)
+    found = (item.found for item in gather([pattern], target)[0] if item.found and not item.found.exclusion)
     return {str(file.location) for file in found if not contains(target.address, file.location.address)}
 
 
