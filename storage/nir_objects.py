@@ -7,15 +7,15 @@ from typing import Any
 
 import nir
 
-from nirflow.storage import limits
+from nirflow.storage import limits, nir_times
 from nirflow.storage.array import Array, Flattened
-from nirflow.storage.document import Document, Path, Subrecording, adopt, is_subrecording, mapped, show
+from nirflow.storage.document import Document, Path, Subrecording, adopt, is_subrecording, leaves, mapped, show
 from nirflow.storage.errors import DataError
 from nirflow.storage.hinting import described
 from nirflow.storage.hints import Hints
 from nirflow.storage.nir_nodes import NODE_TYPES, as_text, edges_of, with_array_parameters
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.padding import padded
+from nirflow.storage.timing.steps import seconds
 
 _GRID_AXES = ("batch", "time", "neuron")
 
@@ -44,7 +44,11 @@ def to_nir(document: Document, type_check: bool) -> Any:
     if document.kind == "graph":
         return _node(document.tree, (), type_check)
     if document.kind == "recording":
-        return _graph_data(document.tree, ())
+        observables = (leaf for _, leaf in leaves(document.tree) if isinstance(leaf, Observable))
+        start = nir_times.earliest(0.0 if _is_after_step(leaf) else leaf.t0 for leaf in observables)
+        if start:
+            warnings.warn(f"nir records no start, so all times count from this recording's, {start} s", stacklevel=3)
+        return _graph_data(document.tree, (), start)
     raise DataError(f"NIR has graphs and recordings, but this document's kind is {document.kind}")
 
 
@@ -126,28 +130,35 @@ def _loaded(value: Any) -> Any:
     return mapped(value, lambda _, leaf: leaf.read())
 
 
-def _graph_data(tree: dict[Any, Any], path: Path) -> Any:
+def _graph_data(tree: dict[Any, Any], path: Path, start: float) -> Any:
     nodes = {}
     for name, node in tree.items():
         if not isinstance(node, dict):
             raise DataError(f"{show((*path, name))} is not a mapping of observables, as NIR needs it")
         if is_subrecording(node):
-            nodes[name] = _graph_data(node, (*path, name))
+            nodes[name] = _graph_data(node, (*path, name), start)
         else:
-            nodes[name] = nir.NIRNodeData({key: _data(item, (*path, name, key)) for key, item in node.items()})
+            nodes[name] = nir.NIRNodeData({key: _data(item, (*path, name, key), start) for key, item in node.items()})
     return nir.NIRGraphData(nodes)
 
 
-def _data(observable: Any, path: Path) -> Any:
+def _is_after_step(observable: Observable) -> bool:
+    """Tells whether this is a grid that starts at its dt, and `nir` has the proposed flag to say so."""
+    has_flag = "dynamic_before_transition" in nir.TimeGriddedData.__dataclass_fields__
+    return has_flag and isinstance(observable, Grid) and observable.t0 == observable.dt
+
+
+def _data(observable: Any, path: Path, start: float) -> Any:
     if isinstance(observable, Grid):
-        proposed = {"dimension_order": _GRID_AXES, "dynamic_before_transition": observable.t0 == observable.dt}
+        is_flagged = _is_after_step(observable) and not start
+        proposed = {"dimension_order": _GRID_AXES, "dynamic_before_transition": is_flagged}
         options = {key: item for key, item in proposed.items() if key in nir.TimeGriddedData.__dataclass_fields__}
-        if observable.t0 and not options.get("dynamic_before_transition"):
+        if seconds(observable.t0) != start and not is_flagged:
             warnings.warn(f"{show(path)} starts at {observable.t0} s, which nir cannot record", stacklevel=2)
         return nir.TimeGriddedData(Flattened(observable.data).read(), float(observable.dt), **options)
     if not isinstance(observable, Events | PaddedEvents):
         raise DataError(f"{show(path)} is neither a grid nor events, so NIR has no type for it")
-    rows = padded(observable) if isinstance(observable, Events) else observable
+    rows = nir_times.counted_from(start, nir_times.as_rows(observable, path))
     columns = {name: column.read() for name, column in rows.columns.items()}
     kind = nir.ValuedEventData if "value" in columns else nir.EventData
     return kind(**columns, n_neurons=int(rows.n_neurons), t_max=float(rows.t_max))

@@ -12,6 +12,7 @@ from nirflow.storage.document import Document
 from nirflow.storage.observables import EventList, Events, PaddedEvents
 from nirflow.storage.regions import Region, extent
 from nirflow.storage.runner import Runner
+from nirflow.storage.timing.units import InSeconds
 
 
 def all_unpadded(document: Document, runner: Runner) -> Document:
@@ -37,7 +38,7 @@ def unpadded(events: PaddedEvents, runner: Runner) -> Events:
 def padded(events: Events) -> PaddedEvents:
     """As NIR has them: in seconds, and with 64-bit indices unless a file had others."""
     if events.time_unit is not None:
-        events = replace(events, time=Converted(events.time, np.float64, events.time_unit), time_unit=None)
+        events = replace(events, time=InSeconds(events.time, events.time_unit), time_unit=None)
     if events.width is None and events.idx.dtype.kind in "iu":
         events = replace(events, idx=Converted(events.idx, np.int64))
     width = max(events.width or 0, events.longest)

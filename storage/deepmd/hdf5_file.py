@@ -18,6 +18,7 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.hdf5 import extras
 from nirflow.storage.hdf5.layout import Tree
 from nirflow.storage.hdf5.read import read_tree
+from nirflow.storage.hdf5.untaken import uncarried
 from nirflow.storage.nir_nodes import as_text
 from nirflow.storage.writing import Draft, WriteOptions
 
@@ -56,7 +57,7 @@ def read(source: Source, origin: str) -> Document:
     tree = _with_integer_keys(_variables(found, variable), file.attributes["/"].get(_INTEGER_KEYS))
     modelled = Tree({name: file.root[name] for name in used if name in file.root})
     modelled.attributes["/"] = dict.fromkeys(("json", _INTEGER_KEYS))
-    document = Document("model", tree, extras.beyond(file, modelled), origin)
+    document = Document("model", tree, extras.beyond(file, modelled), origin, left_out=uncarried(file))
     limits.check(document.nbytes, limits.most_bytes_in(source.stat.size), "bytes in the variables that it declares")
     document.extras |= _noted(used, document)
     if is_traced(tree):
@@ -79,13 +80,14 @@ def adapt(document: Document) -> Document:
         if isinstance(value, dict) and (both := [key for key in value if type(key) is int and str(key) in value]):
             cause = f"{show(path)} has the key {both[0]} both as a number and as text, which DeePMD's JSON would merge"
             raise DataError(f"{cause}; a YAML or Zarr target keeps both")
-    document = keeping(document, "members", "attributes", "order", "datasets", TRACED_FROM)
+    document = keeping(document, *extras.PARTS, "datasets", TRACED_FROM)
     document = replace(document, tree=_variables(document.tree, variable))
     names, kept = _names(document), dict(document.extras)
     kept.pop("datasets", None)
     if set(kept.get("order", {}).get("/", ())) != {*names, *_others(document)}:  # it is of other datasets
-        kept["order"] = {path: order for path, order in kept.get("order", {}).items() if path != "/"}
-    return replace(document, extras={name: part for name, part in kept.items() if part} | _noted(names, document))
+        below = {path: order for path, order in kept.pop("order", {}).items() if path != "/"}
+        kept |= {"order": below} if below else {}
+    return replace(document, extras=kept | _noted(names, document))
 
 
 def draft(document: Document, options: WriteOptions) -> Draft:

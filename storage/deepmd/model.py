@@ -21,6 +21,8 @@ from nirflow.storage.tiling import Tiling
 VARIABLES, SCRIPT, DISTANCE = "@variables", "model_def_script", "min_nbor_dist"
 TRACED_FROM = "traced_from"
 """In `Document.extras`: the `digest` of the model as it was beside its programs, which have its weights built in."""
+_LAYOUT = ("order", "datasets", "placed", TRACED_FROM)
+"""The extras that say only how a file was laid out."""
 
 Model = dict[Any, Any]
 
@@ -117,9 +119,7 @@ def plain(document: Document) -> Document:
 
 def keeping(document: Document, *names: str) -> Document:
     """With only these of its `extras`. The others are left out, unless they merely say how a file was laid out."""
-    lost = [
-        path for name in ("members", "attributes", "custom") if name not in names for path in _paths(document, name)
-    ]
+    lost = [path for name in document.extras if name not in (*names, *_LAYOUT) for path in _paths(document, name)]
     extras = {name: item for name, item in document.extras.items() if name in names}
     return replace(document, extras=extras, left_out=[*document.left_out, *lost])
 
@@ -128,7 +128,7 @@ def _paths(document: Document, name: str) -> list[str]:
     held = document.extras.get(name, {})
     if name == "attributes":
         return [f"attribute {key} of {path}" for path, named in held.items() for key in named]
-    return list(held)
+    return list(held) if name in ("members", "custom") else [f"the source's {name} metadata"]
 
 
 def in_order(array: Array, nbytes: int = SLAB) -> Tiling:

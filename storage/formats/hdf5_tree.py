@@ -1,18 +1,20 @@
 """Any other HDF5 file: its groups and datasets as a tree, and its attributes beside that."""
 
+from dataclasses import replace
+
 from nirflow.storage.document import Document, leaves, show
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.adapting import Adapting
 from nirflow.storage.hdf5 import extras
 from nirflow.storage.hdf5.layout import Tree
 from nirflow.storage.hdf5.read import read_tree, text
-from nirflow.storage.hdf5.untaken import listed
+from nirflow.storage.hdf5.untaken import uncarried
 from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Draft, WriteOptions
 
 
-class Hdf5Tree(Format):
+class Hdf5Tree(Adapting):
     name = "tree.h5"
     suffixes = (".tree.h5",)
     kinds = ("tensors",)
@@ -26,12 +28,17 @@ class Hdf5Tree(Format):
         assert file is not None
         if flaw := _unfinished(file):
             raise DataError(flaw)
-        kinds: dict[str, list[str]] = {}
-        for path, what in file.unreadable:
-            kinds.setdefault(what, []).append(path)
-        left_out = [f"{phrase} ({what})" for what, paths in kinds.items() for phrase in listed(paths)]
-        rest = {"attributes": file.attributes} if file.attributes else {}
-        return Document("tensors", file.root, rest, self.name, left_out=left_out)
+        rest = extras.beyond(file, Tree(file.root))
+        return Document("tensors", file.root, rest, self.name, left_out=uncarried(file))
+
+    def adapt(self, document: Document) -> Document:
+        """Further members become part of the tree, since this format takes every member of a file."""
+        if "members" in document.extras:
+            document = extras.fitted(document, Tree(document.tree), {})
+            tree = extras.restored(Tree(document.tree), document.extras).root
+            rest = {key: part for key, part in document.extras.items() if key != "members"}
+            document = replace(document, tree=tree, extras=rest)
+        return extras.fitted(document, Tree(document.tree), {})
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.hdf5.write import Hdf5Draft

@@ -5,16 +5,17 @@ from typing import Any
 from nirflow.storage.document import Document, leaves, show
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.adapting import Adapting
 from nirflow.storage.hdf5 import extras
 from nirflow.storage.hdf5.layout import Tree
 from nirflow.storage.hdf5.read import read_tree
+from nirflow.storage.hdf5.untaken import uncarried
 from nirflow.storage.nir_nodes import with_array_parameters
 from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Draft, WriteOptions
 
 
-class NirGraph(Format):
+class NirGraph(Adapting):
     name = "nir"
     suffixes = (".nir",)
     kinds = ("graph",)
@@ -29,7 +30,10 @@ class NirGraph(Format):
         rest = extras.beyond(tree, Tree({"node": tree.root["node"]}))
         if "type" not in tree.root["node"]:
             raise DataError("the graph is half-written: its root node has no type, which NIR writes last")
-        return Document("graph", _node(tree.root["node"]), rest, self.name)
+        return Document("graph", _node(tree.root["node"]), rest, self.name, left_out=uncarried(tree))
+
+    def adapt(self, document: Document) -> Document:
+        return extras.fitted(document, Tree({"node": document.tree}), {})
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.hdf5.write import Hdf5Draft

@@ -1,31 +1,54 @@
-"""NIR recordings (`.h5`), as `nir.write_data` lays them out: /nodes/NODE/observables/NAME."""
+"""NIR recordings (`.h5`), as `nir.write_data` lays them out: /nodes/NODE/observables/NAME.
 
+What NIR has no place for is in further attributes and datasets, which `nir` ignores.
+"""
+
+import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from nirflow.storage.array import Array, Flattened
-from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, Subrecording, is_subrecording, show
+from nirflow.storage import nir_times
+from nirflow.storage.array import Array, Flattened, Unflattened
+from nirflow.storage.document import (
+    NEURON_COLUMNS,
+    SAMPLE_COLUMNS,
+    Document,
+    Path,
+    Subrecording,
+    is_subrecording,
+    leaves,
+    show,
+)
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.adapting import Adapting
 from nirflow.storage.hdf5 import extras
 from nirflow.storage.hdf5.layout import Tree, child
-from nirflow.storage.hdf5.read import read_tree
-from nirflow.storage.nir_nodes import as_text
+from nirflow.storage.hdf5.read import read_tree, text
+from nirflow.storage.hdf5.untaken import uncarried
+from nirflow.storage.kinds import ObservableKind, kind_by_name
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.padding import padded
 from nirflow.storage.runner import Runner
+from nirflow.storage.timing.steps import seconds
 from nirflow.storage.writing import Draft, WriteOptions
 
 if TYPE_CHECKING:
     from nirflow.storage.hdf5.write import Role
 
 _COLUMNS = {"TimeGriddedData": ("data",), "EventData": ("idx", "time"), "ValuedEventData": ("idx", "time", "value")}
+_KIND, _NEURON_SHAPE = "nirflow_kind", "nirflow_neuron_shape"
+_OWN_CLOCK = "nirflow_"
+"""Starts the names of the events' own `time`, `t0` and `t_max`, where those that `nir` reads count from the start."""
+_AS_FOUND = "as_found"
+"""In the extras: the observables that their file did not fit to NIR, and which therefore go back as they are.
+
+They are grids with several neuron axes, and events that do not count from the start.
+"""
 
 
-class NirRecording(Format):
+class NirRecording(Adapting):
     name = "h5"
     suffixes = (".h5", ".hdf5")
     kinds = ("recording",)
@@ -37,16 +60,24 @@ class NirRecording(Format):
     def read(self, source: Source) -> Document:
         file = read_tree(source)
         assert file is not None
-        tree = dict(_Reader(file).recording(file.root, "/"))
-        columns = _columns(file.root, tree)
-        return Document("recording", tree, columns | extras.beyond(file, _Layout(tree, columns, False).file), self.name)
+        reader = _Reader(file)
+        tree = dict(reader.recording(file.root, "/"))
+        layout = _Layout(tree, _columns(file.root, tree) | {_AS_FOUND: reader.as_found})
+        rest = layout.own | extras.beyond(file, layout.file)
+        return Document("recording", tree, rest, self.name, left_out=uncarried(file))
+
+    def adapt(self, document: Document) -> Document:
+        layout = _Layout(document.tree, document.extras)
+        rest = {key: part for key, part in document.extras.items() if key != _AS_FOUND}
+        document = extras.fitted(replace(document, extras=rest), layout.file, layout.own)
+        if document.origin != self.name:  # or `nir` never saw it otherwise
+            document.left_out += [f"the later start of {path}, as far as nir reads it" for path in layout.late]
+        return document
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.hdf5.write import Hdf5Draft
 
-        # NIR has one neuron axis. A file that had more all the same gets them back.
-        columns = {key: document.extras[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in document.extras}
-        layout = _Layout(document.tree, columns, flatten=document.origin != self.name)
+        layout = _Layout(document.tree, document.extras)
         return Hdf5Draft(extras.restored(layout.file, document.extras), layout.roles, options)
 
 
@@ -71,10 +102,10 @@ class _Reader:
 
     def __init__(self, file: Tree) -> None:
         self.file = file
+        self.as_found: list[str] = []
 
     def type_of(self, path: str) -> str | None:
-        value = self.file.attributes.get(path, {}).get("__type__")
-        return as_text(value[()] if isinstance(value, Array) and not value.shape else value)
+        return text(self.file.attributes.get(path, {}).get("__type__"))
 
     def recording(self, group: dict[str, Any], path: str) -> Subrecording:
         nodes = Subrecording()
@@ -99,18 +130,32 @@ class _Reader:
                 found.append((name, member, where, self.type_of(where)))
         return found
 
-    def observable(self, group: dict[str, Any], path: str, kind: str) -> Observable:
-        for name in _COLUMNS[kind]:
-            if not isinstance(group.get(name), Array) or group[name].dtype.kind not in "biufc":
-                raise _half_written(path, f"numeric dataset {name}")
-        columns = {name: group[name] for name in _COLUMNS[kind]}
-        names: tuple[str, ...] = ("dt",) if kind == "TimeGriddedData" else ("n_neurons", "t_max")
-        names += ("t0",) if "t0" in self.file.attributes[path] else ()
-        numbers = {name: self.number(path, name) for name in names}
+    def observable(self, group: dict[str, Any], path: str, nir_type: str) -> Observable:
+        attributes, is_grid = self.file.attributes[path], nir_type == "TimeGriddedData"
+        clock = _OWN_CLOCK if not is_grid and f"{_OWN_CLOCK}time" in group else ""
+        names = {name: clock + name if name == "time" else name for name in _COLUMNS[nir_type]}
+        fields: dict[str, Any] = {name: self.column(group, path, stored) for name, stored in names.items()}
+        if is_grid:
+            fields["dt"] = self.number(path, "dt")
+        else:
+            fields |= {"n_neurons": self.number(path, "n_neurons"), "t_max": self.number(path, f"{clock}t_max")}
+        if f"{clock}t0" in attributes:
+            fields["t0"] = self.number(path, f"{clock}t0")
+        if (kind := text(attributes.get(_KIND))) in get_args(ObservableKind):
+            fields["kind"] = kind
+        if fields["data"].ndim > 3 if is_grid else not clock:
+            self.as_found.append(path)
         try:
-            return (Grid if kind == "TimeGriddedData" else PaddedEvents)(**columns, **numbers)
+            return _shaped((Grid if is_grid else PaddedEvents)(**fields), attributes.get(_NEURON_SHAPE))
         except DataError as error:
             raise DataError(f"{path}: {error.cause}") from None
+
+    def column(self, group: dict[str, Any], path: str, name: str) -> Array:
+        if isinstance(item := group.get(name), Array) and item.dtype.kind in "biufc":
+            return item
+        if reason := dict(self.file.unreadable).get(child(path, name)):
+            raise DataError(f"{child(path, name)} is {reason}; NIR has an array of numbers there")
+        raise _half_written(path, f"numeric dataset {name}")
 
     def number(self, path: str, name: str) -> Any:
         value = self.file.attributes[path].get(name)
@@ -120,14 +165,31 @@ class _Reader:
         return value
 
 
-class _Layout:
-    """The file for a recording's tree."""
+def _shaped(item: Grid | PaddedEvents, attribute: Any) -> Observable:
+    """Gives flat neurons the shape that is noted for them. A note that does not fit is only carried along."""
+    if not isinstance(attribute, Array) or attribute.ndim != 1 or attribute.dtype.kind not in "iu":
+        return item
+    shape = tuple(attribute.read().tolist())
+    if not 1 < len(shape) < 32 or min(shape) < 0 or (math.prod(shape),) != item.neuron_shape:
+        return item
+    if isinstance(item, Grid):
+        return replace(item, data=Unflattened(item.data, shape))
+    return replace(item, neuron_shape=shape)
 
-    def __init__(self, tree: dict[Any, Any], columns: dict[str, Any], flatten: bool) -> None:
+
+class _Layout:
+    """The file for a recording's tree, and for those of its extras that are this format's `own`."""
+
+    def __init__(self, tree: dict[Any, Any], given: dict[str, Any]) -> None:
         self.file = Tree({})
         self.roles: dict[str, Role] = {}
-        self.flatten = flatten
+        self.start = nir_times.earliest(leaf.t0 for _, leaf in leaves(tree) if isinstance(leaf, Observable))
+        self.late: list[str] = []
+        """The grids that start after `start`, which `nir` cannot be told."""
+        self.may_stay, self.as_found = set(given.get(_AS_FOUND, ())), list[str]()
+        columns = {key: given[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in given}
         self.file.root = self.recording(tree, "/", ()) | columns
+        self.own = columns | ({_AS_FOUND: self.as_found} if self.as_found else {})
 
     def recording(self, tree: dict[Any, Any], path: str, inside: Path) -> dict[str, Any]:
         self.file.attributes[path] = {"__type__": "NIRGraphData"}
@@ -146,18 +208,46 @@ class _Layout:
 
     def observable(self, item: Any, path: str, inside: Path) -> dict[str, Array]:
         if isinstance(item, Grid):
-            if self.flatten and item.data.ndim > 3:
-                item = replace(item, data=Flattened(item.data))
-            attributes = {"__type__": "TimeGriddedData", "dt": item.dt}
+            datasets = self.grid(item, path, inside)
         elif isinstance(item, Events | PaddedEvents):
-            item = padded(item) if isinstance(item, Events) else item
-            kind = "EventData" if item.value is None else "ValuedEventData"
-            attributes = {"__type__": kind, "n_neurons": item.n_neurons, "t_max": item.t_max}
+            datasets = self.events(nir_times.as_rows(item, inside), path, inside)
         else:
             raise DataError(f"a NIR recording cannot hold {show(inside)}: it is neither a grid nor events")
-        self.file.attributes[path] = attributes | ({"t0": item.t0} if item.t0 else {})
-        self.roles.update((child(path, name), (inside, item, name)) for name in item.columns)
-        return dict(item.columns)
+        if len(item.neuron_shape) > 1 and ("data" not in datasets or datasets["data"].ndim == 3):
+            self.file.attributes[path][_NEURON_SHAPE] = list(item.neuron_shape)
+        if item.kind not in (None, kind_by_name(inside[-1])):
+            self.file.attributes[path][_KIND] = item.kind
+        return datasets
+
+    def grid(self, item: Grid, path: str, inside: Path) -> dict[str, Array]:
+        if item.data.ndim > 3 and not self.stays(path):
+            item = replace(item, data=Flattened(item.data))
+        if seconds(item.t0) > self.start:
+            self.late.append(show(inside))
+        self.file.attributes[path] = {"__type__": "TimeGriddedData", "dt": item.dt} | _start(item, "")
+        self.roles[child(path, "data")] = (inside, item, "data")
+        return {"data": item.data}
+
+    def events(self, item: PaddedEvents, path: str, inside: Path) -> dict[str, Array]:
+        """Subtracting the start is not always undone by adding it, so the events' own times are kept as well."""
+        clock = _OWN_CLOCK if self.start and not self.stays(path) else ""
+        seen = nir_times.counted_from(self.start, item) if clock else item
+        nir_type = "EventData" if item.value is None else "ValuedEventData"
+        attributes = {"__type__": nir_type, "n_neurons": item.n_neurons, "t_max": seen.t_max}
+        self.file.attributes[path] = attributes | {f"{clock}t_max": item.t_max} | _start(item, clock)
+        for name in item.columns:
+            self.roles[child(path, clock + name if name == "time" else name)] = (inside, item, name)
+        return seen.columns | {f"{clock}time": item.time}
+
+    def stays(self, path: str) -> bool:
+        """Tells whether an observable that does not fit NIR is written as it is, and notes that."""
+        if path in self.may_stay:
+            self.as_found.append(path)
+        return path in self.may_stay
+
+
+def _start(item: Observable, clock: str) -> dict[str, Any]:
+    return {f"{clock}t0": item.t0} if item.t0 else {}
 
 
 def _half_written(path: str, lacking: str) -> DataError:

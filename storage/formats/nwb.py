@@ -54,7 +54,8 @@ def _table(file: Tree, hints: Hints) -> Document:
     ends = index.read().astype(np.int64)
     if (np.diff(ends, prepend=0) < 0).any() or ends.min(initial=0) < 0 or ends.max(initial=0) != time.size:
         raise DataError(f"{_ENDS} must rise to the number of spikes, {time.size:,}; it ends with {ends[-3:].tolist()}")
-    train = spikes.Train(spikes.Owners(ends, np.arange(len(ends))), time, neurons=len(ends))
+    unit = spikes.stated_unit(file, _TIMES, "unit", 1.0, hints)
+    train = spikes.Train(spikes.Owners(ends, np.arange(len(ends))), time, unit, neurons=len(ends))
     document = spikes.recording({spikes.NODE: train}, hints, Nwb.name)
     table = file.root["units"]
     columns, taken = {}, [_TIMES, _ENDS]
@@ -116,6 +117,7 @@ def _trains(file: Tree, trials: dict[int, dict[str, Any]], hints: Hints) -> Docu
     count = max(max(neurons) + 1, hints.neurons or 0)
     train = spikes.Train(idx, time, kinds.pop()[1], np.append(0, ends)[groups], count)
     document = spikes.recording({spikes.NODE: train}, hints, Nwb.name)
+    document.assumed += [] if hints.neurons else [f"--neurons is {count}, from the highest index"]
     document.extras = {SAMPLE_COLUMNS: {"trial": InMemory(np.array(list(trials)))}}
     document.left_out = untaken(file, paths, ("unit", "dimension"))
     return document

@@ -4,17 +4,15 @@ import collections
 import math
 import os
 import threading
-from typing import Any
 
-import imagecodecs
 import numpy as np
 
 from nirflow.storage import regions
-from nirflow.storage.array import Array, Values
+from nirflow.storage.array import SLAB, Array, Values
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source
-from nirflow.storage.hdf5 import sandbox
-from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, LZF, ChunkTable, Dataset
+from nirflow.storage.hdf5 import filters, sandbox
+from nirflow.storage.hdf5.layout import ChunkTable, Dataset
 from nirflow.storage.regions import Region
 
 _CHUNKS_AT_ONCE = 4096
@@ -33,26 +31,28 @@ class Hdf5Array(Array):
         with naming(self.source.location), self.source.steady():
             if self.refusal:
                 raise DataError(self.refusal)
-            if not self.dataset.direct:
-                for box, within in self.slabs(region):
-                    out[within] = self._by_library(box)
-                return
-            size = _CHUNKS_AT_ONCE * math.prod(self.block)
-            for _, _, within in regions.cells(region, regions.grown(self.block, self.shape, size)):
-                self._read_chunks(regions.shifted(within, region), out[within])
+            count = _CHUNKS_AT_ONCE * math.prod(self.block)
+            if not self.dataset.direct:  # the library spends some KiB on each chunk of a read, however small it is
+                slab = SLAB // self.dtype.itemsize
+                count = min(count, slab) if self.dataset.chunk else slab
+            for _, _, within in regions.cells(region, regions.grown(self.block, self.shape, count)):
+                if self.dataset.direct:
+                    self._read_chunks(regions.shifted(within, region), out[within])
+                else:
+                    out[within] = self._by_library(regions.shifted(within, region))
 
     def _read_chunks(self, region: Region, out: Values) -> None:
         cells = list(regions.cells(region, self.block))
         written, spans, skipped = self._locate([index for index, _, _ in cells])
         if len(written) < len(cells):
             out[...] = np.frombuffer(self.dataset.fill, self.dtype)
-        checksum = 4 * (FLETCHER32 in self.dataset.filters)
-        in_place = len(cells) == 1 and out.shape == self.block and out.flags.c_contiguous and not checksum
-        room = out.reshape(-1).view(np.uint8) if in_place else np.empty(self.chunk_bytes + checksum, np.uint8)
+        needed = filters.room_for(self.dataset.filters, self.chunk_bytes)
+        in_place = len(cells) == 1 and out.shape == self.block and out.flags.c_contiguous and needed == out.nbytes
+        room = out.reshape(-1).view(np.uint8) if in_place else np.empty(needed, np.uint8)
         for number, raw, mask in zip(written, self.source.ranges(spans), skipped):
             _, in_chunk, within = cells[number]
             try:
-                data = self._decoded(raw, mask, room)
+                data = filters.undone(raw, self.dataset.filters, mask, self.dtype.itemsize, self.chunk_bytes, room)
                 if not (in_place and data is room):
                     _copy(out[within], np.ndarray(self.block, self.dtype, data)[in_chunk])
             except (RuntimeError, ValueError):
@@ -72,27 +72,9 @@ class Hdf5Array(Array):
         spans = zip(table.offset[rows].tolist(), (table.offset[rows] + table.size[rows]).tolist())
         return written.tolist(), list(spans), table.skipped[rows].tolist()
 
-    def _decoded(self, data: Any, skipped: int, room: Values) -> Any:
-        """A chunk's bytes, which may be in `room`."""
-        for position, code in reversed(list(enumerate(self.dataset.filters))):
-            if skipped >> position & 1:
-                continue
-            if code in (DEFLATE, LZF):
-                data = (imagecodecs.lzf_decode if code == LZF else imagecodecs.deflate_decode)(data, out=room)
-                continue
-            import numcodecs
-
-            if code == FLETCHER32 and len(data) <= 4:
-                raise ValueError("no room for a checksum")
-            codec = numcodecs.Fletcher32() if code == FLETCHER32 else numcodecs.Shuffle(self.dtype.itemsize)
-            data = memoryview(codec.decode(data))
-        if len(data) != self.chunk_bytes:
-            raise ValueError("not the size of a chunk")
-        return data
-
     def _by_library(self, region: Region) -> Values:
         known = {}
-        if self.dataset.chunk and self.source.bytes_at.volume.remote:
+        if self.dataset.chunk and self.source.bytes_at.volume.remote and not self.source.plain:
             _, spans, _ = self._locate([index for index, _, _ in regions.cells(region, self.block)])
             known = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
         nbytes = math.prod(regions.extent(region)) * self.dtype.itemsize + self.chunk_bytes
@@ -134,7 +116,8 @@ class _Tables:
             if key not in self.kept:
                 while len(self.kept) > 1024 or (len(self.kept) > 3 and self.chunks > 250_000):
                     self.chunks -= self.kept.popitem(last=False)[1].position.size
-                columns = sandbox.call(source, "chunks", dataset, nbytes=source.stat.size // 1000)
+                nbytes = source.stat.size // 1000 + math.prod(dataset.chunk or ()) * dataset.dtype.itemsize
+                columns = sandbox.call(source, "chunks", dataset, nbytes=nbytes)
                 self.kept[key] = ChunkTable.unpack(columns)
                 self.chunks += self.kept[key].position.size
             return self.kept[key]

@@ -5,6 +5,7 @@ import errno
 import functools
 import io
 import os
+import pkgutil
 import re
 import resource
 import signal
@@ -36,6 +37,7 @@ def run(
     def tick() -> None:
         signal.setitimer(signal.ITIMER_PROF, _STALL + nbytes / (10 * MIB))
 
+    function = pkgutil.resolve_name(operation) if ":" in operation else getattr(scan, operation)
     access = h5p.create(h5p.FILE_ACCESS)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     access.set_cache(0, 1, 0, 1.0)  # no chunk is read twice
@@ -47,7 +49,7 @@ def run(
             tick()
             opened = h5f.open(os.fsencode(file) if isinstance(file, str) else b"remote", h5f.ACC_RDONLY, access)
             try:
-                return getattr(scan, operation)(opened, tick, *arguments)
+                return function(opened, tick, *arguments)
             finally:
                 opened.close()
     except NirflowError:

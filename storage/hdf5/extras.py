@@ -1,19 +1,21 @@
 """What an HDF5 file holds beyond its format's model, so that nothing in it is dropped.
 
 A format says what it would write for a document. Whatever else the file has goes into the document's
-`extras`: further `members` and `attributes` by path, and the `order` of groups that would differ.
+`extras`: further `members` and `attributes` by path, the `order` of groups that would differ, and the
+`user_block`. What cannot be carried is listed.
 """
 
+from dataclasses import replace
 from typing import Any
 
-from nirflow.storage.errors import DataError
+from nirflow.storage.document import Document
 from nirflow.storage.hdf5.layout import Tree, child
+
+USER_BLOCK = "user_block"
+PARTS = ("members", "attributes", "order", USER_BLOCK)
 
 
 def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
-    if found.unreadable:
-        path, what = found.unreadable[0]
-        raise DataError(f"{path} is {what}, which nirflow cannot carry")
     members: dict[str, Any] = {}
     order: dict[str, list[str]] = {}
 
@@ -33,7 +35,8 @@ def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
         if (rest := {name: item for name, item in named.items() if name not in modelled.attributes.get(path, {})})
     }
     parts: dict[str, Any] = {"members": members, "attributes": attributes, "order": order}
-    return {name: part for name, part in parts.items() if part}
+    front = {} if found.user_block is None else {USER_BLOCK: found.user_block}
+    return {name: part for name, part in parts.items() if part} | front
 
 
 def restored(modelled: Tree, extras: dict[str, Any]) -> Tree:
@@ -54,4 +57,20 @@ def restored(modelled: Tree, extras: dict[str, Any]) -> Tree:
         group = {name: group[name] for name in extras.get("order", {}).get(path, ()) if name in group} | group
         return {name: rebuild(child(path, name), member) for name, member in group.items()}
 
-    return Tree(rebuild("/", modelled.root), attributes)
+    return Tree(rebuild("/", modelled.root), attributes, user_block=extras.get(USER_BLOCK))
+
+
+def fitted(document: Document, modelled: Tree, own: dict[str, Any]) -> Document:
+    """Gives the document with the extras that its file will have, and lists the others as left out.
+
+    `own` are those that the format has put into `modelled` itself.
+    """
+    file = restored(modelled, document.extras)
+    kept = beyond(file, modelled)
+    lost = [f"the source's {key} metadata" for key in document.extras if key not in (*PARTS, *own)]
+    lost += [path for path in document.extras.get("members", {}) if path not in kept.get("members", {})]
+    for path, named in document.extras.get("attributes", {}).items():
+        lost += [
+            f"attribute {name} of {path}" for name in named if name not in kept.get("attributes", {}).get(path, {})
+        ]
+    return replace(document, extras=own | kept, left_out=[*document.left_out, *lost])

@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.array import Array
+from nirflow.storage.limits import GIB
 from nirflow.storage.regions import Shape
 
-DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
+MOST_TEXT = GIB
+"""The bytes of text and attributes that a file may have. They are read along with its structure."""
 
 HEAP_ENTRY = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 """What a dataset of variable-length rows stores for each: how many values it has, and where they are in the heap."""
@@ -69,7 +71,7 @@ class Tree:
     rows: dict[str, Rows] = field(default_factory=dict)
     """Those among `unreadable` that a format can still ask for, by path."""
     is_nwb: bool = False
-    """If so, only /units was looked into, and no link was followed."""
+    """If so, only its spikes were looked into, and no link was followed."""
     user_block: Array | None = None
     """The bytes in front of the HDF5 data, such as MATLAB's header, as `uint8`."""
 

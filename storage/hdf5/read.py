@@ -12,7 +12,7 @@ from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.files.source import Source
 from nirflow.storage.hdf5 import sandbox
 from nirflow.storage.hdf5.chunked import Hdf5Array
-from nirflow.storage.hdf5.layout import Dataset, Tree
+from nirflow.storage.hdf5.layout import MOST_TEXT, Dataset, Tree
 from nirflow.storage.nir_nodes import as_text
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -38,7 +38,11 @@ def _is_hdf5(source: Source) -> bool:
 def _parse(source: Source) -> Tree:
     allowance = 0 if source.frugal else min(2 * source.stat.size, 4 * limits.MIB)
     with source.steady():
-        tree: Tree = sandbox.call(source, "structure", allowance)
+        most_text = min(source.stat.size, MOST_TEXT)
+        found: tuple[Tree, int] = sandbox.call(source, "structure", allowance, source.plain, nbytes=most_text)
+    tree, user_block = found
+    if user_block:
+        tree.user_block = Contiguous(source, 0, (user_block,), np.dtype(np.uint8))
     members = list(_members(tree.root)) + list(_members(tree.attributes))
     declared = sum(math.prod(item.shape) * item.dtype.itemsize for _, _, item in members)
     limits.check(declared, limits.DECLARED_BYTES, "the declared size of the file's datasets")

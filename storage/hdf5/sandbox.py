@@ -15,7 +15,10 @@ from nirflow.storage.files.source import Source
 def call(
     source: Source, operation: str, *arguments: Any, nbytes: int = 0, known: dict[int, bytes] | None = None
 ) -> Any:
-    """Run a function of `scan` on the file. It may handle `nbytes` of values, and be given bytes by offset."""
+    """Runs a function of `scan`, or one given as "module:function", with the open file, a `Tick` and the arguments.
+
+    It may handle `nbytes` of values, and be given `known` bytes of a remote file by their offset.
+    """
     file = (source.token, source.stat.size) if source.bytes_at.volume.remote else source.bytes_at.path
 
     def fetch(spans: list[tuple[int, int]]) -> list[bytes]:

@@ -1,19 +1,20 @@
 """Walks the structure of an HDF5 file with h5py's low-level calls. Runs in the helper process."""
 
-import array
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t
 
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DataError
-from nirflow.storage.hdf5.layout import DEFLATE, FLETCHER32, HEAP_ENTRY, LZF, SHUFFLE, Dataset, Rows, Tree, child
+from nirflow.storage.hdf5 import chunk_index, filters, library
+from nirflow.storage.hdf5.layout import HEAP_ENTRY, MOST_TEXT, Dataset, Rows, Tree, child
 from nirflow.storage.regions import Region
 
 Tick = Callable[[], None]
@@ -21,46 +22,30 @@ Tick = Callable[[], None]
 
 _SMALL = 256 * limits.KIB
 _FEW_CHUNKS = 64
+_NWB_TABLE = re.compile(r"/units(/.*)?", re.S)
+_NWB_TRIALS = re.compile(r"/processing(/trial_\d+(/spike_train(/.*)?)?)?", re.S)
 
 
-def structure(file: Any, tick: Tick, allowance: int) -> Tree:
-    """Small datasets come as values, up to `allowance` bytes in all, and the others as `Dataset`."""
-    return _Scan(file, tick, allowance).run()
+def structure(file: Any, tick: Tick, allowance: int, plain: bool) -> tuple[Tree, int]:
+    """Gives the tree and the size of the user block.
+
+    Small datasets come as values, up to `allowance` bytes in all, and the others as `Dataset`. If `plain`, none of
+    those is `direct`.
+    """
+    scan = _Scan(file, tick, allowance, plain)
+    return scan.run(), scan.user_block
 
 
 def chunks(file: Any, tick: Tick, dataset: Dataset) -> bytes:
     """For `ChunkTable.unpack`."""
-    return _chunks(h5d.open(file, dataset.path), tick, dataset)
-
-
-def _chunks(item: Any, tick: Tick, dataset: Dataset) -> bytes:
-    rows = array.array("Q")
-
-    def note(info: Any) -> None:
-        rows.extend((*info.chunk_offset, info.byte_offset, info.size, info.filter_mask))
-        if not len(rows) % 4096:
-            tick()
-            limits.check(len(rows) // (len(dataset.shape) + 3), limits.SOURCE_CHUNKS, "chunks in one dataset")
-
-    item.chunk_iter(note)
-    assert dataset.chunk is not None
-    table = np.frombuffer(rows, np.int64).reshape(-1, len(dataset.shape) + 3)
-    corners = table[:, :-3]
-    grid = regions.count(dataset.shape, dataset.chunk)
-    position = corners // dataset.chunk @ np.array(regions.strides(grid), np.int64)
-    order = np.argsort(position)
-    misplaced = (corners % dataset.chunk).any() or (corners >= dataset.shape).any() or (table < 0).any()
-    largest = 2 * math.prod(dataset.chunk) * dataset.dtype.itemsize + limits.KIB
-    if misplaced or (table[:, -2] > largest).any() or not np.diff(position[order]).all():
-        raise DataError(f"the index of the chunks of {_text(dataset.path)} is damaged")
-    return b"".join(column[order].tobytes() for column in (position, *table.T[-3:]))
+    return chunk_index.listed(h5d.open(file, dataset.path), tick, dataset)
 
 
 def values(file: Any, tick: Tick, dataset: Dataset, region: Region) -> Any:
-    found = np.asarray(h5py.Dataset(h5d.open(file, dataset.path))[region])
-    if found.dtype.hasobject:
+    """Reads a region by h5py. Of `dataset` it trusts only the path."""
+    if dataset.dtype == HEAP_ENTRY:  # the library would give the rows, and is asked only if their list made no sense
         raise DataError("the list of its rows is damaged")
-    return found
+    return library.read(h5d.open(file, dataset.path), region)
 
 
 def lengths(file: Any, tick: Tick, rows: Rows) -> Any:
@@ -73,14 +58,19 @@ def joined(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Any:
 
 def _each_row(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Iterator[Any]:
     dataset = h5py.Dataset(h5d.open(file, rows.entries.path))
+    library.needs_our_codecs(dataset.id, rows.entries.filters)  # which refuses rows that h5py cannot read
     for number in range(start, stop):
         tick()
         yield dataset[number].view(rows.dtype)  # h5py calls the bytes native, whichever order they are in
 
 
 class _Scan:
-    def __init__(self, file: Any, tick: Tick, allowance: int) -> None:
+    def __init__(self, file: Any, tick: Tick, allowance: int, plain: bool) -> None:
         self.file, self.tick, self.allowance = file, tick, allowance
+        self.user_block: int = file.get_create_plist().get_userblock()
+        # HDF5 versions disagree on whether addresses count the user block.
+        self.by_library = plain or bool(self.user_block)
+        self.most_text = min(limits.TEXT_BYTES + file.get_filesize(), MOST_TEXT)
         self.tree = Tree({})
         self.top = h5g.open(file, b"/")
         self.objects = self.held = 0
@@ -91,6 +81,7 @@ class _Scan:
         # An NWB file may hold hours of raw signals and links to other files, none of which is taken.
         marked = h5a.exists(self.top, b"nwb_version") or self.top.links.exists(b"nwb_version")
         self.tree.is_nwb = marked and not (self.top.links.exists(b"node") or h5a.exists(self.top, b"__type__"))
+        self.nwb_spikes = _NWB_TABLE if self.top.links.exists(b"units") else _NWB_TRIALS
         self.tree.root = self.group(self.top, "/", 0)
         return self.tree
 
@@ -110,9 +101,9 @@ class _Scan:
                 self.survey()
             self.seen.add(address)
             item = h5o.open(group, name)
-            if self.tree.is_nwb and not depth and key != "units":
+            if self.tree.is_nwb and not self.nwb_spikes.fullmatch(where):
                 if not isinstance(item, h5g.GroupID) or item.get_num_objs():
-                    self.tree.unreadable.append((where, "outside the units table"))
+                    self.tree.unreadable.append((where, "no part of the spikes"))
             elif isinstance(item, h5g.GroupID):
                 members[key] = self.group(item, where, depth + 1)
             elif not isinstance(item, h5d.DatasetID):
@@ -136,7 +127,8 @@ class _Scan:
         limits.check(max(nbytes, *shape, 0), limits.DECLARED_BYTES, f"the declared size of {path}")
         chunk = settings.get_chunk() if layout == h5d.CHUNKED else None
         cheap = nbytes <= min(_SMALL, self.allowance) and math.prod(chunk or ()) * dtype.itemsize <= 4 * _SMALL
-        if cheap or dtype.kind == "O" or not shape or not nbytes:
+        by_h5py = not (chunk and nbytes and library.needs_our_codecs(item, library.filters_of(settings)))
+        if by_h5py and (cheap or dtype.kind == "O" or not shape or not nbytes):
             self.allowance -= nbytes
             return self.value(shape, stored, lambda out, kind: item.read(h5s.ALL, h5s.ALL, out, kind), not cheap)
         return self.described(item, settings, path, dtype, stored.equal(h5t.py_create(dtype, logical=True)))
@@ -144,8 +136,8 @@ class _Scan:
     def note_rows(self, item: Any, settings: Any, path: str) -> None:
         stored = item.get_type()
         if isinstance(stored, h5t.TypeVlenID) and len(item.shape or ()) == 1:
-            dtype = (inner := stored.get_super()).dtype
-            if dtype.kind in "iuf":
+            dtype = _types((inner := stored.get_super()).encode())[0]
+            if dtype is not None and dtype.kind in "iuf":
                 usual = inner.equal(h5t.py_create(dtype)) and self.file.get_create_plist().get_sizes() == (8, 8)
                 self.tree.rows[path] = Rows(dtype, self.described(item, settings, path, HEAP_ENTRY, usual))
 
@@ -153,24 +145,14 @@ class _Scan:
         """`usual` says that the stored bytes are those of `dtype`."""
         layout = settings.get_layout()
         chunk = settings.get_chunk() if layout == h5d.CHUNKED else None
-        filters = tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
-        if missing := [code for code in filters if not h5z.filter_avail(code)]:
-            raise DataError(f"{path} is compressed with HDF5 filter {missing[0]}, which is not installed")
+        codes = library.filters_of(settings)
         offset = item.get_offset() if layout == h5d.CONTIGUOUS and item.get_storage_size() else None
-        # With shuffle alone, an edge chunk that HDF5 left unfiltered could not be told from a filtered one.
-        plain = set(filters) <= {DEFLATE, LZF, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
-        plain = plain and filters.count(DEFLATE) + filters.count(LZF) <= 1
-        # HDF5 versions disagree on whether addresses count the user block.
-        located = (chunk or offset) is not None and not self.file.get_create_plist().get_userblock()
-        fill = np.zeros(1, dtype)
-        filled = settings.get_fill_time() != h5d.FILL_TIME_NEVER and settings.fill_value_defined() == 2
-        if filled and dtype is not HEAP_ENTRY:
-            fill[0] = h5py.Dataset(item).fillvalue
+        fill = np.zeros(1, dtype) if dtype is HEAP_ENTRY else library.fill_value(item, settings, dtype)
         raw_path = path.encode("utf-8", "surrogateescape")
-        direct = plain and located and usual
-        found = Dataset(raw_path, item.shape, dtype, chunk, filters, offset, direct, fill.tobytes())
+        direct = usual and filters.can_undo(codes) and (chunk or offset) is not None and not self.by_library
+        found = Dataset(raw_path, item.shape, dtype, chunk, codes, offset, direct, fill.tobytes())
         if direct and chunk and math.prod(regions.count(found.shape, chunk)) <= _FEW_CHUNKS:
-            return replace(found, table=_chunks(item, self.tick, found))
+            return replace(found, table=chunk_index.listed(item, self.tick, found))
         return found
 
     def attributes(self, item: Any, path: str) -> None:
@@ -195,7 +177,9 @@ class _Scan:
         dtype = _types(stored.encode())[0]
         if shape is None:
             self.tree.unreadable.append((path, "empty, without a shape"))
-        elif dtype.subdtype or (dtype.hasobject and not h5py.check_string_dtype(dtype)):
+        elif dtype is None and not stored.detect_class(h5t.REFERENCE):
+            self.tree.unreadable.append((path, "of a type that h5py cannot read"))
+        elif dtype is None or dtype.subdtype or (dtype.hasobject and not h5py.check_string_dtype(dtype)):
             self.tree.unreadable.append((path, "made of references, or of nested or variable-length values"))
         else:
             return dtype
@@ -222,7 +206,7 @@ class _Scan:
 
     def hold(self, nbytes: int) -> None:
         self.held += nbytes
-        limits.check(self.held, limits.TEXT_BYTES, "bytes of text and attributes in the file")
+        limits.check(self.held, self.most_text, "bytes of text and attributes in the file")
 
     def survey(self) -> None:
         """Look at all links before following an unusual one, visiting each group only once."""
@@ -261,9 +245,14 @@ class _Scan:
 
 @functools.lru_cache(64)
 def _types(encoded: bytes) -> tuple[Any, Any]:
-    """The dtype for a stored type, and the HDF5 type to read it as."""
-    dtype = h5t.decode(encoded).dtype
-    return dtype, h5t.py_create(dtype)
+    """Gives the dtype for a stored type and the HDF5 type to read it as, or None twice if h5py has none."""
+    stored = h5t.decode(encoded)
+    try:
+        dtype = stored.dtype
+        in_memory = h5t.py_create(dtype)
+    except (TypeError, ValueError):
+        return None, None
+    return (dtype, in_memory) if dtype.hasobject or h5t.find(stored, in_memory) else (None, None)
 
 
 def _links(group: Any) -> list[tuple[bytes, int, int]]:

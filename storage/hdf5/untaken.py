@@ -1,4 +1,4 @@
-"""What a format that takes only part of an HDF5 file leaves behind, in a few phrases."""
+"""What a format leaves behind of an HDF5 file, in a few phrases."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
@@ -30,7 +30,16 @@ def untaken(file: Tree, taken: Collection[str], understood: Collection[str] = ()
         elif what not in taken and members.keys().isdisjoint(_lineage(what)):
             members[what] = None
     owners = (path for path, name in attributes if name not in understood and members.keys().isdisjoint(_lineage(path)))
-    return listed(members) + listed(dict.fromkeys(owners), "the attributes of ")
+    front = [] if file.user_block is None else ["the user block"]
+    return listed(members) + listed(dict.fromkeys(owners), "the attributes of ") + front
+
+
+def uncarried(file: Tree) -> list[str]:
+    """Lists what even a format that takes all of a file has to leave, with the reasons."""
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in file.unreadable:
+        by_reason.setdefault(reason, []).append(path)
+    return [f"{phrase} ({reason})" for reason, paths in by_reason.items() for phrase in listed(paths)]
 
 
 def listed(names: Iterable[str], prefix: str = "") -> list[str]:

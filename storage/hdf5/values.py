@@ -1,6 +1,6 @@
 """The model's values as HDF5 can hold them. What it cannot is refused by name, not changed."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,16 @@ def storable(tree: Tree) -> Tree:
         path: {name: _array(item, f"attribute {name} of {path}") for name, item in named.items()}
         for path, named in tree.attributes.items()
     }
-    return Tree(_group(tree.root, "/"), attributes)
+    return Tree(_group(tree.root, "/"), attributes, user_block=_user_block(tree.user_block))
+
+
+def _user_block(block: Any) -> Array | None:
+    if block is None:
+        return None
+    is_bytes = isinstance(block, Array) and block.ndim == 1 and block.dtype == np.uint8
+    if not is_bytes or block.size < 512 or block.size.bit_count() != 1:
+        raise _refused("a user block other than 512, 1024, 2048 or more values of uint8, a power of two")
+    return cast("Array", block)
 
 
 def _group(group: dict[Any, Any], path: str) -> dict[str, Any]:

@@ -38,7 +38,10 @@ class _Encoded:
 
 
 class Hdf5Draft(FileDraft):
-    """`roles` has an entry, by HDF5 path, for each dataset that is an array of the document's tree."""
+    """`tree` is all that the file will hold.
+
+    `roles` has an entry, by HDF5 path, for each dataset that is an array of the document's tree.
+    """
 
     def __init__(self, tree: Tree, roles: Mapping[str, Role], options: WriteOptions) -> None:
         self.tree = storable(tree)
@@ -52,7 +55,9 @@ class Hdf5Draft(FileDraft):
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
-        with _Disk(path, "r+") as disk, h5py.File(disk, "w", track_order=True, rdcc_nbytes=0) as file:
+        front = self.tree.user_block
+        settings = {"track_order": True, "rdcc_nbytes": 0, "userblock_size": 0 if front is None else front.size}
+        with _Disk(path, "r+") as disk, h5py.File(disk, "w", **settings) as file:
             self._lay_out(file, self.tree.root, "/", dict(zip(self.paths, self.pieces)))
             dataset = functools.lru_cache(1)(lambda position: file[_raw(self.paths[position])])
 
@@ -70,6 +75,9 @@ class Hdf5Draft(FileDraft):
             work = functools.partial(_encode, self.compression)
             writing.runner.each(work, bundled(writing.blocks(self.pieces)), place, self.cost)
         disk.check()
+        if front is not None:
+            with open(path, "r+b") as start:
+                start.writelines(front.read(box).data for box, _ in front.slabs(regions.whole(front.shape)))
         writing.approve(findings)
 
     def _lay_out(self, group: Any, members: dict[str, Any], path: str, pieces: dict[str, Piece]) -> None:
@@ -78,11 +86,14 @@ class Hdf5Draft(FileDraft):
             where, raw = child(path, name), name if name.isprintable() else _raw(name)
             if isinstance(item, dict):
                 self._lay_out(group.create_group(raw, track_order=True), item, where, pieces)
-            elif piece := pieces.get(where):
-                filters = _filters(self.compression, piece)
-                self._annotate(group.create_dataset(raw, item.shape, item.dtype, **filters), where)
+                continue
+            # Only a dataset that tracks the order of its attributes keeps that, and can have one of over 64 KiB.
+            settings: dict[str, Any] = {"track_order": where in self.tree.attributes}
+            if piece := pieces.get(where):
+                settings |= {"shape": item.shape, "dtype": item.dtype} | _filters(self.compression, piece)
             else:
-                self._annotate(group.create_dataset(raw, data=_loaded(item)), where)
+                settings["data"] = _loaded(item)
+            self._annotate(group.create_dataset(raw, **settings), where)
 
     def _annotate(self, item: Any, path: str) -> None:
         for name, value in self.tree.attributes.get(path, {}).items():
