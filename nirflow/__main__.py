@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import sys
 
 from nirflow import cli
 
@@ -12,6 +13,9 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # the last collection would only free what the system is about to
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as by `>&-`; the next file to be opened would take its place
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     cli.main()
 
 

@@ -27,7 +27,7 @@ from nirflow.tasks.stages.base import Stage
 from nirflow.tasks.stages.delta import as_base
 from nirflow.tasks.summary import summarise
 from nirflow.tasks.validate import validate_all
-from nirflow.tasks.verify import verify_stores
+from nirflow.tasks.verify_archive import verify_archive
 
 if TYPE_CHECKING:
     from nirflow.tasks.compare.results import Comparison
@@ -72,6 +72,7 @@ def convert(
     src: Place | Sequence[Place] | Document,
     dst: Target,
     *,
+    exclude: str | Sequence[str] = (),
     to: str | None = None,
     stages: Sequence[Any] = (),
     base: Any = None,
@@ -108,6 +109,7 @@ def convert(
             _base(base),
             graph=_outline(graph),
             hints=Hints.parse(hints),
+            exclude=_patterns(exclude),
         )
         engine = _engine(memory, workers, target, *places, scheduler=scheduler)
         return pipeline.convert(sources, target, settings, engine, progress or Progress())
@@ -215,6 +217,8 @@ def verify(
     store: Place,
     against: Place | None = None,
     *,
+    allow_partial: bool = False,
+    exclude: str | Sequence[str] = (),
     base: Any = None,
     memory: str | int = MEMORY,
     workers: int | None = None,
@@ -222,13 +226,15 @@ def verify(
     check: bool = True,
     **hints: Any,
 ) -> Report:
-    """Check every object of a store, or of a folder of stores, and with `against` every value.
+    """Check every object of a store, or of a folder of stores, and with `against` that every source has a full copy.
 
-    Damage and differences are raised, unless `check` is false.
+    `allow_partial` accepts copies that are right but do not give their sources back, and `exclude` has patterns for
+    files to leave out. Failures are raised, unless `check` is false.
     """
     stores, sources = locate(store), None if against is None else locate(against)
+    settings = Settings(base=_base(base), hints=Hints.parse(hints), exclude=_patterns(exclude))
     engine = _engine(memory, workers, stores, sources or stores)
-    report = verify_stores(stores, sources, _bases(base), Hints.parse(hints), engine, progress or Progress())
+    report = verify_archive(stores, sources, allow_partial, settings, engine, progress or Progress())
     if check:
         report.raise_failures()
     return report
@@ -309,11 +315,15 @@ def run(
     retry_failed: bool = False,
     progress: Progress | None = None,
     check: bool = True,
+    **others: Any,
 ) -> Report:
     """Run a job file as a Prefect flow: on the configured server, on that of `nirflow serve`, or on an embedded one.
 
     `only` is a pattern for the names of the files to take.
     """
+    if others:
+        known = "only, dry_run, workers and retry_failed; all else belongs in the job file"
+        raise UsageError(f"a run has no option {next(iter(others))!r}; it takes {known}")
     from nirflow.flows.job import Overrides
     from nirflow.flows.launch import run_job
 
@@ -338,6 +348,10 @@ def _listed(src: Any) -> list[Any]:
     if not given:
         raise UsageError("there is no source")
     return given
+
+
+def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _stages(given: Any) -> tuple[Stage, ...]:

@@ -88,6 +88,9 @@ def command(function: Command) -> click.Command:
     return made
 
 
+exclude = click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out such files. Repeatable.")
+
+
 def hints(function: Command) -> Command:
     """What a file may not say about itself."""
     for name, metavar, text in reversed(_HINTS):
@@ -125,6 +128,7 @@ def writing(function: Command) -> Command:
 @click.argument("src")
 @click.argument("dst")
 @click.option("--graph", metavar="G", help="Also validate recordings against this graph.")
+@exclude
 @writing
 def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
     """Convert a file, folder or glob.
@@ -225,10 +229,15 @@ def validate(terminal: Any, src: tuple[str, ...], **options: Any) -> bool:
 
 @command
 @click.argument("store")
-@click.option("--against", metavar="SRC", help="Also compare every value with this source, or folder of sources.")
+@click.option("--against", metavar="SRC", help="Also prove that this source, or each in this folder, has a full copy.")
+@click.option("--allow-partial", is_flag=True, help="Accept a copy that is right, but does not give its source back.")
+@exclude
 @resources
 def verify(terminal: Any, store: str, **options: Any) -> bool:
-    """Check a store, or a folder of them, for damage."""
+    """Check a store, or a folder of them, for damage.
+
+    With --against, the exit code is 0 only if every source has a full copy, so that it may be deleted.
+    """
     with terminal.progress() as progress:
         report = nirflow.verify(store, progress=progress, check=False, **options)
     terminal.report(report)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from nirflow.storage.findings import Finding
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.secrets import scrub
 from nirflow.tasks.compare.results import Comparison
 from nirflow.tasks.compare.tables import remarks, tables
@@ -17,8 +18,6 @@ from nirflow.tasks.conversion import Progress
 from nirflow.tasks.diff import Difference
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.units import show_size
-
-_PARTIAL = "not a full copy: the source cannot be made again from this alone"
 
 
 def one_line(text: str) -> str:
@@ -68,8 +67,8 @@ class Terminal:
             for path, figures in stage["applied"].items():
                 shown = ", ".join(_figure(*item) for item in figures.items())
                 say(f"  {stage['name']} {path}: {shown}".removesuffix(": "))
-        if not result.full_copy and result.outcome != "failed":
-            say(f"  {_PARTIAL}")
+        if result.is_partial:
+            say(f"  not a full copy: {result.shortfall}")
         findings: list[Any] = result.findings
         if result.outcome == "unchanged" and findings:
             findings = [f"findings as before: {', '.join(dict.fromkeys(found.code for found in findings))}"]
@@ -133,7 +132,9 @@ class Terminal:
         say(f"{summary['source']}: {summary['kind']} as {summary['format']}{version}; {sizes}")
         rows = [(item["path"], item["form"], _observable(item)) for item in summary["observables"]]
         for node in summary.get("nodes", []):
-            shapes = "  ".join(f"{name} {_shape(shape)}" for name, shape in node["parameters"].items())
+            shown = {name: f"{name} {_shape(shape)}" for name, shape in node["parameters"].items()}
+            shown |= {name: f"{name}={_values(values)}" for name, values in node["values"].items()}
+            shapes = "  ".join(shown.values())
             edges = ", ".join(f"{a} -> {b}" for a, b in node.get("edges") or [])
             rows.append((node["name"] or "/", node["type"] or "?", edges or shapes))
         if "nodes" not in summary:
@@ -144,7 +145,7 @@ class Terminal:
         if summary["stages"]:
             say(f"made by the stages {', '.join(summary['stages'])}")
         if not summary["full_copy"]:
-            say(_PARTIAL)
+            say("not a full copy: the source cannot be made again from this alone")
         for finding in summary["findings"]:
             say(str(Finding(**finding)))
 
@@ -205,9 +206,18 @@ def _shape(shape: list[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def _values(values: Any) -> str:
+    if isinstance(values, list):
+        return f"[{','.join(map(_values, values))}]"
+    return f"{values:.6g}" if isinstance(values, float) else str(values)
+
+
 def _observable(item: dict[str, Any]) -> str:
+    # What the name says already is not said again.
+    kind = "" if item["kind"] == kind_by_name(item["path"].rpartition("/")[2]) else f", kind {item['kind']}"
     if item["form"] == "grid":
         start = f", from {item['t0']} s" if item["t0"] else ""
-        return f"{_shape(item['shape'])} {item['dtype']}, dt {item['dt']} s{start}"
+        return f"{_shape(item['shape'])} {item['dtype']}, dt {item['dt']} s{start}{kind}"
+    neurons = _shape(item["neuron_shape"]) if len(item["neuron_shape"]) > 1 else item["neurons"]
     count = f"{item['events']:,} events" if "events" in item else f"up to {item['padded_to']:,} events each"
-    return f"{item['samples']:,} samples, {count}, {item['neurons']} neurons, {item['t_max']} s"
+    return f"{item['samples']:,} samples, {count}, {neurons} neurons, {item['t_max']} s{kind}"

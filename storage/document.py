@@ -24,6 +24,11 @@ SAMPLE_COLUMNS, NEURON_COLUMNS = "sample_columns", "neuron_columns"
 """Keys of `Document.extras`. They are absent, not empty, if there are no such columns."""
 
 
+READERS = 2
+"""Counts the generations of the readers, and is noted in a store's provenance. It is raised when a fix changes what
+is read from a file, so that no rerun takes an earlier result on trust. The first generation made no note."""
+
+
 class Subrecording(dict[Any, Any]):
     """A recording within a recording. Only an empty one needs this type, to tell it from an empty node."""
 
@@ -62,6 +67,11 @@ class Document(Mapping[Any, Any]):
     def neuron_columns(self) -> dict[str, dict[str, Array]]:
         """By node: arrays with one row for each of its neurons, such as their ids."""
         return dict(self.extras.get(NEURON_COLUMNS, {}))
+
+    @property
+    def is_from_earlier_readers(self) -> bool:
+        """Tells whether it was read from a store that an earlier generation of the readers made."""
+        return "nirflow" in self.provenance and self.provenance.get("readers") != READERS
 
     @property
     def findings(self) -> list[Finding]:

@@ -19,7 +19,7 @@ from nirflow.storage.timing.clock import on_clock
 from nirflow.storage.timing.steps import seconds
 
 _LONE_ARRAY = "npy"
-"""The name of such a file's one observable is ours, and says nothing of its kind."""
+"""The name of such a file's grid is ours, and says nothing of its kind. Its earliest stores do not note that."""
 _UNSEEN = ("axes", "columns", "time_unit")
 """The options whose effect a document does not show."""
 
@@ -50,7 +50,7 @@ def refuse_unused(documents: Sequence[Document], hints: Hints) -> None:
 def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
     if not isinstance(leaf, Observable):
         return leaf
-    is_lone = document.origin == _LONE_ARRAY and isinstance(leaf, Grid)
+    is_lone = document.origin == _LONE_ARRAY and isinstance(leaf, Grid) and "readers" not in document.provenance
     if leaf.kind is None and (kind := "unknown" if is_lone else kind_by_name(path[-1])):
         leaf = replace(leaf, kind=kind)
     before: dict[str, Any] = {}
@@ -58,14 +58,16 @@ def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
     if said not in (None, leaf.kind) and not (said == "signal" and _is_bare(leaf)):
         before["kind"], leaf = leaf.kind, replace(leaf, kind=said)
     if hints.sensor and len(leaf.neuron_shape) == 1 and (shape := _sensor_shape(hints.sensor, int(leaf.n_neurons))):
-        before["neuron_shape"] = None
+        before["neuron_shape"] = ()
         if isinstance(leaf, Grid):
             leaf = replace(leaf, data=Unflattened(leaf.data, shape))
         else:
             leaf = replace(leaf, neuron_shape=shape)
+    if hints.dt and isinstance(leaf, EventList) and (clocked := on_clock(leaf, hints.dt)) is not leaf:
+        before["dt"], leaf = None, clocked
     if before:
         document.declared[show(path)] = before
-    return on_clock(leaf, hints.dt) if hints.dt and isinstance(leaf, EventList) else leaf
+    return leaf
 
 
 def _sensor_shape(sensor: tuple[int, int], neurons: int) -> tuple[int, ...] | None:

@@ -13,6 +13,7 @@ from nirflow.storage.formats.base import Format
 from nirflow.tasks.discover import Found
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.ledger import Ledger
+from nirflow.tasks.proof import Original
 from nirflow.tasks.report import Result
 from nirflow.tasks.settings import Settings
 
@@ -66,6 +67,10 @@ class Conversion:
         self.listed: str | None = None
         """Its key in the ledger."""
         self.source: Source | None = None
+        self.original: Original | None = None
+        """Its file as it was opened, before any stage."""
+        self.claimed: dict[str, str | None] = {}
+        """By path, the results that the ledger has for other sources of its name, each with that source if known."""
         self.identity: str | None = None
         """Changes whenever the source's content does; None if nothing says when that is."""
         self.reference: Callable[[], Document] | None = None
@@ -86,14 +91,15 @@ class Conversion:
             self.result.seconds += time.perf_counter() - started
 
     def skip(self, reason: str) -> None:
-        self.result.outcome, self.result.reason = "skipped", reason
+        self.result.outcome, self.result.reason, self.result.full_copy = "skipped", reason, False
 
     def wait(self, reason: str) -> None:
         self.result.outcome, self.result.reason, self.result.error = "waiting", reason, None
+        self.result.full_copy = False
 
     def release(self) -> None:
         """Let go of what was opened."""
-        self.source = self.reference = None
+        self.source = self.original = self.reference = None
         vars(self).pop("document", None)
 
 

@@ -2,23 +2,27 @@
 
 import copy
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from nirflow.storage.array import Array, Flattened, InMemory, Values, same_bits
+from nirflow.storage.array import Array, InMemory, Values, same_bits
 from nirflow.storage.buffers import borrowed
 from nirflow.storage.document import EXTRAS, Document, Path, show
+from nirflow.storage.limits import MIB
 from nirflow.storage.observables import EventList, Events, Grid, Observable, PaddedEvents, content
 from nirflow.storage.padding import padded, unpadded
-from nirflow.storage.regions import Region, extent
+from nirflow.storage.regions import Region, extent, whole
 from nirflow.storage.runner import Runner
 from nirflow.storage.signature import signature
 from nirflow.storage.tiling import tile
 from nirflow.storage.writing import Piece
 from nirflow.tasks.engine import Engine
+
+Pair = tuple[Path, Array, Array]
+_SMALL, _BUNDLE = MIB, 32
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,27 @@ def differences(a: Document, b: Document, engine: Engine, runner: Runner, order:
     return found
 
 
-def is_same(a: Document, b: Document, engine: Engine, runner: Runner) -> bool:
-    """Stops at the first difference."""
+def first_difference(
+    a: Document, b: Document, engine: Engine, runner: Runner, values: bool = True
+) -> Difference | None:
+    """Stops at the first, and counts the order of names. Without `values`, no array's values are compared."""
+    return _first(engine, runner, lambda comparison: comparison.run(a, b, values))
 
-    def stop(_: Difference) -> None:
-        raise _Differs
+
+def first_unequal(pairs: Iterable[Pair], engine: Engine, runner: Runner) -> Difference | None:
+    """Compares arrays that are known to have the same shapes and dtypes."""
+    return _first(engine, runner, lambda comparison: comparison.all_values(pairs))
+
+
+def _first(engine: Engine, runner: Runner, compare: Callable[["_Comparison"], None]) -> Difference | None:
+    def stop(difference: Difference) -> None:
+        raise _Differs(difference)
 
     try:
-        _Comparison(engine, runner, True, stop, eager=True).run(a, b)
-    except _Differs:
-        return False
-    return True
+        compare(_Comparison(engine, runner, True, stop, eager=True))
+    except _Differs as differs:
+        return cast(Difference, differs.args[0])
+    return None
 
 
 class _Differs(Exception):
@@ -69,19 +83,34 @@ class _Comparison:
     report: Callable[[Difference], None]
     eager: bool
 
-    def run(self, a: Document, b: Document) -> None:
+    def run(self, a: Document, b: Document, values: bool = True) -> None:
         if a.kind != b.kind:
             self.differ((), f"a {a.kind} against a {b.kind}")
             return
         extras = [{name: part for name, part in x.extras.items() if self.order or name != "order"} for x in (a, b)]
         pairs = [*self.structure(a.tree, b.tree, ()), *self.structure(extras[0], extras[1], (EXTRAS,))]
-        for path, left, right in pairs:
-            self.values(path, left, right)
+        self.all_values(pairs if values else [])
+
+    def all_values(self, pairs: Iterable[Pair]) -> None:
+        """Compares small arrays side by side, and then each large one by its blocks."""
+        small, large = list[Pair](), list[Pair]()
+        for pair in pairs:
+            is_small = max(pair[1].nbytes, pair[1].atom, pair[2].atom) <= _SMALL
+            (small if is_small else large).append(pair)
+        bundles = [small[start : start + _BUNDLE] for start in range(0, len(small), _BUNDLE)]
+
+        def take(found: list[Difference]) -> None:
+            for difference in found:
+                self.report(difference)
+
+        self.runner.each(_compare_whole, bundles, take, 6 * _SMALL)
+        for pair in large:
+            self.values(*pair)
 
     def differ(self, path: Path, message: str) -> None:
         self.report(Difference(show(path), message))
 
-    def structure(self, a: Any, b: Any, path: Path) -> Iterator[tuple[Path, Array, Array]]:
+    def structure(self, a: Any, b: Any, path: Path) -> Iterator[Pair]:
         """Reports what differs without reading, and gives the arrays whose values are still to compare."""
         if isinstance(a, Observable) and isinstance(b, Observable):
             self.kinds(a, b, path)
@@ -99,9 +128,7 @@ class _Comparison:
             for position, (left, right) in enumerate(zip(a, b)):
                 yield from self.structure(left, right, (*path, position))
         elif isinstance(a, Grid) and isinstance(b, Grid):
-            flat = a.data.ndim != b.data.ndim and 3 in (a.data.ndim, b.data.ndim)  # NIR has one neuron axis
-            first, second = (Flattened(x.data) if flat else x.data for x in (a, b))
-            yield from self.structure(first, second, path)
+            yield from self.structure(a.data, b.data, path)
             yield from self.structure({"dt": a.dt, "t0": float(a.t0)}, {"dt": b.dt, "t0": float(b.t0)}, path)
         elif isinstance(a, Events | PaddedEvents) and isinstance(b, Events | PaddedEvents):
             one, other = self.alike(a, b)
@@ -144,19 +171,25 @@ class _Comparison:
         self.engine.check_fits(cost, f"comparing {show(path)}")
         found: list[_Mismatch] = []
 
-        def report() -> None:
-            first, count = min(found, key=lambda item: item.index), sum(item.count for item in found)
-            where = f"{count:,} of {a.size:,} values differ, first at {list(first.index)}: " if a.shape else ""
-            self.differ(path, where + first.values)
-
         def take(mismatch: _Mismatch | None) -> None:
             found.extend([mismatch] if mismatch else [])
             if mismatch and self.eager:
-                report()
+                self.report(_difference(path, a, found))
 
         self.runner.each(_compare, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
         if found:
-            report()
+            self.report(_difference(path, a, found))
+
+
+def _difference(path: Path, array: Array, found: list[_Mismatch]) -> Difference:
+    first, count = min(found, key=lambda item: item.index), sum(item.count for item in found)
+    where = f"{count:,} of {array.size:,} values differ, first at {list(first.index)}: " if array.shape else ""
+    return Difference(show(path), where + first.values)
+
+
+def _compare_whole(pairs: list[Pair]) -> list[Difference]:
+    found = ((path, a, _mismatch(a.read(), b.read(), whole(a.shape))) for path, a, b in pairs if a.size)
+    return [_difference(path, a, [mismatch]) for path, a, mismatch in found if mismatch]
 
 
 def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:

@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 from collections.abc import Sequence
 
+from nirflow.storage.bare_arrays import with_bare_arrays
 from nirflow.storage.document import Document
 from nirflow.storage.encoded import Base, with_bases
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
@@ -11,10 +12,13 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.hinting import described
 from nirflow.storage.hints import Hints
+from nirflow.storage.proof import turn_back
 from nirflow.storage.runner import Runner
+from nirflow.storage.store import audit
 from nirflow.storage.tables.target import TableFormat
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.discover import contains, discover, target_name
+from nirflow.tasks.proof import Original
 from nirflow.tasks.sharing import share_files
 
 
@@ -65,10 +69,10 @@ def open_source(
 ) -> None:
     """Skips what a search found and is not meant."""
     if (found := conversion.found) is None:
-        conversion.document = described(conversion.document, hints)
+        conversion.document = described(with_bare_arrays(conversion.document, hints), hints)
         return None
-    if found.is_hidden:
-        return conversion.skip("hidden")
+    if found.exclusion:
+        return conversion.skip(found.exclusion)
     if found.flaw:
         raise DataError(found.flaw)
     try:
@@ -79,9 +83,12 @@ def open_source(
         return conversion.skip(error.cause)
     if stores_only and found.searched and not format.is_store:
         return conversion.skip("not a store")
-    conversion.source, conversion.document = source, with_bases(base.read(source, format), [against] if against else [])
+    bases = [against] if against else []
+    conversion.source, conversion.document = source, with_bases(base.read(source, format), bases)
+    conversion.original = Original(source, format, conversion.document, bases)
     if format.is_store:
         store = format.store(source)
+        conversion.document.left_out += audit.additions(store)
         conversion.identity = hashlib.sha256(store.root).hexdigest()
         if source.stat.is_folder:
             conversion.result.source_bytes = store.record.nbytes
@@ -98,6 +105,8 @@ def _aim(conversion: Conversion, run: Run) -> None:
     conversion.format = base.for_kind(run.format or base.named(document.origin or ""), document.kind)
     if run.format is None and isinstance(conversion.format, TableFormat):
         raise DataError(f"a table is not given back in its own layout; --to {document.origin} writes that of an export")
+    if run.format is None:
+        conversion.document = turn_back.as_source(document, run.engine)
     conversion.target = run.target
     if run.is_folder and found:
         original = document.provenance.get("source") if run.format is None else None

@@ -12,7 +12,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.tasks.arrivals import excuse, hold_back
 from nirflow.tasks.conversion import Batch, Progress, Run, Step, pending
-from nirflow.tasks.discover import LEDGER
+from nirflow.tasks.discover import LEDGER, picked
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.ingest import gather, ingest
 from nirflow.tasks.ledger import Ledger
@@ -49,7 +49,11 @@ def convert(
         raise UsageError("a cluster converts files, which its workers read themselves; this is a document in Python")
     conversions, many = gather(sources, target)
     if settings.only:
-        conversions = [item for item in conversions if not item.found or item.found.matches(settings.only)]
+        chosen = set(map(id, picked([item.found for item in conversions if item.found], settings.only)))
+        conversions = [item for item in conversions if not item.found or id(item.found) in chosen]
+    for item in conversions:
+        if item.found and any(map(item.found.matches, settings.exclude)):
+            item.skip("excluded")
     settings = replace(settings, hints=settings.hints.shared(many))
     with naming(target):
         run = start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
@@ -128,6 +132,8 @@ def start(target: Location, many: bool, named: bool, settings: Settings, engine:
     if not (by_suffix or is_folder or settings.to):
         raise UsageError(f"the suffix names no format; use one of {suffixes}, or say which with `to`")
     format = by_suffix or (None if settings.to == SOURCE else chosen or base.named("zarr"))
+    if format and not format.kinds:
+        raise UsageError(f"the format {format.name} is only read; these are written: {suffixes}")
     if format:
         settings.check_fits(format)
     ledger = Ledger((target if is_folder else target.parent) / LEDGER)

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from nirflow.storage.document import show
+from nirflow.storage.document import READERS, show
 from nirflow.storage.limits import KIB
 from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Draft, WriteOptions
@@ -37,7 +37,8 @@ def content_key(conversion: Conversion, run: Run) -> str | None:
 
 def recipe(settings: Settings) -> tuple[object, ...]:
     """The settings that decide what a result holds."""
-    return settings.compression, [stage.to_json() for stage in settings.stages], settings.graph, settings.hints
+    stages = [stage.to_json() for stage in settings.stages]
+    return READERS, settings.compression, stages, settings.graph, settings.hints
 
 
 def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:

@@ -12,7 +12,7 @@ from nirflow.storage.store.places import METADATA
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
 from nirflow.tasks.plan import digest, recipe, versions
 
-_KEPT = ("kind", "source_bytes", "target_bytes", "verified")
+_KEPT = ("kind", "source_bytes", "target_bytes", "verified", "proof")
 
 
 class Memory:
@@ -33,6 +33,19 @@ class Memory:
         entries = self.run.ledger.load() if self.applies else {}
         known = [(c, entries[name]) for c in pending(conversions) if entries and (name := self._name(c)) in entries]
         self.run.target.volume.each(lambda pair: self._recall(*pair), known)
+        self._find_claims(pending(conversions), entries)
+
+    def _find_claims(self, conversions: Batch, entries: dict[str, Any]) -> None:
+        """Tells each source which results are still those that other sources of its name have left."""
+        named: dict[str, Batch] = {}
+        for conversion in conversions:
+            named.setdefault(conversion.found.name if conversion.found else "", []).append(conversion)
+        for name, entry in entries.items() if named and self.run.is_folder else ():
+            with suppress(LookupError, TypeError, AttributeError, OSError, NirflowError):
+                for conversion in named.get(entry["source"], ()):
+                    target = self.folder / entry["target"]
+                    if name != self._name(conversion) and entry["version"] == _version(target, entry["is_folder"]):
+                        conversion.claimed[target.path] = entry.get("place")
 
     def note(self, conversions: Batch) -> None:
         if self.applies and not self.run.settings.dry_run:
@@ -70,6 +83,7 @@ class Memory:
             if not entry.get("version"):
                 return
             entry |= {"target": target.path.removeprefix(self.folder.path).lstrip("/"), "is_folder": is_folder}
+            entry["place"] = found.location.address
             entry |= {name: getattr(result, name) for name in _KEPT}
         elif result.outcome in ("failed", "skipped") and self.run.settings.job:
             own = isinstance(result.error, DataError | None) and not isinstance(result.error, BusyError | DamageError)

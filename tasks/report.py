@@ -38,24 +38,40 @@ class Result:
     stages: list[dict[str, Any]] = field(default_factory=list)
     """Each stage with its options and, by path, the counts of what it did."""
     full_copy: bool = True
-    """False if a stage has dropped something that the source holds."""
+    """False if there is no copy, or if it is known not to give its source back. Only a `proof` makes this certain."""
+    shortfall: str | None = None
+    """Why a copy is not full."""
+    proof: Literal["bytes", "values", "partial"] | None = None
+    """Once it is verified against a file: whether that comes back byte for byte, or with all its values, or neither."""
     problems: list[str] = field(default_factory=list)
     """The damage and the differences that verification found."""
     error: Exception | None = field(default=None, repr=False)
 
     def record(self) -> dict[str, Any]:
         """What is kept with the target, for a rerun to report."""
-        return {"findings": list(map(asdict, self.findings)), "stages": self.stages, "full_copy": self.full_copy}
+        kept = {"findings": list(map(asdict, self.findings)), "stages": self.stages, "full_copy": self.full_copy}
+        return kept | ({"shortfall": self.shortfall} if self.shortfall else {})
 
     def adopt(self, record: dict[str, Any]) -> None:
         self.findings = [Finding(**finding) for finding in record.get("findings", [])]
-        self.stages, self.full_copy = record.get("stages", []), record.get("full_copy", True)
+        self.stages = record.get("stages", [])
+        if not record.get("full_copy", True):
+            self.falls_short(str(record.get("shortfall") or "something was dropped when it was made"))
+
+    def falls_short(self, why: str) -> None:
+        """Notes that the copy is not full. The first reason is kept."""
+        self.full_copy, self.shortfall = False, self.shortfall or why
+
+    @property
+    def is_partial(self) -> bool:
+        """Tells whether there is a copy, but no full one."""
+        return not self.full_copy and self.outcome not in ("failed", "skipped", "waiting")
 
     def fail(self, error: Exception) -> None:
         if not isinstance(error, NirflowError):
             cause = NirflowError(f"unexpected {type(error).__name__}: {error}", self.source)
             cause.__cause__, error = error, cause
-        self.outcome, self.error = "failed", error
+        self.outcome, self.error, self.full_copy = "failed", error, False
         self.reason = error.cause if error.where in (None, self.source) else str(error)
 
     def to_json(self) -> dict[str, Any]:
@@ -85,7 +101,7 @@ class Report:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items()) or "no files"
-        partial = sum(not result.full_copy for result in self.results if result.outcome != "failed")
+        partial = sum(result.is_partial for result in self.results)
         return counts + (f" ({partial:,} not a full copy)" if partial else "")
 
     def to_json(self) -> dict[str, Any]:

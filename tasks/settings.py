@@ -34,6 +34,8 @@ class Settings:
     """In a job: the seconds for which a file must have been left alone."""
     only: str | None = None
     """A pattern for the names of the sources to take."""
+    exclude: tuple[str, ...] = ()
+    """Patterns for the names of the files to leave out."""
     retry: bool = False
     """In a job: whether to open again the sources that the ledger has as bad."""
 
@@ -46,7 +48,8 @@ class Settings:
     @property
     def bases(self) -> list[Base]:
         """Those that a target may need to be read back."""
-        return [base for stage in self.stages if isinstance(base := getattr(stage, "base", None), Base)]
+        named = [self.base, *(getattr(stage, "base", None) for stage in self.stages)]
+        return [base for base in named if isinstance(base, Base)]
 
     def check_fits(self, format: formats.Format) -> None:
         if self.compression and format.is_store:

@@ -8,6 +8,7 @@ from nirflow.storage import helpers, plugins
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import Inline, Runner
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
+from nirflow.tasks.engine import Engine
 from nirflow.tasks.ledger import Ledger
 
 GroupWork = Callable[[Batch, Run, Runner], None]
@@ -16,10 +17,15 @@ _WORTH_PROCESSES = 48  # documents; fewer are done before a helper has loaded it
 _OPENED_AT_ONCE = 25
 
 
+def small_limit(engine: Engine) -> int:
+    """Gives the most bytes of values for which a document is done by one task."""
+    return min(2 * MIB, engine.largest_block // 4)
+
+
 def share(batch: Batch, run: Run, work: GroupWork) -> None:
     """Small documents go side by side, in groups. A large one has the whole engine for its blocks."""
     engine = run.engine
-    limit = min(2 * MIB, engine.largest_block // 4)
+    limit = small_limit(engine)
     small, large = list[Conversion](), list[Conversion]()
     for conversion in batch:
         (small if conversion.document.nbytes <= limit else large).append(conversion)
@@ -41,7 +47,10 @@ def share_files(batch: Batch, run: Run, work: GroupWork) -> None:
     size = _OPENED_AT_ONCE if in_helpers else 1
 
     def do(group: Batch) -> None:
-        if not (in_helpers and _delegate(work, group, run, returned=("result", "source", "document", "identity"))):
+        if not (
+            in_helpers
+            and _delegate(work, group, run, returned=("result", "source", "original", "document", "identity"))
+        ):
             work(group, run, Inline())
 
     run.engine.here(do, [batch[start : start + size] for start in range(0, len(batch), size)], lambda _: None, cost=0)

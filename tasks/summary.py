@@ -15,12 +15,16 @@ from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.hints import Hints
 from nirflow.storage.nir_nodes import as_text, edges_of
 from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.tasks.proof import why_never_full
 from nirflow.tasks.validate import check_reading
+
+_FEW_VALUES = 4
 
 
 def summarise(location: Location, hints: Hints) -> dict[str, Any]:
     source, format = base.find(location, None, hints)
     document = base.read(source, format)
+    origin = base.installed().get(document.origin or "") if format.is_store else None
     summary: dict[str, Any] = {
         "source": str(location),
         "format": format.name,
@@ -29,7 +33,7 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
         "stored_bytes": format.store(source).record.nbytes if isinstance(format, ZarrFolder) else source.stat.size,
         "bytes": document.nbytes,
         "stages": [stage["name"] for key in ("earlier_stages", "stages") for stage in document.provenance.get(key, [])],
-        "full_copy": document.provenance.get("full_copy", True),
+        "full_copy": document.provenance.get("full_copy", True) and not (origin and why_never_full(origin)),
         "arrays": [],
         "observables": [],
         "findings": list(map(asdict, document.findings or check_reading(document))),
@@ -50,6 +54,7 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
 
 def _observable(item: Observable) -> dict[str, Any]:
     common = {"samples": item.n_samples, "neurons": _number(item.n_neurons)}
+    common |= {"neuron_shape": list(item.neuron_shape), "kind": item.kind}
     if isinstance(item, Grid):
         described = {"shape": list(item.data.shape), "dtype": str(item.data.dtype)}
         return {"form": "grid"} | common | described | {"dt": _number(item.dt), "t0": _number(item.t0)}
@@ -63,10 +68,22 @@ def _number(value: Any) -> Any:
     return number if math.isfinite(number) else str(number)
 
 
+def _is_small(item: Any) -> bool:
+    """Tells whether a field is a few numbers, such as a stride, which say more than its shape does."""
+    if isinstance(item, Array | np.generic):
+        return item.dtype.kind in "biuf" and item.size <= _FEW_VALUES
+    return isinstance(item, int | float)
+
+
+def _numbers(values: Any) -> Any:
+    return list(map(_numbers, values)) if isinstance(values, list) else _number(values)
+
+
 def _nodes(node: Any, names: Path) -> Iterator[dict[str, Any]]:
     node = node if isinstance(node, dict) else {}
     shapes = {str(key): list(item.shape) for key, item in node.items() if isinstance(item, Array) and not item.is_text}
-    entry = {"name": show(names), "type": as_text(node.get("type")), "parameters": shapes}
+    values = {str(key): _numbers(np.asarray(item).tolist()) for key, item in node.items() if _is_small(item)}
+    entry = {"name": show(names), "type": as_text(node.get("type")), "parameters": shapes, "values": values}
     yield entry | ({"edges": edges_of(node)} if "edges" in node else {})
     if isinstance(node.get("nodes"), dict):
         for name, child in node["nodes"].items():

@@ -23,7 +23,7 @@ def table_difference(
 
 def note_dropped(result: Result, document: Document, format: Format) -> None:
     if isinstance(format, TableFormat) and (dropped := format.dropped(document)):
-        result.full_copy = False
+        result.falls_short(f"a {format.name} file does not hold {dropped[0]}")
         result.findings += [
             finding("left-out", (what,), f"a {format.name} file does not hold this") for what in dropped
         ]

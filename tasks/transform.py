@@ -7,6 +7,7 @@ from typing import Any
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
 from nirflow.storage.formats.adapting import adapted
+from nirflow.storage.formats.base import Format
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.conversion import Batch, Run, pending
 from nirflow.tasks.current import is_recorded
@@ -26,14 +27,16 @@ def transform(batch: Batch, run: Run) -> None:
             if conversion.document.kind == "graph":  # the store's findings are of the graph that it holds
                 result.findings = check_structure(conversion.document, None)
             result.findings += context.findings
-            result.full_copy &= all(keeps_all(stage, conversion.format.is_store) for stage in result.stages)
+            for stage, record in zip(run.settings.stages, result.stages):
+                if record["applied"] and not keeps_source(stage, conversion.format):
+                    result.falls_short(f"the stage {stage.name} does not keep all of its input")
     for conversion in pending(batch):
         run.engine.check_going()
         with conversion.attempt():
             before = len(conversion.document.left_out)
             conversion.document = adapted(conversion.document, conversion.format)
             for what in conversion.document.left_out[before:]:
-                conversion.result.full_copy = False
+                conversion.result.falls_short(f"the target's format cannot hold {what}")
                 conversion.result.findings.append(finding("left-out", (what,), "the target's format cannot hold this"))
 
 
@@ -55,7 +58,10 @@ def applied(document: Document, stages: Sequence[Stage], context: Context) -> tu
     return document, records
 
 
+def keeps_source(stage: Stage, target: Format) -> bool:
+    """A stored difference is no copy without its base."""
+    return stage.keeps_source and not (stage.name == "delta" and target.is_store)
+
+
 def keeps_all(record: dict[str, Any], is_store: bool) -> bool:
-    """A difference is no copy without its base; a function whose output goes beside its input drops nothing."""
-    drops = (record["lossy"] and "into" not in record["options"]) or (record["name"] == "delta" and is_store)
-    return not (drops and record["applied"])
+    return not (record["lossy"] and "into" not in record["options"] and record["applied"])

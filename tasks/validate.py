@@ -17,9 +17,10 @@ from nirflow.tasks.checks.graph import Outline, check_graph
 from nirflow.tasks.checks.model import check_model
 from nirflow.tasks.checks.recording import check_columns, check_recording
 from nirflow.tasks.checks.values import check_values
-from nirflow.tasks.conversion import Batch, Progress, Run, pending
+from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.ingest import gather, open_source
+from nirflow.tasks.proof import why_never_full
 from nirflow.tasks.report import Report
 
 
@@ -27,12 +28,23 @@ def validate(batch: Batch, run: Run) -> None:
     for conversion in pending(batch):
         with conversion.attempt():
             findings = conversion.result.findings = check_structure(conversion.document, run.settings.graph)
-            # Going back to its source's name and format, a store is held against that source.
-            had_lost = run.format is None and not conversion.document.provenance.get("full_copy", True)
-            conversion.result.full_copy = not (conversion.document.left_out or had_lost)
+            if why := known_shortfall(conversion, goes_back=run.format is None):
+                conversion.result.falls_short(why)
             if run.settings.strict and _errors(findings):  # nothing will be written, so the values are read here
                 findings += check_values(conversion.document, run.engine, run.engine.largest_block)
                 enforce(findings, strict=True)
+
+
+def known_shortfall(conversion: Conversion, goes_back: bool = False) -> str | None:
+    """Says why no copy of an opened source can be full, if that shows before any stage."""
+    document = conversion.document
+    if conversion.reference:
+        return "an export does not give its sources' files back"
+    if document.left_out:
+        return f"it lacks {document.left_out[0]}"
+    if goes_back and not document.provenance.get("full_copy", True):  # it is held against the store's own source
+        return "the store was no full copy of its source"
+    return why_never_full(conversion.original.format) if conversion.original else None
 
 
 def validate_all(
@@ -84,8 +96,12 @@ def check_structure(document: Document, graph: Outline | None) -> list[Finding]:
 def check_reading(document: Document) -> list[Finding]:
     """What was not taken from its file, and what that file did not say."""
     findings = [finding("left-out", (what,), "this is not taken from the file") for what in document.left_out]
-    findings += [finding("option-unused", (), "; ".join(document.unused.values()))] if document.unused else []
+    findings += unused_options(document)
     return findings + ([finding("assumed", (), "; ".join(document.assumed))] if document.assumed else [])
+
+
+def unused_options(document: Document) -> list[Finding]:
+    return [finding("option-unused", (), "; ".join(document.unused.values()))] if document.unused else []
 
 
 def enforce(findings: list[Finding], strict: bool) -> None:

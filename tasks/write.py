@@ -4,13 +4,16 @@ import functools
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from nirflow.storage.errors import TargetError
+from nirflow.storage.document import READERS, Document, show
+from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.findings import Finding, merged
+from nirflow.storage.hints import Hints, agrees, option
+from nirflow.storage.proof.turn_back import stages_of
 from nirflow.storage.runner import Runner
 from nirflow.storage.writing import Writing
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.conversion import Batch, Conversion, Run, pending
-from nirflow.tasks.current import is_current, is_occupied
+from nirflow.tasks.current import check_not_only_copy, is_current, is_occupied
 from nirflow.tasks.plan import Plan, content_key, make_plan, versions
 from nirflow.tasks.sharing import share
 from nirflow.tasks.tables import note_dropped
@@ -61,6 +64,7 @@ def _write(conversion: Conversion, run: Run, runner: Runner) -> Steps:
             if is_current(conversion, run, runner):
                 return
             format.check_replaceable(target)
+            check_not_only_copy(conversion, run)
             if not settings.overwrite:
                 remedy = "`overwrite: true` in the job" if settings.job else "--overwrite"
                 why = ", as it does after a stage or its code has changed" if settings.stages else ""
@@ -93,16 +97,32 @@ def _writing(conversion: Conversion, run: Run, runner: Runner, plan: Plan) -> Wr
         if conversion.source:
             conversion.source.check_unchanged()
         result.findings = structural + merged(found for found in findings if (found.code, found.path) not in known)
+        _check_span(conversion.document, result.findings, run.settings.hints)
         enforce(result.findings, run.settings.strict)
         earlier = conversion.document.provenance
         original = earlier.get("source") or (conversion.found and conversion.found.location.name)
         return {
             "nirflow": versions()["nirflow"],
+            "readers": READERS,
             "source": original,
+            "place": conversion.found and conversion.found.location.address,
             "key": content_key(conversion, run),
-            "hints": run.settings.hints.given(),
-            "earlier_stages": [*earlier.get("earlier_stages", []), *earlier.get("stages", [])],
+            "hints": earlier.get("hints", {}) | run.settings.hints.given(),
+            "declared": conversion.document.declared | earlier.get("declared", {}),
+            "earlier_stages": stages_of(conversion.document),
         } | result.record()
 
     runner = run.engine.beside(plan.books) if runner is run.engine else runner
     return Writing(runner, plan.fingerprint, functools.partial(probe_for, conversion.document), advance, approve)
+
+
+def _check_span(document: Document, findings: list[Finding], hints: Hints) -> None:
+    """Refuses a --t0 or --t-max that leaves events outside the recording, which could then not be read."""
+    outside = {found.path: found for found in findings if found.code == "time-range"}
+    for path, leaf in document.leaves() if outside else ():
+        given = {name: getattr(hints, name) for name in ("t0", "t_max")}
+        names = [name for name, time in given.items() if time is not None and agrees(time, getattr(leaf, name, "0"))]
+        if names and (found := outside.get(show(path))):
+            remedy = "to keep only a window, use --time in an export, or the stage select"
+            options = " or ".join(map(option, names))
+            raise DataError(f"{options} cuts off events of {show(path)}: {found.message}; {remedy}")

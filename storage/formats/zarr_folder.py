@@ -34,7 +34,7 @@ class ZarrFolder(Format):
         return store
 
     def read(self, source: Source) -> Document:
-        return self.store(source).document()
+        return self.store(source).document(source.plain)
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         return _FolderDraft(Layout(document, options, runner))

@@ -52,7 +52,7 @@ class ZarrZip(Format):
         return store
 
     def read(self, source: Source) -> Document:
-        return self.store(source).document()
+        return self.store(source).document(source.plain)
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         return _ZipDraft(Layout(document, options, runner))

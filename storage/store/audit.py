@@ -15,7 +15,8 @@ from nirflow.storage.runner import Runner
 from nirflow.storage.store.places import METADATA, is_passing
 from nirflow.storage.store.reader import Store, StoredArray
 
-STRAY = "is not part of the store"
+STRAY, EDITED = "is not part of the store", "is not as nirflow wrote it"
+_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def check_listing(store: Store) -> list[Damage]:
     """Whatever shows without reading chunks: objects missing, added or of the wrong size, and all metadata."""
     found = [Damage("the zip file", flaw)] if (flaw := store.objects.flaw()) else []
     if store.record.root != store.root:
-        found.append(Damage(METADATA, "is not as nirflow wrote it"))
+        found.append(Damage(METADATA, EDITED))
     arrays, groups = store.record.metadata
     expected = arrays | groups
     listed = store.objects.sizes([*expected, *store.record.objects()])
@@ -73,7 +74,7 @@ def check_listing(store: Store) -> list[Damage]:
 
     def problem(key: str) -> str | None:
         same = sizes.get(key) == len(expected[key]) and store.objects.read(key) == expected[key]
-        return None if same else "is not as nirflow wrote it" if key in sizes else "is missing"
+        return None if same else EDITED if key in sizes else "is missing"
 
     for key, wrong in zip(expected, store.objects.location.volume.each(problem, expected)):
         found += [Damage(key, wrong, key.rpartition("/")[0])] if wrong else []
@@ -84,6 +85,13 @@ def check_listing(store: Store) -> list[Damage]:
             if actual != size:
                 found.append(column.damage(number, "is missing" if actual is None else f"has {actual} bytes of {size}"))
     return found + [Damage(key, STRAY) for key in sorted(sizes) if key != METADATA]
+
+
+def additions(store: Store) -> list[str]:
+    """Names what others have added to a store or edited in it, which its document does not have."""
+    found = [damage for damage in check_listing(store) if damage.problem in (STRAY, EDITED)]
+    more = [f"{len(found) - _NAMED:,} more objects of the store"] if len(found) > _NAMED else []
+    return [f"{damage.key}, which {damage.problem}" for damage in found[:_NAMED]] + more
 
 
 def check(store: Store, runner: Runner) -> list[Damage]:

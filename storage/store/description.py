@@ -13,6 +13,7 @@ import numpy as np
 from nirflow.storage import encoded, limits
 from nirflow.storage.array import Array, InMemory
 from nirflow.storage.document import Path, Subrecording
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.observables import Events, Grid, Observable, content
 from nirflow.storage.store import dtypes
 from nirflow.storage.store.places import folder_names, join
@@ -70,7 +71,7 @@ class Describer:
             if isinstance(value, Array):
                 own = key if isinstance(observable, Grid) else join(key, name)
                 described[name] = self._place(Placed(own, path, value, observable, name))
-            else:
+            elif name != "kind" or value != kind_by_name(path[-1]):  # which opening it tells again
                 described[name] = self.describe(value, path, key)
         return {"grid" if isinstance(observable, Grid) else "events": described}
 

@@ -48,8 +48,12 @@ class Store:
     root: bytes
     record: Record
 
-    def document(self) -> Document:
-        arrays = [StoredArray(self.objects, entry) for entry in self.record.entries]
+    def document(self, plain: bool = False) -> Document:
+        """`plain` has zarr-python read the values."""
+        kind = StoredArray
+        if plain:
+            from nirflow.storage.store.by_zarr import ZarrPythonArray as kind
+        arrays = [kind(self.objects, entry) for entry in self.record.entries]
         body = self.record.document
         with damaged_record():
             tree, extras = restore(body["tree"], arrays), restore(body["extras"], arrays)

@@ -93,12 +93,13 @@ def test_against_a_folder_finds_changed_values_and_sources_without_a_copy(graph_
         shutil.copy(source, folder)
     (folder / "README.md").write_text("notes")
     nirflow.convert(tmp_path / "in", tmp_path / "in/out")
-    assert nirflow.verify(tmp_path / "in/out", against=tmp_path / "in").counts == {"skipped": 1, "verified": 2}
+    sources = {"against": tmp_path / "in", "exclude": "*.md"}
+    assert nirflow.verify(tmp_path / "in/out", **sources).counts == {"skipped": 1, "verified": 2}
     with h5py.File(folder / "rec.h5", "r+") as file:
         file["nodes/lif1/observables/v/data"][3, 4, 5] = 9
     shutil.copy(graph_file, folder / "later.nir")
     assert nirflow.verify(tmp_path / "in/out").counts == {"verified": 2}
-    later, changed = nirflow.verify(tmp_path / "in/out", against=tmp_path / "in", check=False).failures
+    later, changed = nirflow.verify(tmp_path / "in/out", **sources, check=False).failures
     assert later.source.endswith("later.nir") and later.reason == "this source has no converted copy"
     assert "lif1/v: 1 of 96,000 values differ, first at [3, 4, 5]: 9.0 against" in changed.reason
 
@@ -170,7 +171,9 @@ def test_a_store_is_not_verified_against_itself(graph_file, tmp_path):
 def test_a_lossy_store_never_passes_for_a_full_copy(recording_file, graph_file, tmp_path):
     archive, stages = tmp_path / "archive", ["quantize:max_error=0.1,on=v"]
     assert str(nirflow.convert(tmp_path / "*.*", archive, stages=stages)) == "2 converted (1 not a full copy)"
-    assert "2 verified (1 not a full copy)" in cli("verify", archive, "--against", tmp_path / "*.*").output
+    assert "1 verified, 1 failed" in cli("verify", archive, "--against", tmp_path / "*.*").output
+    lenient = cli("verify", archive, "--against", tmp_path / "*.*", "--allow-partial")
+    assert lenient.exit_code == 0 and "2 verified (1 not a full copy)" in lenient.output
     assert "made by the stages quantize\nnot a full copy" in cli("inspect", archive / "rec.h5.zarr").output
     assert [result.full_copy for result in nirflow.convert(archive, tmp_path / "back", to="source").results] == [
         True,

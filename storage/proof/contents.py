@@ -1,0 +1,106 @@
+"""The contents of an HDF5 or NumPy file as one flat list: as its own library finds them, and as a draft has them."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nirflow.storage.array import Array, InMemory, Values
+from nirflow.storage.files.source import Source
+from nirflow.storage.hdf5 import sandbox
+from nirflow.storage.hdf5.chunked import Hdf5Array
+from nirflow.storage.hdf5.layout import Tree, child
+from nirflow.storage.regions import Region
+from nirflow.storage.writing import Draft
+
+if TYPE_CHECKING:
+    from nirflow.storage.proof.h5py_listing import Listing
+
+_USER_BLOCK = "the user block"
+
+
+@dataclass
+class Contents:
+    """Each key is a phrase that names a thing in the file, such as "/v" or "the attribute unit of /v"."""
+
+    library: str
+    arrays: dict[str, Array] = field(default_factory=dict)
+    groups: dict[str, list[str]] = field(default_factory=dict)
+    """The names in each group, in order."""
+    others: list[str] = field(default_factory=list)
+    """What is neither an array nor a group, and so cannot be in a copy."""
+
+
+def of_draft(draft: Draft) -> Contents | None:
+    """Gives what the file would hold, or None if it is of a format that has no such library."""
+    from nirflow.storage.npy.write import NpyDraft
+
+    if isinstance(draft, NpyDraft):
+        return Contents("NumPy", {_member(name): piece.array for name, piece in zip(draft.names, draft.pieces)})
+    tree = getattr(draft, "tree", None)
+    return _of_tree(tree) if isinstance(tree, Tree) else None
+
+
+def of_file(source: Source, library: str) -> Contents:
+    """Gives what `library` finds in the file. Large arrays are read by it on demand."""
+    if library == "h5py":
+        return _by_h5py(source)
+    from nirflow.storage.npy.library import inventory
+
+    found = inventory(source)
+    return Contents(library, {_member(name): array for name, array in found.arrays.items()}, others=found.others)
+
+
+def _of_tree(tree: Tree) -> Contents:
+    contents = Contents("h5py")
+    waiting: list[tuple[str, Any]] = [("/", tree.root)]
+    while waiting:
+        path, item = waiting.pop()
+        if isinstance(item, dict):
+            contents.groups[path] = list(item)
+            waiting += [(child(path, name), member) for name, member in item.items()]
+        else:
+            contents.arrays[path] = _as_written(item)
+        for name, value in tree.attributes.get(path, {}).items():
+            contents.arrays[_attribute(path, name)] = _as_written(value)
+    if tree.user_block is not None:
+        contents.arrays[_USER_BLOCK] = tree.user_block
+    return contents
+
+
+def _as_written(array: Array) -> Array:
+    from nirflow.storage.hdf5.write import _loaded
+
+    return InMemory(_loaded(array)) if array.is_text else array
+
+
+def _by_h5py(source: Source) -> Contents:
+    with source.steady():
+        found: Listing = sandbox.call(source, "nirflow.storage.proof.h5py_listing:listing")
+    contents = Contents("h5py", groups=found.groups, others=found.others)
+    for path, item in found.datasets.items():
+        contents.arrays[path] = InMemory(item) if isinstance(item, np.ndarray) else Hdf5Array(source, item, None)
+    for (path, name), values in found.attributes.items():
+        contents.arrays[_attribute(path, name)] = InMemory(values)
+    if found.user_block:
+        contents.arrays[_USER_BLOCK] = _Head(source, found.user_block)
+    return contents
+
+
+class _Head(Array):
+    """The first bytes of a file."""
+
+    def __init__(self, source: Source, size: int) -> None:
+        super().__init__((size,), np.uint8)
+        self.source = source
+
+    def read_into(self, region: Region, out: Values) -> None:
+        out[...] = np.frombuffer(self.source.read(region[0].start, region[0].stop), np.uint8)
+
+
+def _attribute(path: str, name: str) -> str:
+    return f"the attribute {name} of {path}"
+
+
+def _member(name: str) -> str:
+    return name or "the array"

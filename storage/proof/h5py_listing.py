@@ -1,0 +1,121 @@
+"""Lists everything in an HDF5 file with h5py's ordinary interface. Runs in a helper process.
+
+It shares no code with `storage/hdf5/scan.py`, whose result it is there to check.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+from nirflow.storage import limits
+from nirflow.storage.hdf5.layout import Dataset
+
+_SMALL = 256 * limits.KIB
+_ALL_SMALL = 4 * limits.MIB
+_UNREADABLE = (KeyError, OSError, RuntimeError, TypeError, ValueError)
+
+
+@dataclass
+class Listing:
+    groups: dict[str, list[str]] = field(default_factory=dict)
+    """The names in each group, in order."""
+    datasets: dict[str, Any] = field(default_factory=dict)
+    """The values of each small dataset or of text, and a `Dataset` for each other."""
+    attributes: dict[tuple[str, str], Any] = field(default_factory=dict)
+    """The values, by path and name."""
+    others: list[str] = field(default_factory=list)
+    """A phrase for each thing that is no array of numbers or text."""
+    user_block: int = 0
+    """Its size in bytes."""
+
+
+def listing(file: Any, tick: Callable[[], None]) -> Listing:
+    """The file has been read before, so its links are known to stay inside it and to make no cycle."""
+    found, held = Listing(user_block=file.get_create_plist().get_userblock()), 0
+    waiting = [("/", h5py.Group(h5py.h5g.open(file, b"/")))]
+    while waiting:
+        path, item = waiting.pop()
+        tick()
+        _add_attributes(found, item, path)
+        if isinstance(item, h5py.Group):
+            waiting += _members(found, item, path)
+        elif not isinstance(item, h5py.Dataset):
+            found.others.append(f"the named type {path}")
+        else:
+            held += _add_dataset(found, item, path, min(_SMALL, _ALL_SMALL - held))
+    return found
+
+
+def _members(found: Listing, group: Any, path: str) -> list[tuple[str, Any]]:
+    found.groups[path], members = [], []
+    for name in group:
+        found.groups[path].append(_text(name))
+        where = f"{path.rstrip('/')}/{_text(name)}"
+        if group.id.links.get_info(_raw(name)).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+            found.others.append(f"the external link {where}")
+            continue
+        members.append((where, group[name]))
+        if group.id.get_comment(_raw(name)):
+            found.others.append(f"the comment on {where}")
+    return members
+
+
+def _add_dataset(found: Listing, dataset: Any, path: str, room: int) -> int:
+    """Gives the bytes that it has read."""
+    try:
+        dtype, shape = dataset.dtype, dataset.shape
+        if not _is_array(dtype, shape):
+            raise TypeError
+    except _UNREADABLE:
+        found.others.append(f"the dataset {path}, which is no array of numbers or text")
+        return 0
+    if dtype.hasobject or not shape or not dataset.size or (dataset.nbytes <= room and _has_own_filters(dataset)):
+        found.datasets[path] = _values(dataset[...], dtype)
+        return int(dataset.nbytes)
+    found.datasets[path] = Dataset(_raw(path), shape, dtype, dataset.chunks, (), None, False, b"")
+    return 0
+
+
+def _has_own_filters(dataset: Any) -> bool:
+    """A plug-in's filter is loaded only when values are asked for, and a huge chunk needs memory to be set aside."""
+    if dataset.chunks is None:
+        return True
+    settings = dataset.id.get_create_plist()
+    known = all(h5py.h5z.filter_avail(settings.get_filter(i)[0]) for i in range(settings.get_nfilters()))
+    return known and int(np.prod(dataset.chunks)) * dataset.dtype.itemsize <= _ALL_SMALL
+
+
+def _add_attributes(found: Listing, item: Any, path: str) -> None:
+    attributes = item.attrs
+    for name in attributes if len(attributes) else ():
+        try:
+            stored = attributes.get_id(name)
+            if not _is_array(stored.dtype, stored.shape):
+                raise TypeError
+            found.attributes[path, _text(name)] = _values(attributes[name], stored.dtype)
+        except _UNREADABLE:
+            found.others.append(f"the attribute {_text(name)} of {path}, which is no array of numbers or text")
+
+
+def _is_array(dtype: Any, shape: Any) -> bool:
+    return shape is not None and not dtype.subdtype and (not dtype.hasobject or bool(h5py.check_string_dtype(dtype)))
+
+
+def _values(read: Any, dtype: Any) -> Any:
+    """h5py gives text now as `str` and now as `bytes`. Here it is always the bytes that the file has."""
+    values = np.zeros(np.shape(read), dtype)
+    values[...] = read
+    if dtype.hasobject:
+        values.reshape(-1)[:] = [_raw(item) for item in values.flat]
+    return values
+
+
+def _raw(text: str | bytes) -> bytes:
+    return text.encode("utf-8", "surrogateescape") if isinstance(text, str) else text
+
+
+def _text(name: str | bytes) -> str:
+    return _raw(name).decode("utf-8", "surrogateescape")
