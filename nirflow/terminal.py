@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from nirflow.storage.findings import Finding
-from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.secrets import scrub
 from nirflow.tasks.compare.results import Comparison
 from nirflow.tasks.compare.tables import remarks, tables
@@ -213,11 +212,10 @@ def _values(values: Any) -> str:
 
 
 def _observable(item: dict[str, Any]) -> str:
-    # What the name says already is not said again.
-    kind = "" if item["kind"] == kind_by_name(item["path"].rpartition("/")[2]) else f", kind {item['kind']}"
+    kind = f", kind {item['kind']}" if "kind" in item else ""
     if item["form"] == "grid":
         start = f", from {item['t0']} s" if item["t0"] else ""
         return f"{_shape(item['shape'])} {item['dtype']}, dt {item['dt']} s{start}{kind}"
-    neurons = _shape(item["neuron_shape"]) if len(item["neuron_shape"]) > 1 else item["neurons"]
+    neurons = _shape(item["neuron_shape"]) if "neuron_shape" in item else item["neurons"]
     count = f"{item['events']:,} events" if "events" in item else f"up to {item['padded_to']:,} events each"
     return f"{item['samples']:,} samples, {count}, {neurons} neurons, {item['t_max']} s{kind}"

@@ -15,7 +15,7 @@ from nirflow.storage.store.reader import Store
 from nirflow.storage.tables.target import TableFormat
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.conversion import Conversion, Run
-from nirflow.tasks.diff import first_difference
+from nirflow.tasks.diff import is_same
 from nirflow.tasks.earlier_stores import comparable
 from nirflow.tasks.plan import content_key
 from nirflow.tasks.report import Result
@@ -54,7 +54,7 @@ def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool 
         else:
             existing = with_bases(base.read(source, format), run.settings.bases)
             is_repacked = run.settings.overwrite and run.settings.compression
-            same = not is_repacked and _is_same(conversion, existing, run, runner)
+            same = not is_repacked and _has_same_values(conversion, existing, run, runner)
     except DataError as error:
         if error.where == conversion.result.source:
             raise
@@ -85,12 +85,12 @@ def _is_current_store(
     if damage := [found for found in audit.check_listing(store) if found.problem != audit.STRAY]:
         check_not_only_copy(conversion, run)
         raise TargetError(f"the store here is damaged ({damage[0]}); --overwrite replaces it", conversion.target)
-    return recorded or (by_value and _is_same(conversion, existing, run, runner))
+    return recorded or (by_value and _has_same_values(conversion, existing, run, runner))
 
 
-def _is_same(conversion: Conversion, existing: Document, run: Run, runner: Runner) -> bool:
+def _has_same_values(conversion: Conversion, existing: Document, run: Run, runner: Runner) -> bool:
     noted = Result("")
-    if first_difference(*comparable(conversion.document, existing, noted), run.engine, runner):
+    if not is_same(*comparable(conversion.document, existing, noted), run.engine, runner):
         return False
     if noted.shortfall:
         conversion.result.falls_short(noted.shortfall)

@@ -48,6 +48,10 @@ def first_difference(
     return _first(engine, runner, lambda comparison: comparison.run(a, b, values))
 
 
+def is_same(a: Document, b: Document, engine: Engine, runner: Runner) -> bool:
+    return first_difference(a, b, engine, runner) is None
+
+
 def first_unequal(pairs: Iterable[Pair], engine: Engine, runner: Runner) -> Difference | None:
     """Compares arrays that are known to have the same shapes and dtypes."""
     return _first(engine, runner, lambda comparison: comparison.all_values(pairs))

@@ -71,8 +71,10 @@ def open_source(
     if (found := conversion.found) is None:
         conversion.document = described(with_bare_arrays(conversion.document, hints), hints)
         return None
-    if found.exclusion:
+    if found.exclusion and (found.is_hidden or found.may_be_other):
         return conversion.skip(found.exclusion)
+    if found.exclusion:
+        raise DataError(f"this is named like a recording or a model, but is {found.exclusion}")
     if found.flaw:
         raise DataError(found.flaw)
     try:

@@ -13,6 +13,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.hints import Hints
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.nir_nodes import as_text, edges_of
 from nirflow.storage.observables import Events, Grid, Observable
 from nirflow.tasks.proof import why_never_full
@@ -40,7 +41,7 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
     }
     for path, leaf in document.leaves():
         if not isinstance(leaf, Array):
-            summary["observables"].append({"path": show(path)} | _observable(leaf))
+            summary["observables"].append({"path": show(path)} | _observable(leaf) | _kind(leaf, path))
         elif path[0] == EXTRAS and path[1] in (SAMPLE_COLUMNS, NEURON_COLUMNS):
             dtype = "text" if leaf.is_text else str(leaf.dtype)
             summary["arrays"].append({"path": show(path[1:]), "shape": list(leaf.shape), "dtype": dtype})
@@ -54,13 +55,18 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
 
 def _observable(item: Observable) -> dict[str, Any]:
     common = {"samples": item.n_samples, "neurons": _number(item.n_neurons)}
-    common |= {"neuron_shape": list(item.neuron_shape), "kind": item.kind}
     if isinstance(item, Grid):
         described = {"shape": list(item.data.shape), "dtype": str(item.data.dtype)}
         return {"form": "grid"} | common | described | {"dt": _number(item.dt), "t0": _number(item.t0)}
-    count = {"events": item.idx.size} if isinstance(item, Events) else {"padded_to": item.idx.shape[1]}
+    count: dict[str, Any] = {"events": item.idx.size} if isinstance(item, Events) else {"padded_to": item.idx.shape[1]}
+    count |= {"neuron_shape": list(item.neuron_shape)} if len(item.neuron_shape) > 1 else {}
     form = "events" if item.value is None else "valued events"
     return {"form": form} | common | count | {"t0": _number(item.t0), "t_max": _number(item.t_max)}
+
+
+def _kind(item: Observable, path: Path) -> dict[str, Any]:
+    """What the name says already is not said again."""
+    return {} if item.kind == kind_by_name(path[-1]) else {"kind": item.kind}
 
 
 def _number(value: Any) -> Any:

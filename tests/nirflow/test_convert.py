@@ -235,7 +235,13 @@ def test_a_glob_works_below_a_folder_with_brackets_in_its_name(folder, tmp_path)
 def test_a_folder_that_was_converted_in_place_converts_elsewhere(folder, tmp_path):
     nirflow.convert(folder, folder)
     assert nirflow.convert(folder, tmp_path / "out").counts == {"skipped": 4, "converted": 3}
-    assert (
-        nirflow.verify(tmp_path / "out", against=folder).ok
-        and nirflow.verify(folder, against=folder).counts["verified"] == 3
-    )
+    assert nirflow.verify(tmp_path / "out", against=folder, exclude="README.md").ok
+    assert nirflow.verify(folder, against=folder, exclude="README.md").counts["verified"] == 3
+
+
+def test_inspect_shows_the_values_of_small_parameters(tmp_path):
+    conv = nir.Conv2d((8, 8), np.ones((4, 2, 3, 3)), (3, 1), 0, 1, 1, np.zeros(4) + 0.5)
+    nir.write(tmp_path / "conv.nir", nir.NIRGraph.from_list(conv, type_check=False))
+    shown = cli("inspect", tmp_path / "conv.nir").output
+    for part in ("stride=[3,1]", "groups=1", "shape=[2,8,8]", "bias=[0.5,0.5,0.5,0.5]", "weight 4x2x3x3"):
+        assert part in shown
