@@ -27,7 +27,7 @@ _UNSEEN = ("axes", "columns", "time_unit")
 def described(document: Document, hints: Hints) -> Document:
     """Gives the document as the options describe it. Unless they are shared, one that it does not take is refused."""
     if document.kind == "recording":
-        document = replace(document, declared=dict(document.declared))
+        document = replace(document, declared=dict(document.declared), left_out=list(document.left_out))
         document = document.mapped(lambda path, leaf: _describe(document, path, leaf, hints))
     unused = {}
     for name, given in hints.given().items():
@@ -63,7 +63,9 @@ def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
             leaf = replace(leaf, data=Unflattened(leaf.data, shape))
         else:
             leaf = replace(leaf, neuron_shape=shape)
-    if hints.dt and isinstance(leaf, EventList) and (clocked := on_clock(leaf, hints.dt)) is not leaf:
+    if hints.dt and not isinstance(leaf, Grid) and (clocked := on_clock(leaf, hints.dt)):
+        if clocked.time_unit != leaf.time_unit:
+            document.left_out.append(f"the drift of {show(path)} from the clock of --dt")
         before["dt"], leaf = None, clocked
     if before:
         document.declared[show(path)] = before

@@ -4,7 +4,6 @@ NEURON and others add dt to their clock at each step, so their times drift a lit
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,37 +13,40 @@ from nirflow.storage.observables import Events, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Inline
-from nirflow.storage.timing.steps import MOST_STEPS, Steps, seconds
+from nirflow.storage.timing.steps import Steps, seconds
+
+_MOST_TICKS = 2**47  # beyond this, float64 cannot tell a sixteenth of a tick
 
 
-def on_clock(events: Any, dt: float) -> Events | PaddedEvents:
-    """Gives times that all lie within dt/16 of an edge as ticks of `dt`. Other events are given back as they are.
+def on_clock(events: Events | PaddedEvents, dt: float) -> Events | None:
+    """Gives events that know their dt, or None unless all their times lie within dt/16 of an edge.
 
-    So are those that the time rule already puts on their edges, but these learn their dt if they can hold one.
+    The times become ticks of `dt` if the time rule would put any of them in another step. Otherwise they stay.
     """
     steps = Steps(dt, seconds(events.t0))
     if getattr(events, "dt", None) or events.time.dtype.kind not in "iuf" or steps.first is None:
-        return events  # type: ignore[no-any-return]
-    flat: Events = unpadded(events, Inline()) if isinstance(events, PaddedEvents) else events
+        return None
+    flat = unpadded(events, Inline()) if isinstance(events, PaddedEvents) else events
     drifts = False
     for box, _ in flat.time.slabs(regions.whole(flat.time.shape)):
         times = flat.time.read(box)
         with np.errstate(invalid="ignore", over="ignore"):
             exact = times.astype(np.float64) * ((flat.time_unit or 1.0) / dt)
             ticks = np.rint(exact)
-            if not ((np.abs(exact - ticks) <= 1 / 16) & (np.abs(ticks) < MOST_STEPS * 2**10)).all():
-                return events  # type: ignore[no-any-return]
-        drifts = drifts or (not flat.time_unit and bool((steps.of(times) + steps.first != ticks).any()))
+            if not ((np.abs(exact - ticks) <= 1 / 16) & (np.abs(ticks) < _MOST_TICKS)).all():
+                return None
+        drifts = drifts or bool((steps.of(times, flat.time_unit) + steps.first != ticks).any())
     if not drifts:
-        return replace(events, dt=dt) if isinstance(events, Events) else events
-    return replace(flat, time=_Ticks(flat.time, dt), time_unit=dt, dt=dt, width=None, fills=None, bounds=None)
+        return replace(flat, dt=dt)
+    time = _Ticks(flat.time, (flat.time_unit or 1.0) / dt)
+    return replace(flat, time=time, time_unit=dt, dt=dt, width=None, fills=None, bounds=None)
 
 
 class _Ticks(Array):
-    def __init__(self, times: Array, dt: float) -> None:
+    def __init__(self, times: Array, factor: float) -> None:
         super().__init__(times.shape, np.int64, times.block, times.atom + 2 * SLAB)
-        self.times, self.dt = times, dt
+        self.times, self.factor = times, factor
 
     def read_into(self, region: Region, out: Values) -> None:
         for box, within in self.slabs(region):
-            out[within] = np.rint(self.times.read(box).astype(np.float64) / self.dt)
+            out[within] = np.rint(self.times.read(box).astype(np.float64) * self.factor)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import h5py
+import nir
 import numpy as np
 import pytest
 
