@@ -18,8 +18,8 @@ def from_nengo(simulator: Any, probes: Mapping[str, Mapping[str, Any]] | None = 
     """The steps that a `nengo.Simulator` has run since it started, or since its probes were last cleared.
 
     `probes` picks and names them, as in `{"lif1": {"spikes": probe}}`. Otherwise all are taken: a node has the label
-    of what was probed, and an observable that of its probe. Unfiltered spikes become counts. Nengo gives each step
-    the time of its end, so its row at the time dt is step 0.
+    of what was probed, and an observable that of its probe. Unfiltered spikes become counts, and all else is a
+    signal. Nengo gives each step the time of its end, so its row at the time dt is step 0.
     """
     if not all(hasattr(simulator, name) for name in ("model", "data", "dt", "n_steps")):
         raise UsageError(f"expected a nengo.Simulator, found {type(simulator).__name__}")
@@ -71,7 +71,8 @@ def _grid(simulator: Any, probe: Any, name: str) -> Grid:
     values = values.reshape(*values.shape[:2], *(values.shape[2:] or (1,)))
     if neurons := _spiking(probe):
         values = _counts(values, neurons, simulator.dt, name)
-    return Grid(InMemory(values), dt, (int(simulator.n_steps) // round(period) - values.shape[1]) * dt)
+    t0 = (int(simulator.n_steps) // round(period) - values.shape[1]) * dt
+    return Grid(InMemory(values), dt, t0, "spikes" if neurons else "signal")
 
 
 def _counts(pulses: Values, neurons: Any, dt: float, name: str) -> Values:

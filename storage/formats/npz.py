@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from nirflow.storage.document import Document
-from nirflow.storage.errors import UsageError
+from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.adapting import Adapting
 from nirflow.storage.formats.base import Format
 from nirflow.storage.hdf5.compression import Compression
 from nirflow.storage.npy.archive import is_npz, open_archive
+from nirflow.storage.npy.record import without_notes
 from nirflow.storage.runner import Runner
 from nirflow.storage.tensors import narrow, sets
 from nirflow.storage.writing import Draft, WriteOptions
@@ -39,24 +40,26 @@ class Npz(Adapting):
     def adapt(self, document: Document) -> Document:
         """From another format of tensor sets it takes only the tensors, so that `np.load` shows nothing else."""
         is_kept = document.kind == "recording" or (document.kind == "tensors" and document.origin not in sets.FORMATS)
-        return document if is_kept else sets.tensor_set(document, self.name)
+        return without_notes(document) if is_kept else sets.tensor_set(document, self.name)
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
         from nirflow.storage.npy.layout import members_of
         from nirflow.storage.npy.write import NpzDraft
 
-        asked = Compression.parse(options.compression or "none")
-        if asked.name not in ("gzip", "none"):
-            raise UsageError(f"an .npz file takes the compression gzip or none, not {asked.name}")
-        level = None if asked.name == "none" else 4 if asked.level is None else asked.level
+        level = _level(options)
         return NpzDraft(members_of(narrow.as_raw(document), runner), options.largest_block, level)
 
 
 class NpzActivity(Format):
-    """A format of its own, because the recording does not say how the file was laid out, and so cannot go back."""
+    """Other tools' activity. It is written only to give back the file that a store was made from."""
 
     name = "npz-activity"
     suffixes = ()
+    kinds = ("recording",)
+
+    @property
+    def suffix(self) -> str:
+        return Npz.suffixes[0]
 
     def recognises(self, source: Source) -> bool:
         return is_npz(source) and _activity(source) is not None
@@ -67,13 +70,29 @@ class NpzActivity(Format):
         _forget(source)
         return activity.document(self.name)
 
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.npy.restore import saved_members
+        from nirflow.storage.npy.write import NpzDraft
+
+        level = _level(options)
+        if document.origin != self.name:
+            raise DataError(f"only a store made from another tool's .npz file goes to {self.name}; use --to npz")
+        return NpzDraft(saved_members(document), options.largest_block, level, is_ours=False)
+
+
+def _level(options: WriteOptions) -> int | None:
+    asked = Compression.parse(options.compression or "none")
+    if asked.name not in ("gzip", "none"):
+        raise UsageError(f"an .npz file takes the compression gzip or none, not {asked.name}")
+    return None if asked.name == "none" else 4 if asked.level is None else asked.level
+
 
 def _activity(source: Source) -> "Activity | None":
     from nirflow.storage.npy.activity import Activity
 
     if "npz-activity" not in source.parsed:
         archive = open_archive(source)
-        found = None if archive.is_ours else Activity(archive, source.hints)
+        found = None if archive.is_ours else Activity(archive, source)
         source.parsed["npz-activity"] = found if found and found.is_recording else None
     activity: Activity | None = source.parsed["npz-activity"]
     return activity

@@ -1,50 +1,39 @@
-"""Saved arrays as a recording: a lone one, or those of an `.npz` with their times and labels."""
+"""The arrays of an `.npz` that nirflow did not write, as a recording with its times and labels."""
 
-from typing import Any
+import re
 
 from nirflow.storage.array import Array, is_numeric
-from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
-from nirflow.storage.errors import DataError
-from nirflow.storage.hints import Hints
-from nirflow.storage.npy import axes, tonic
+from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.files.source import Source
+from nirflow.storage.kinds import kind_by_name
+from nirflow.storage.npy import axes, names, tonic
 from nirflow.storage.npy.archive import Archive
-from nirflow.storage.npy.clocks import Clock, clocks_in
-from nirflow.storage.npy.spikes import NODE, name_for, pulses_counted
-from nirflow.storage.observables import Grid, Observable
-from nirflow.storage.timing.steps import seconds
+from nirflow.storage.npy.assembly import Assembly, path_of
+from nirflow.storage.npy.lone import read_lone
+from nirflow.storage.npy.spikes import pulses_in
+from nirflow.storage.npy.times import Times
+from nirflow.storage.observables import Grid
 
 _NENGO_AXES = {2: ["time", "neuron"], 3: ["sample", "time", "neuron"]}
-
-
-def read_lone(array: Array, hints: Hints, origin: str) -> Document:
-    document = Document("recording", {}, origin=origin)
-    if tonic.is_events(array):
-        _add_events(document, "", array, hints)
-        return document
-    if array.dtype.names:
-        found = f"the fields {', '.join(array.dtype.names)} in the shape {array.shape}"
-        raise DataError(f"it has {found}; events need one axis, and the fields t and x")
-    if not array.shape:
-        raise DataError("it holds a single value, so it lacks the time axis that activity has")
-    hints.need(f"an array of shape {array.shape}", "dt", "axes")
-    assert hints.dt
-    assert hints.axes is not None
-    if (roles := axes.roles(hints.use("axes"), array.ndim)) is None:
-        raise axes.mismatch(hints.axes, f"the array has the shape {array.shape}")
-    _add_grid(document, "", axes.as_grid(array, roles), hints.dt, hints.t0 or 0.0, hints.dt)
-    return document
+_LABELS = re.compile(r"(.*[\W_])?(labels?|targets?|class(es)?)", re.IGNORECASE)
 
 
 class Activity:
-    """What the arrays of an `.npz` that nirflow did not write have to do with time."""
+    """Works out which of the arrays have a time axis."""
 
-    def __init__(self, archive: Archive, hints: Hints) -> None:
-        self.archive, self.hints, self.arrays = archive, hints, dict(archive.arrays)
-        self.clocks = clocks_in(self.arrays, hints.time_unit or 1.0)
-        self.dt = None
-        if (dt := self.arrays.get("dt")) is not None and dt.size == 1 and dt.dtype.kind == "f":
-            self.dt = seconds(dt.read().flat[0]) * (hints.time_unit or 1.0)
-        self.roles = {name: roles for name, array in self.arrays.items() if (roles := self._roles(name, array))}
+    def __init__(self, archive: Archive, source: Source) -> None:
+        self.archive, self.source, self.hints, self.arrays = archive, source, source.hints, archive.arrays
+        self.times = Times(self.arrays, self.hints)
+        self.given: dict[str, list[str]] = {}
+        self.assumed: dict[str, list[str]] = {}
+        """By array, the roles of its axes: as --axes gives them, and as they are in Nengo's probes."""
+        for name, array in self.arrays.items():
+            if name not in self.times.names and is_numeric(array.dtype):
+                self._find_roles(name, array)
+        shapes = [self.arrays[name].shape for name in self.assumed]
+        if all(shape.count(shape[-2]) > 1 for shape in shapes):  # no array shows where the file has its time axis
+            self.assumed = {}
+        self.roles = self.given | self.assumed
 
     @property
     def is_recording(self) -> bool:
@@ -53,102 +42,82 @@ class Activity:
         if self.archive.is_numbered and len(self.arrays) > 1:  # saved parameters, unless all have the same steps
             grids = [axes.as_grid(self.arrays[name], roles) for name, roles in self.roles.items()]
             return len(grids) == len(self.arrays) and len({grid.shape[:2] for grid in grids}) == 1
-        return bool(self.arrays) and bool(self.roles or self.hints.dt or self.hints.axes)
+        is_meant = (self.hints.dt or self.hints.axes) and not self.hints.is_shared
+        return bool(self.arrays) and bool(self.roles or is_meant)
 
     def document(self, origin: str) -> Document:
         if self.archive.is_numbered and len(self.arrays) == 1:
-            document = read_lone(next(iter(self.arrays.values())), self.hints, origin)
-            document.left_out += self.archive.left_out
-            return document
-        document = Document("recording", {}, origin=origin, left_out=list(self.archive.left_out))
-        taken = set(self.roles)
-        if self.roles:
-            self.hints.use("axes")
+            return read_lone(self.archive, self.source, origin)
+        assembly = Assembly(origin, self.archive.left_out)
         for name, array in self.arrays.items():
             if tonic.is_events(array):
-                _add_events(document, name, array, self.hints)
-                taken.add(name)
+                assembly.add_events(name, path_of(name), array, self.hints)
             elif name in self.roles:
-                taken |= self._take(document, name, axes.as_grid(array, self.roles[name]))
-        if not document.tree:
-            self.hints.need("an .npz file", *(() if self.dt or self.clocks else ("dt",)), "axes")
+                self._add_grid(assembly, name, array)
+        if not assembly.document.tree:
+            self.hints.need("an .npz file", *(() if self.times.clocks else ("dt",)), "axes")
             shapes = ", ".join(f"{name} {array.shape}" for name, array in list(self.arrays.items())[:8])
             raise axes.mismatch(self.hints.axes or (), f"the arrays are {shapes}")
-        if self.roles and self.hints.axes is None:
-            document.assumed.append("--axes is time,neuron or sample,time,neuron, as in Nengo's probes")
-        if taken & {"dt", *self.clocks} and self.hints.use("time_unit") is None:
-            document.assumed.append("--time-unit is 1s for the times in the file")
+        if self.given:
+            self.hints.use("axes")
+        if self.assumed:
+            assembly.document.assumed.append("--axes is time,neuron or sample,time,neuron, as in Nengo's probes")
+        self.times.account_for_unit()
+        assembly.document.assumed += dict.fromkeys(self.times.assumed)
+        self._add_rest(assembly)
+        return assembly.finished(self.arrays)
+
+    def _find_roles(self, name: str, array: Array) -> None:
+        """--axes outranks Nengo's order, unless its time axis is not as long as the times that fit that order."""
+        given = None if self.hints.axes is None else axes.roles(self.hints.axes, array.ndim)
+        is_nengo = array.ndim in _NENGO_AXES and self.times.is_nengo(name, array.shape[-2])
+        if given and (not is_nengo or self.times.has_clock(array.shape[given.index("time")])):
+            self.given[name] = given
+        elif is_nengo:
+            self.assumed[name] = _NENGO_AXES[array.ndim]
+
+    def _add_grid(self, assembly: Assembly, name: str, array: Array) -> None:
+        names.refuse_spike_list(name, array)
+        data, path = axes.as_grid(array, self.roles[name]), path_of(name)
+        dt, t0 = self.times.of(name, data.shape[1])
+        assembly.add_grid(name, path, Grid(data, dt, t0), self.roles[name])
+        if (self.hints.kind_of(show(path)) or kind_by_name(path[-1])) == "spikes":
+            for step in dict.fromkeys([min(dt, self.times.finest), dt]):
+                if pulses := pulses_in(data, step):
+                    return assembly.count_pulses(name, pulses, step)
+        return None
+
+    def _add_rest(self, assembly: Assembly) -> None:
+        """Makes columns of what can only be one, and keeps all else as it is."""
+        tables = _tables_by_rows(assembly.document)
         for name, array in self.arrays.items():
-            if name not in taken and not _add_column(document, name, array):
-                document.left_out.append(name)
-        return document
-
-    def _roles(self, name: str, array: Array) -> list[str] | None:
-        if name in self.clocks or (name == "dt" and self.dt is not None) or not is_numeric(array.dtype):
-            return None
-        fits = array.ndim in _NENGO_AXES and any(
-            clock.is_nengo for clock in self._clocks_of(name, array.shape[-2]).values()
-        )
-        if fits:  # the file's own word, which holds even where --axes is given for the other files of a folder
-            return _NENGO_AXES[array.ndim]
-        return None if self.hints.axes is None else axes.roles(self.hints.axes, array.ndim)
-
-    def _clocks_of(self, name: str, steps: int) -> dict[str, Clock]:
-        """Those with so many steps, and of these the one named after the array, if there is one."""
-        fitting = {key: clock for key, clock in self.clocks.items() if clock.steps == steps}
-        named = {key: clock for key, clock in fitting.items() if "_" in key and name.endswith(key.partition("_")[2])}
-        return named or fitting
-
-    def _take(self, document: Document, name: str, data: Array) -> set[str]:
-        """Adds a grid, and gives the names of the arrays that say its times."""
-        clocks = self._clocks_of(name, data.shape[1])
-        timings = {(clock.dt, clock.t0) for clock in clocks.values()}
-        if len(timings) > 1:
-            raise DataError(f"{name} has as many steps as each of {', '.join(clocks)}, whose times differ")
-        if self.dt is not None and not self.dt > 0:
-            raise DataError(f"the file's dt is {self.dt}; expected a positive time")
-        if not timings and not self.dt:
-            self.hints.need(f"the array {name}", "dt")
-        dt, t0 = timings.pop() if timings else (self.dt or self.hints.dt or 0.0, self.hints.t0 or 0.0)
-        # A probe that skips steps still has the pulses of the simulator's own step.
-        _add_grid(document, name, data, dt, t0, self.dt or min([dt, *(clock.dt for clock in self.clocks.values())]))
-        return {*clocks, *(["dt"] if self.dt else [])}
+            if name in assembly.notes:
+                continue
+            homes = tables.get(array.size, []) if array.ndim == 1 and name not in self.times.names else []
+            if self.times.is_implied(name):
+                assembly.add_times(name, array)
+            elif _LABELS.fullmatch(name) and homes[:1] == [(SAMPLE_COLUMNS,)]:
+                assembly.add_array(name, array, homes[0])
+            elif len(homes) == 1 and homes[0]:
+                assembly.add_array(name, array, homes[0])
+                row = "sample" if homes[0] == (SAMPLE_COLUMNS,) else f"neuron of {homes[0][1]}"
+                assembly.document.assumed.append(f"{name} has a row for each {row}")
+            else:
+                assembly.add_array(name, array)
 
 
-def _add_grid(document: Document, name: str, data: Array, dt: float, t0: float, pulse: float) -> None:
-    """`pulse` is the dt for which a spike may have the height 1/dt."""
-    if (counts := pulses_counted(data, pulse)) is not None:
-        skipped = "" if pulse >= dt / 1.5 else f", and has only one step in {dt / pulse:.0f}"
-        document.assumed.append(f"{name or 'the array'} has a spike for each {1 / pulse:g}, which is 1/dt{skipped}")
-        data = counts
-    _add(document, name or name_for(data), Grid(data, dt, t0))
-
-
-def _add_events(document: Document, name: str, array: Array, hints: Hints) -> None:
-    events, assumed = tonic.read_events(array, hints)
-    document.assumed += [f"{name}: {phrase}" if name else phrase for phrase in assumed]
-    document.left_out += [f"the field {field}{name and f' of {name}'}" for field in tonic.other_fields(array)]
-    _add(document, name or "spikes", events)
-
-
-def _add(document: Document, name: str, observable: Observable) -> None:
-    """`lif/v` is the observable v of the node lif."""
-    node, _, own = name.rpartition("/")
-    if document.tree.setdefault(node or NODE, {}).setdefault(own, observable) is not observable:
-        raise DataError(f"two arrays would both be {node or NODE}/{own}")
-
-
-def _add_column(document: Document, name: str, array: Array) -> bool:
-    """If it has a row for each sample or for each neuron of one node, and only one of these."""
-    sizes: dict[tuple[Any, ...], set[int]] = {}
+def _tables_by_rows(document: Document) -> dict[int, list[Path]]:
+    """Gives the tables of columns that have each number of rows, the samples' first. () stands for steps or events."""
+    sizes: dict[Path, set[int]] = {(SAMPLE_COLUMNS,): set()}
+    steps: set[int] = set()
     for node, observables in document.tree.items():
-        sizes.setdefault((SAMPLE_COLUMNS,), set()).update(item.n_samples for item in observables.values())
+        sizes[SAMPLE_COLUMNS,].update(item.n_samples for item in observables.values())
         sizes[NEURON_COLUMNS, node] = {item.n_neurons for item in observables.values()}
-    homes = [path for path, rows in sizes.items() if array.ndim == 1 and rows == {array.size}]
-    if len(homes) != 1:
-        return False
-    table = document.extras
-    for key in homes[0]:
-        table = table.setdefault(key, {})
-    table[name] = array
-    return True
+        steps.update(item.n_steps if isinstance(item, Grid) else item.idx.size for item in observables.values())
+    tables: dict[int, list[Path]] = {}
+    for path, rows in sizes.items():
+        if len(rows) == 1:
+            tables.setdefault(min(rows), []).append(path)
+    for count in steps:
+        tables.setdefault(count, []).append(())
+    return tables

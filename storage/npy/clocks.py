@@ -3,43 +3,101 @@
 import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
-from nirflow.storage.array import Array
+from nirflow.storage.array import Array, Values
 from nirflow.storage.npy.views import pieces
 from nirflow.storage.timing.steps import seconds
+from nirflow.storage.timing.units import unit_named
 
-_NAME = re.compile(r"(t|ts|times?|trange)(_.*)?", re.IGNORECASE)
+_NAME = re.compile(r"(t|ts|times?|timestamps?|trange)(_.*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Clock:
-    steps: int
-    dt: float
-    t0: float
-    is_nengo: bool
-    """Whether the first time is dt: each is then the end of its step, so the first row is step 0."""
+    """Its numbers count in the unit of the saved times, which is `unit` seconds if their name says so."""
+
+    first: int | float
+    step: float
+    slack: float
+    """How far from `step` the true step may be, for all that the times show."""
+    unit: float | None = None
+    is_measured: bool = False
+    """Whether the times stray from even steps by more than rounding explains."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Integers are ticks or the numbers of steps, and are never taken for seconds."""
+        return isinstance(self.first, int)
+
+    @property
+    def is_nengo(self) -> bool:
+        """Tells whether the first time is dt. Each is then the end of its step, so the first row is step 0."""
+        return not self.is_whole and math.isclose(self.first, self.step, rel_tol=1e-5)
+
+    def fits(self, dt: float, unit: float) -> bool:
+        return abs(dt / unit - self.step) <= self.slack
 
 
-def clocks_in(arrays: dict[str, Array], unit: float) -> dict[str, Clock]:
-    """Those that are named like times and rise evenly. They count in `unit` seconds."""
-    found = {name: _clock(array, unit) for name, array in arrays.items() if _NAME.fullmatch(name)}
-    return {name: clock for name, clock in found.items() if clock}
+def is_times(name: str, array: Array) -> bool:
+    return bool(_NAME.fullmatch(name)) and array.ndim == 1 and array.dtype.kind in "iuf"
 
 
-def _clock(times: Array, unit: float) -> Clock | None:
-    if times.ndim != 1 or times.size < 2 or times.dtype.kind != "f":
+def clock_of(name: str, times: Array) -> Clock | None:
+    """Gives None unless the times rise, and all lie within a sixteenth of a step of even ones."""
+    if times.size < 2:
         return None
-    first, last = seconds(times[0]), seconds(times[-1])
-    step, done = (last - first) / (times.size - 1), 0
-    if not 0 < step * unit < math.inf:
+    first, last = times[0], times[-1]
+    is_whole = times.dtype.kind != "f"
+    span = float(int(last) - int(first)) if is_whole else float(last) - float(first)
+    step, done, astray = span / (times.size - 1), 0, 0.0
+    if not 0 < step < math.inf:
         return None
     for piece in pieces(times):
-        if not (np.abs(piece - (first + step * np.arange(done, done + len(piece)))) <= step / 16).all():
+        off = float(np.abs(_since(piece, first) - step * np.arange(done, done + len(piece))).max())
+        if not off <= step / 16:
             return None
-        done += len(piece)
-    digits = 12 if times.dtype.itemsize > 4 else 6
-    is_nengo = math.isclose(first, step, rel_tol=1e-5)
-    dt, t0 = (float(f"{time * unit:.{digits}g}") for time in ((first, 0) if is_nengo else (step, first)))
-    return Clock(times.size, dt, t0, is_nengo)
+        done, astray = done + len(piece), max(astray, off)
+    rounding = 0.0 if is_whole else float(np.spacing(max(abs(first), abs(last))))
+    slack = max(2 * max(astray, min(rounding, step / 16)) / (times.size - 1), step * 1e-12)
+    start = int(first) if is_whole else _shortest(seconds(first), min(float(np.spacing(abs(first))), step / 64))
+    is_measured = astray > max(2 * rounding, step * 1e-6)
+    return Clock(start, _simplest_step(step, slack), slack, unit_named(name.rpartition("_")[2]), is_measured)
+
+
+def clock_of_step(dt: Array) -> Clock | None:
+    """Gives a clock for a member `dt`, if that is one number."""
+    if dt.size != 1 or dt.dtype.kind not in "iuf":
+        return None
+    step = seconds(dt.read().flat[0])
+    rounding = float(np.finfo(dt.dtype).eps) if dt.dtype.kind == "f" else 0.0
+    return Clock(0.0 if dt.dtype.kind == "f" else 0, step, abs(step) * max(rounding, 1e-12))
+
+
+def scaled(time: float, unit: float) -> Fraction:
+    """Multiplies the two as the decimals that they are written as, with no rounding."""
+    return Fraction(repr(time)) * Fraction(repr(unit))
+
+
+def _since(times: Values, first: np.generic) -> Values:
+    """Subtracts integers as integers, because nanoseconds since 1970 have more digits than a float."""
+    if times.dtype.kind == "f":
+        with np.errstate(invalid="ignore", over="ignore"):
+            return times.astype(np.float64) - np.float64(first)
+    return np.asarray((times.astype(np.int64) - np.asarray(first).astype(np.int64)).astype(np.float64))
+
+
+def _shortest(value: float, slack: float) -> float:
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+    return next(short for short in rounded if abs(short - value) <= slack)
+
+
+def _simplest_step(step: float, slack: float) -> float:
+    """Gives the step, or the rate, with the fewest digits, so that files of one clock get the same dt."""
+    for digits in range(1, 17):
+        for simple in (float(f"{step:.{digits}g}"), 1 / float(f"{1 / step:.{digits}g}")):
+            if abs(simple - step) <= slack:
+                return simple
+    return step

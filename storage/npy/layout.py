@@ -7,6 +7,7 @@ describes the tree, as a store's root does. A flat set of tensors needs none.
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from nirflow.storage import limits
 from nirflow.storage.array import Array, InMemory
 from nirflow.storage.document import EXTRAS, Document, Path
 from nirflow.storage.errors import DataError
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.npy.archive import DESCRIPTION, Archive
 from nirflow.storage.observables import Events, Grid, PaddedEvents
 from nirflow.storage.padding import unpadded
@@ -29,7 +31,7 @@ _UNFIT = re.compile(r"^$|^/|(^|/)\.\.(/|$)|[\x00\\\ud800-\udfff]|.{1000}", re.DO
 def members_of(document: Document, runner: Runner) -> list[Placed]:
     if document.kind == "tensors" and not document.extras and all(_is_plain(*item) for item in document.items()):
         return [Placed(name, (name,), array) for name, array in document.items()]
-    document = document.mapped(lambda _, leaf: unpadded(leaf, runner) if isinstance(leaf, PaddedEvents) else leaf)
+    document = document.mapped(lambda path, leaf: _as_written(path, leaf, runner))
     describer, count = _Describer(), len(document.tree)
     names = folder_names([DESCRIPTION, *document.tree, *document.extras])[1:]
     description = {
@@ -65,6 +67,13 @@ def described(archive: Archive, origin: str) -> Document:
         raise DataError(f"the description in {DESCRIPTION} is damaged: {error}") from None
     left_out = [*archive.left_out, *(key for key in arrays if key not in known)]
     return Document(description["kind"], tree, extras, origin, left_out=left_out)
+
+
+def _as_written(path: Path, leaf: Any, runner: Runner) -> Any:
+    """Takes padding off, and a kind that the name says anyway, so that a file without one comes back as it was."""
+    leaf = unpadded(leaf, runner) if isinstance(leaf, PaddedEvents) else leaf
+    is_said = not isinstance(leaf, Array) and leaf.kind == kind_by_name(path[-1])
+    return replace(leaf, kind=None) if is_said else leaf
 
 
 def _is_plain(name: Any, item: Any) -> bool:

@@ -219,6 +219,12 @@ class _Mapped(Array):
         self.stored = tuple(map(int, shape))[:: self.order]
         super().__init__(self.stored[:: self.order], dtype, self._stretch(64 * KIB, dtype.itemsize)[:: self.order])
 
+    def slabs(self, region: Region) -> Iterator[tuple[Region, Region]]:
+        """Follows the order of the file."""
+        cell = regions.grown(self.block[:: self.order], self.stored, SLAB // max(1, self.dtype.itemsize))
+        for _, _, within in regions.cells(region[:: self.order], cell):
+            yield regions.shifted(within[:: self.order], region), within[:: self.order]
+
     def read_into(self, region: Region, out: Values) -> None:
         source = self.content.source
         if not self.dtype.itemsize:

@@ -1,53 +1,54 @@
-"""Whether a grid's cells are spikes, and counts from spikes that are stored as pulses of some height."""
+"""Counts from spikes that are saved as pulses of some height, as Nengo's are, and the pulses from those counts."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array, Values, is_numeric
+from nirflow.storage.array import SLAB, Array, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.npy.views import pieces
 from nirflow.storage.regions import Region
-from nirflow.storage.timing.sparse import Tally, occupied
-
-NODE = "neurons"
-"""Stands in where a file names none."""
 
 _LEAST_HEIGHT = 10  # a lower pulse could as well be a count
 
 
-def name_for(data: Array) -> str:
-    """Goes by the first stretch of the array in which anything happens."""
-    if not is_numeric(data.dtype):
-        raise DataError(f"it holds {data.dtype}; activity has to be numbers")
-    for piece in pieces(data) if data.dtype.kind != "b" else ():
-        if (values := occupied(piece)[1]) is not None and values.size:
-            (tally := Tally()).add(values)
-            return "spikes" if tally.are_counts(None, data.dtype, values.size) else "values"
-    return "spikes"
+@dataclass(frozen=True)
+class Pulses:
+    counts: Array
+    least: int
+    """The least count other than 0."""
+    heights: dict[int, float] | None
+    """The exact value that stands for each count, unless some count is saved in two ways."""
 
 
-def pulses_counted(data: Array, dt: float) -> Array | None:
-    """Counts, if all values are whole multiples of 1/dt and some are 1/dt itself, as Nengo's spikes are."""
+def pulses_in(data: Array, dt: float) -> Pulses | None:
+    """Counts them, if all values are whole multiples of 1/dt and not all are 0."""
     if data.dtype.kind != "f" or 1 / dt < _LEAST_HEIGHT:
         return None
-    least, most = np.inf, 0.0
+    heights: dict[int, float] = {}
+    is_exact = data.dtype.itemsize <= 8
     for piece in pieces(data):
-        if (counts := multiples(piece[piece != 0], 1 / dt)) is None:
+        values = np.unique(piece[(piece != 0) | np.signbit(piece)])
+        if (counts := multiples(values, 1 / dt)) is None:
             return None
-        least, most = min(least, counts.min(initial=np.inf)), max(most, counts.max(initial=0))
-    return _Counts(data, 1 / dt, np.min_scalar_type(int(most))) if least == 1 else None
+        for count, value in zip(counts.tolist(), values.astype(np.float64).tolist()):
+            is_exact &= heights.setdefault(int(count), value) == value and count != 0
+    if not (found := heights.keys() - {0}):
+        return None
+    dtype = np.min_scalar_type(max(found)) if min(found) > 0 else np.dtype(np.int16)
+    return Pulses(Counts(data, 1 / dt, dtype), min(found), heights if is_exact else None)
 
 
 def multiples(values: Values, height: float) -> Values | None:
-    """How many times each value holds `height`, if that is whole for all, to float32's rounding."""
+    """Gives how many times each value holds `height`, if that is whole for all, to float32's rounding."""
     with np.errstate(invalid="ignore", over="ignore"):
         exact = values.astype(np.float64) / height
         counts: Values = np.rint(exact)
         return counts if ((np.abs(exact - counts) <= 1e-6 * np.abs(counts)) & (np.abs(counts) < 2**15)).all() else None
 
 
-class _Counts(Array):
+class Counts(Array):
     def __init__(self, pulses: Array, height: float, dtype: np.dtype[Any]) -> None:
         super().__init__(pulses.shape, dtype, pulses.block, pulses.atom)
         self.pulses, self.height = pulses, height
@@ -55,3 +56,20 @@ class _Counts(Array):
     def read_into(self, region: Region, out: Values) -> None:
         for box, within in self.pulses.slabs(region):
             out[within] = np.rint(self.pulses.read(box) / self.height)
+
+
+class Heights(Array):
+    """Gives the pulses back from their counts."""
+
+    def __init__(self, counts: Array, heights: dict[int, float], dtype: np.dtype[Any]) -> None:
+        super().__init__(counts.shape, dtype, counts.block, counts.atom + 2 * SLAB)
+        self.counts, self.heights = counts, heights
+
+    def read_into(self, region: Region, out: Values) -> None:
+        out[...] = 0
+        for box, within in self.slabs(region):
+            counts = self.counts.read(box)
+            found, which = np.unique(counts[is_spike := counts != 0], return_inverse=True)
+            if strange := set(found.tolist()) - self.heights.keys():
+                raise DataError(f"the file had no {min(strange)} spikes in one step, so they were changed since")
+            out[within][is_spike] = np.array([self.heights[count] for count in found.tolist()])[which]

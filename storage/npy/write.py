@@ -26,6 +26,7 @@ class NpyDraft(FileDraft):
         self.names = [placed.key for placed in members]
         self.pieces = [Piece.of(p.path, p.array, largest, p.observable, p.column) for p in members]
         self.headers = [header_of(piece.array, show(piece.path)) for piece in self.pieces]
+        self.task_cost = self.cost
 
     def write(self, path: str, writing: Writing) -> None:
         with open(path, "r+b") as file:
@@ -56,21 +57,22 @@ class NpyDraft(FileDraft):
             writing.advance(values.nbytes, False)
 
         if piece.array.nbytes:
-            writing.runner.each(_load, writing.blocks([piece]), take, self.cost)
+            writing.runner.each(_load, writing.blocks([piece]), take, self.task_cost)
         return findings
 
 
 class NpzDraft(NpyDraft):
-    def __init__(self, members: Sequence[Placed], largest: int, level: int | None) -> None:
-        """`level` is deflate's, or None for no compression."""
+    def __init__(self, members: Sequence[Placed], largest: int, level: int | None, is_ours: bool = True) -> None:
+        """`level` is deflate's, or None for no compression. Only a file that `is_ours` is marked as that."""
         super().__init__(members, largest)
         self.level = level
+        self.comment = TENSORS if is_ours and DESCRIPTION not in self.names else b""
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
         method = zipfile.ZIP_STORED if self.level is None else zipfile.ZIP_DEFLATED
         with open(path, "r+b") as file, zipfile.ZipFile(file, "w", method, compresslevel=self.level) as archive:
-            archive.comment = b"" if DESCRIPTION in self.names else TENSORS
+            archive.comment = self.comment
             for position, name in enumerate(self.names):
                 # Opened by name, a member is dated 1980, so that the bytes depend on the content alone.
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

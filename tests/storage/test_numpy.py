@@ -152,16 +152,6 @@ def test_damage_gives_one_line_or_the_right_values(save, tmp_path):
         nirflow.convert(tmp_path / "a.npz", tmp_path / "t.zarr")
 
 
-def test_pulses_of_one_over_dt_are_spikes_only_if_all_values_are(tmp_path):
-    counts = np.random.default_rng(0).poisson(0.05, (3000, 200))
-    pulses = counts.astype("f4") * np.float32(999.99994)
-    document = nirflow.open(saved(tmp_path / "a.npy", pulses), **GRID)
-    assert bits(document["neurons"]["spikes"].data[0]) == bits(counts.astype("u1"))
-    assert "1/dt" in document.assumed[0]
-    pulses[-1, -1] = 1001
-    assert bits(nirflow.open(saved(tmp_path / "b.npy", pulses), **GRID)["neurons"]["values"].data[0]) == bits(pulses)
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -181,9 +171,10 @@ def test_tonic_events_bin_as_tonic_frames_them(fields, tmp_path):
     source = saved(tmp_path / "a.npy", events)
     for target in ("t.zarr", "t.npz", "t.h5"):
         result = nirflow.convert(source, tmp_path / target, verify=True, strict=True).results[0]
-        assert result.full_copy == (len(fields) == 4)
+        assert result.full_copy == (target == "t.zarr")
     assert np.array_equal(only(nirflow.open(tmp_path / "t.npz")).grid("1ms")[0], frames[:, :, :20, :30])
-    assert np.array_equal(only(nirflow.open(source, neurons=2 * 34 * 34, t_max=0.3)).grid("1ms")[0], frames)
+    for size in ({"neurons": 2 * 34 * 34}, {"sensor": "34x34"}):
+        assert np.array_equal(only(nirflow.open(source, **size, t_max=0.3)).grid("1ms")[0], frames)
     with pytest.raises(DataError, match="--neurons 200"):
         nirflow.open(source, neurons=200)
 
@@ -210,21 +201,15 @@ def test_an_npz_is_tensors_until_the_options_say_otherwise(tmp_path):
     assert bits(document["lif"]["spikes"].data) == bits(arrays["lif/spikes"])
     assert bits(document["neurons"]["v"].data) == bits(arrays["v"])
     assert (list(document.sample_columns), list(document.neuron_columns["lif"])) == (["label"], ["ids"])
-    assert document.left_out == ["w"]
-
-
-def test_times_in_the_file_come_before_the_options(tmp_path):
-    np.savez(path := tmp_path / "a.npz", v=noise(50, 3), t=(200 + np.arange(50) * 0.1).astype("f8"))
-    assert nirflow.open(path).kind == "tensors"
-    grid = only(nirflow.open(path, axes="time,neuron", time_unit="ms", dt=5))
-    assert (grid.dt, grid.t0) == (1e-4, 0.2)
+    assert (document.left_out, bits(document.extras["numpy"]["w"])) == ([], bits(arrays["w"]))
 
 
 def test_unnamed_parameters_are_tensors_in_the_order_of_their_numbers(tmp_path):
     np.savez(path := tmp_path / "a.npz", **{f"arr_{n}": noise(n + 1, 2) for n in sorted(range(12), key=str)})
-    for hints in ({}, GRID):
-        document = nirflow.open(path, **hints)
-        assert (document.kind, list(document), document.assumed) == ("tensors", [f"arr_{n}" for n in range(12)], [])
+    document = nirflow.open(path)
+    assert (document.kind, list(document), document.assumed) == ("tensors", [f"arr_{n}" for n in range(12)], [])
+    with pytest.raises(DataError, match="--dt is not used: this is of kind tensors"):
+        nirflow.open(path, **GRID)
 
 
 @pytest.mark.parametrize("compression", [None, "gzip:1"])
@@ -248,7 +233,17 @@ def test_a_recording_is_usable_with_np_load_and_comes_back_the_same(compression,
     assert loaded["sample_columns/word"].tolist() == ["é", "two"]
     assert loaded["neuron_columns/conv/id"].tolist() == list(range(6))
     assert not any(".." in name.split("/") for name in loaded)
-    assert nirflow.open(target, **GRID)["conv"]["v"].t0 == 0.5
+    assert nirflow.open(target)["conv"]["v"].t0 == 0.5
+
+
+def test_our_layout_keeps_kinds_and_the_shape_of_neurons(tmp_path):
+    events = nirflow.Events(idx=[5], time=[0.01], offsets=[0, 1], n_neurons=6, neuron_shape=(2, 3), t_max=0.1)
+    kinds = {"a": "spikes", "b": "signal", "spikes": "unknown", "v": "signal", "c": None}
+    tree = {name: nirflow.Grid(noise(1, 2, 6), 1e-3, kind=kind) for name, kind in kinds.items()}
+    nirflow.write({"lif": tree | {"out": events}}, tmp_path / "a.npz")
+    found = nirflow.open(tmp_path / "a.npz")["lif"]
+    assert ({name: found[name].kind for name in kinds}, found["out"].neuron_shape) == (kinds, (2, 3))
+    assert nirflow.convert(tmp_path / "a.npz", tmp_path / "t.zarr", verify=True).results[0].proof == "values"
 
 
 def test_blocks_that_cut_across_rows_and_encoded_values_are_written_plainly(tmp_path):
@@ -269,7 +264,7 @@ def test_tensors_stay_tensors_whatever_they_look_like(tmp_path):
     assert bits(np.load(tmp_path / "b.npz")["layers/0/w"]) == bits(noise(2))
 
 
-def test_going_back_to_the_source_gives_equal_files_or_a_refusal(tmp_path):
+def test_a_folder_of_stores_goes_back_under_the_names_of_its_sources(tmp_path):
     (folder := tmp_path / "in").mkdir()
     saved(folder / "grid.npy", noise(5, 7, 3, dtype=">i2"))
     saved(folder / "pulses.npy", np.full((2, 2), 1000.0))
@@ -277,12 +272,12 @@ def test_going_back_to_the_source_gives_equal_files_or_a_refusal(tmp_path):
     np.savez(folder / "params.npz", noise(3), noise(2, 2))
     np.savez(folder / "activity.npz", v=noise(2, 2))
     nirflow.convert(folder, tmp_path / "stores", dt="1ms", axes="neuron...,time")
-    report = nirflow.convert(tmp_path / "stores", tmp_path / "back", to="source", check=False)
-    assert sorted(path.name for path in tmp_path.glob("back/*.np?")) == ["grid.npy", "params.npz"]
-    assert ["npz" in result.reason for result in report.failures] == [True] * 3
-    assert (tmp_path / "back/grid.npy").read_bytes() == (folder / "grid.npy").read_bytes()
-    before, after = ({k: bits(v) for k, v in np.load(f / "params.npz").items()} for f in (folder, tmp_path / "back"))
-    assert before == after
+    nirflow.convert(tmp_path / "stores", tmp_path / "back", to="source", verify=True)
+    for name in ("grid.npy", "pulses.npy", "events.npy"):
+        assert (tmp_path / "back" / name).read_bytes() == (folder / name).read_bytes()
+    for name in ("params.npz", "activity.npz"):
+        before, after = ({k: bits(v) for k, v in np.load(f / name).items()} for f in (folder, tmp_path / "back"))
+        assert before == after
     again = nirflow.convert(tmp_path / "stores/grid.npy.zarr", tmp_path / "back/grid.npy", verify=True).results[0]
     assert (again.outcome, again.verified) == ("unchanged", True)
 
