@@ -20,6 +20,7 @@ from benchmarks import (
     startup,
     tensors,
     untuned,
+    verifying,
 )
 from benchmarks.data import SIZES, Inputs
 from benchmarks.table import HEADER
@@ -32,6 +33,7 @@ ROWS = {
         conversions.events,
         conversions.export,
         conversions.graphs,
+        verifying.verify,
         untuned.untuned,
         startup.startup,
         heidelberg.shd,

@@ -121,6 +121,38 @@ def h5py_tensorstore(source: str, target: str, choice: str = "tuned") -> None:
             write.result()
 
 
+def _is_slab_equal(source: str, name: str, stored: str, slab: tuple[slice, ...]) -> bool:
+    with h5py.File(source) as file:
+        return np.array_equal(file[name][slab], _zarr().open_array(stored, mode="r")[slab])
+
+
+def pool_compare(source: str, store: str) -> None:
+    """h5py slabs against zarr-python's, in a process pool. It looks only at the grid."""
+    with h5py.File(source) as file:
+        dataset = file[f"{OBSERVABLE}/data"]
+        checks = [_pool().submit(_is_slab_equal, source, dataset.name, f"{store}/lif/x", at) for at in _slabs(dataset)]
+    if not all(check.result() for check in checks):
+        raise ValueError("they differ")
+
+
+def nir_compare(source: str, stores: str) -> None:
+    """Each graph's arrays by h5py against zarr-python's, in a process pool."""
+    paths = sorted(Path(source).iterdir())
+    if not all(_pool().map(_is_graph_equal, paths, [f"{stores}/{path.name}.zarr" for path in paths], chunksize=25)):
+        raise ValueError("they differ")
+
+
+def _is_graph_equal(path: Path, store: str) -> bool:
+    with h5py.File(path) as file:
+        fields = [
+            (f"nodes/{name}/{key}", item) for name, node in file["node/nodes"].items() for key, item in node.items()
+        ]
+        arrays = [(key, item) for key, item in fields if getattr(item, "ndim", 0)]
+        return all(
+            np.array_equal(item[...], _zarr().open_array(f"{store}/{key}", mode="r")[...]) for key, item in arrays
+        )
+
+
 def dask_to_zarr(source: str, target: str) -> None:
     import dask.array
 

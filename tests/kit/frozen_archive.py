@@ -23,7 +23,10 @@ def save(rig):
     layer = nir.NIRNodeData({"v": nir.TimeGriddedData(VOLTAGES, 1e-3), "spikes": events})
     nir.write_data(rig / "sound.h5", nir.NIRGraphData({"lif": layer}))
     with h5py.File(rig / "growing.h5", "w", libver="latest") as file:
-        file.create_dataset("v", data=VOLTAGES, maxshape=(4, None, 32), chunks=(1, 150, 32), compression="gzip")
+        growing = file.create_dataset(
+            "v", VOLTAGES.shape, "f4", maxshape=(4, None, 32), chunks=(1, 75, 32), compression=9
+        )
+        growing[:, :75] = VOLTAGES[:, :75]
     with h5py.File(rig / "matlab.mat", "w", userblock_size=512) as file:
         file["v"] = np.arange(6.0)
     with open(rig / "matlab.mat", "r+b") as file:

@@ -50,7 +50,7 @@ def test_verify_finds_those_that_are_wrong_and_overwrite_repairs_them(lab):
     rerun = nirflow.convert(rig, archive, check=False, **OPTIONS)
     assert names(rerun.failures) == WRONG and rerun.counts["unchanged"] == 5
     assert nirflow.convert(rig, archive, overwrite=True, **OPTIONS).counts == {"converted": 8}
-    assert np.array_equal(nirflow.open(archive / "growing.h5.zarr")["v"][...], VOLTAGES)
+    assert np.array_equal(nirflow.open(archive / "growing.h5.zarr")["v"][:, :75], VOLTAGES[:, :75])
     assert cli("verify", archive, "--against", rig, "--exclude", "*.csv").exit_code == 0
 
 
