@@ -1,10 +1,13 @@
-"""Arrays end to end, along their first axis."""
+"""What joining recordings needs: arrays end to end, along their first axis."""
 
 import bisect
 import itertools
 from collections.abc import Sequence
 
+from numpy.typing import DTypeLike
+
 from nirflow.storage.array import Array, Values
+from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
 from nirflow.storage.regions import Region
 
 
@@ -25,3 +28,22 @@ class Joined(Array):
             if start < stop:
                 within = slice(start - origin, stop - origin)
                 self.parts[number].read_into((within, *rest), out[start - span.start : stop - span.start])
+
+
+class Repeated(Array):
+    """One number, `count` times."""
+
+    def __init__(self, number: int, count: int, dtype: DTypeLike) -> None:
+        super().__init__((count,), dtype)
+        self.number = number
+
+    def read_into(self, region: Region, out: Values) -> None:
+        out[...] = self.number
+
+
+def beside_columns(document: Document) -> list[str]:
+    """Names what a recording's `extras` hold besides its columns, which has no place in a joined recording."""
+    extras = document.extras
+    named = [*extras.get("members", {}), *(f"the attributes of {path}" for path in extras.get("attributes", {}))]
+    known = (SAMPLE_COLUMNS, NEURON_COLUMNS, "members", "attributes", "order")  # an order of names is no content
+    return named + [f"the source's {key} metadata" for key in extras if key not in known]

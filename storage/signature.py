@@ -1,8 +1,10 @@
 """The one test of whether two observables fit together, for joining, recording and comparing them."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.observables import Grid, Observable
 from nirflow.storage.timing.steps import seconds
 
@@ -19,8 +21,12 @@ def signature(item: Observable) -> dict[str, Any]:
     if isinstance(item, Grid):
         own = {"form": "grid", "dt": seconds(item.dt), "steps": item.n_steps}
     else:
-        ticks = f" ticks of {item.time_unit} s" if item.time_unit else ""
-        own = {"form": "events" if item.value is None else "valued events", "time type": item.time.dtype.name + ticks}
+        # Ticks can be widened exactly, and where there are no events, no time can be misunderstood.
+        times = f"ticks of {item.time_unit} s" if item.time_unit else item.time.dtype.name
+        own = {
+            "form": "events" if item.value is None else "valued events",
+            "time type": times if item.time.size else None,
+        }
     kind = None if item.kind == "unknown" else item.kind
     return own | {"kind": kind, "neurons": item.neuron_shape, "start": seconds(item.t0)}
 
@@ -31,3 +37,20 @@ def mismatch(found: dict[str, Any], expected: dict[str, Any], ignoring: Collecti
         if what not in ignoring and wanted is not None and found.get(what) not in (None, wanted):
             return Mismatch(what, found[what], wanted)
     return None
+
+
+@dataclass
+class Agreement:
+    """What the observables that are joined into one have said so far. Each is held against all before it."""
+
+    known: dict[str, Any] = field(default_factory=dict)
+    kind: ObservableKind | None = None
+    """What is true of them all. Where only some are known to be spikes, or a signal, it is unknown."""
+
+    def add(self, item: Observable) -> None:
+        """Takes in one in which `mismatch` finds no fault."""
+        kinds = {item.kind, self.kind} if self.known else {item.kind}
+        if kinds == {None, "spikes"} and not isinstance(item, Grid):  # events are spikes unless something says not
+            kinds = {"spikes"}
+        self.kind = kinds.pop() if len(kinds) == 1 else "unknown"
+        self.known = {what: value for what, value in signature(item).items() if value is not None} | self.known

@@ -5,8 +5,9 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
-from nirflow.storage.errors import DamageError, naming
+from nirflow.storage.errors import DamageError, NirflowError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.limits import KIB, MIB
 from nirflow.storage.store.places import METADATA
@@ -43,13 +44,24 @@ def listed(folder: Location) -> Parts:
     return {}
 
 
-def withdraw_list(folder: Location) -> None:
-    """Marks the folder as unfinished, before any part of it changes."""
-    volume, mark = folder.volume, folder / UNFINISHED
+def withdraw_list(folder: Location) -> Parts:
+    """Marks the folder as unfinished, before any part of it changes, and gives the list that it had."""
+    volume, mark, earlier = folder.volume, folder / UNFINISHED, Parts()
+    with suppress(DamageError):
+        earlier = listed(folder)
     volume.make_folder(folder.path, parents=True)
     volume.create(mark.path, [f"{WHY_UNFINISHED}\n".encode()])
     volume.flush([mark.path])
     volume.delete((folder / DONE).path)
+    return earlier
+
+
+def reinstate_list(folder: Location, earlier: Parts) -> None:
+    """Puts a list back after an export has failed, if that has left the parts as they were."""
+    with suppress(NirflowError, OSError):  # the export's own failure says more
+        present = set(filter(is_part, folder.volume.children(folder.path))) if earlier else None
+        if present == set(earlier) and all(check_digests(folder / name, earlier[name], True) for name in earlier):
+            write_list(folder, earlier)
 
 
 def measured(folder: Location, names: Sequence[str]) -> Parts:

@@ -1,8 +1,8 @@
 """Pieces of recordings as one recording, if they fit together."""
 
-import collections
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -10,79 +10,161 @@ import numpy as np
 from nirflow.storage.array import Array, Converted, InMemory
 from nirflow.storage.document import SAMPLE_COLUMNS, Document, Path, show
 from nirflow.storage.errors import DataError
-from nirflow.storage.joined import Joined
+from nirflow.storage.joined import Joined, Repeated
 from nirflow.storage.observables import Events, Grid
+from nirflow.storage.signature import Agreement, mismatch, signature
 from nirflow.storage.timing.steps import seconds
 from nirflow.tasks.export.pieces import Piece
 
 _REMEDIES = {
     "observables": "only equal names are joined; if all have some, choose those with --nodes and --observables",
     "form": "give them one with --stage to-events or --stage to-grid",
+    "kind": "say which it is with --spikes or --signal",
     "dt": "give them one with --stage to-grid:dt=...",
     "steps": "choose a window that all cover with --time, or give --t-max for files that do not say when they end",
-    "neurons": "for files that do not say how many they have, give --neurons",
+    "neurons": "for files that do not say how many they have, give --neurons, or a camera's --sensor",
     "time type": "widening times would change which step some are in; use --stage to-grid:dt=...",
 }
+_ASSUMPTIONS = 3  # that a result names
 
 
-@dataclass(frozen=True)
-class Widest:
-    """What suits all sources, so that all parts are alike."""
+@dataclass
+class _Shared:
+    """What one observable is like in all pieces."""
 
-    dtypes: dict[tuple[Path, str], np.dtype[Any]]
-    ends: dict[Path, tuple[float, bool]]
-    """For events: the latest `t_max`, and whether any source has another."""
+    agreement: Agreement = field(default_factory=Agreement)
+    end: float = -np.inf
+    ends_differ: bool = False
+    clock: dict[str, Any] = field(default_factory=dict)
+    """For events: the `dt` and `grid_dtype` that all have, or None for each."""
+    time_unit: float | None = None
+
+    def add(self, item: Grid | Events) -> None:
+        if isinstance(item, Events):
+            if item.time.size or "time type" not in self.agreement.known:
+                self.time_unit = item.time_unit
+            self.ends_differ |= bool(self.clock) and item.t_max != self.end
+            self.end = max(self.end, item.t_max)
+            own = {"dt": item.dt, "grid_dtype": item.grid_dtype}
+            self.clock = {name: value if self.clock.get(name, value) == value else None for name, value in own.items()}
+            self.clock["grid_dtype"] = self.clock["grid_dtype"] if self.clock["dt"] else None
+        self.agreement.add(item)
 
 
-def misfit(piece: Piece, first: Piece) -> str | None:
-    """Why `piece` cannot be joined to `first`."""
-    ours, theirs = _facts(piece), _facts(first)
-    for path, what in theirs:
-        if (found := ours.get((path, what))) != (expected := theirs[path, what]):
-            remedy = f"; {_REMEDIES[what]}" if what in _REMEDIES else ""
-            subject = f"{show(path)} has" if path else "it has"
-            if isinstance(expected, bytes):
-                return f"its neurons differ from those of {first.name} in the column {show(path)}"
-            return f"{subject} the {what} {found}, but {expected} in {first.name}{remedy}"
-    return None
+@dataclass
+class Common:
+    """What suits all the pieces that were added, so that all parts are alike."""
+
+    observables: dict[Path, _Shared] = field(default_factory=dict)
+    dtypes: dict[tuple[Path, str], np.dtype[Any]] = field(default_factory=dict)
+    facts: dict[tuple[Path, str], Any] = field(default_factory=dict, repr=False)
+    said_by: dict[tuple[Path, str], str] = field(default_factory=dict, repr=False)
+    """The first piece from which each fact is known."""
+    _widths: dict[tuple[Path, str], set[np.dtype[Any]]] = field(default_factory=dict, repr=False)
+
+    def add(self, piece: Piece) -> None:
+        """Refuses a piece that does not fit those before it."""
+        facts, observables = _facts(piece), piece.observables
+        for (path, what), expected in self.facts.items():
+            if (found := facts.get((path, what))) != expected:
+                raise self._misfit(path, what, found, expected)
+        for path, shared in self.observables.items():
+            if wrong := mismatch(_bridged(signature(observables[path])), _bridged(shared.agreement.known)):
+                raise self._misfit(path, *wrong)
+        self.facts = facts
+        said = list(facts)
+        for path, item in observables.items():
+            shared = self.observables.setdefault(path, _Shared())
+            has_times = "time type" in shared.agreement.known
+            shared.add(item)
+            said += [(path, what) for what in shared.agreement.known]
+            if not has_times:  # without events, the type of the times says nothing
+                self._widths.pop((path, "time"), None)
+            for name, column in item.columns.items():
+                if name != "time" or column.size or not has_times:
+                    self._widen(path, name, column.dtype)
+        for name, column in piece.document.sample_columns.items():
+            self._widen((name,), "rows", column.dtype)
+        self.said_by = dict.fromkeys(said, piece.name) | self.said_by
+
+    def join(self, pieces: Sequence[Piece]) -> Document:
+        """Puts pieces that were added end to end."""
+        first, all_observables = pieces[0].document, [piece.observables for piece in pieces]
+        columns = {
+            name: _end_to_end([piece.document.sample_columns[name] for piece in pieces], self.dtypes[(name,), "rows"])
+            for name in first.sample_columns
+        }
+
+        def join(path: Path, leaf: Grid | Events) -> Grid | Events:
+            items, shared = [observables[path] for observables in all_observables], self.observables[path]
+            if isinstance(leaf, Grid):
+                data = _end_to_end([item.columns["data"] for item in items], self.dtypes[path, "data"])
+                return replace(leaf, data=data, kind=shared.agreement.kind)
+            events = cast(list[Events], items)
+            if shared.ends_differ:
+                ends = np.repeat([seconds(item.t_max) for item in events], [item.n_samples for item in events])
+                columns.setdefault("t_max", InMemory(ends))
+            return self._events(events, path)
+
+        tree = first.mapped(join).tree
+        left_out = list(dict.fromkeys(what for piece in pieces for what in piece.document.left_out))
+        assumed = [f"in {piece.name} {what}" for piece in pieces for what in piece.document.assumed]
+        if len(assumed) > _ASSUMPTIONS:
+            assumed[_ASSUMPTIONS:] = [f"and {len(assumed) - _ASSUMPTIONS:,} more"]
+        return Document("recording", tree, first.extras | {SAMPLE_COLUMNS: columns}, left_out=left_out, assumed=assumed)
+
+    def has_duration(self) -> bool:
+        """Tells whether any observable lasts at all."""
+        return any(not -np.inf < shared.end <= shared.agreement.known["start"] for shared in self.observables.values())
+
+    def _events(self, items: Sequence[Events], path: Path) -> Events:
+        """Beside events with values, a bare one gets the value 1, which is what it adds to a grid."""
+        shared, changed = self.observables[path], dict[str, Any]()
+        for name in ("idx", "time", "value"):
+            if (dtype := self.dtypes.get((path, name))) is not None:
+                parts = [item.per_event.get(name, Repeated(1, item.idx.size, dtype)) for item in items]
+                changed[name] = _end_to_end(parts, dtype)
+        widths = [item.width for item in items if item.width is not None]
+        offsets = np.append(0, np.concatenate([np.diff(item.starts) for item in items]).cumsum())
+        changed |= shared.clock | {"width": max(widths, default=None), "fills": None, "bounds": None}
+        changed |= {"t_max": shared.end, "time_unit": shared.time_unit, "kind": shared.agreement.kind}
+        return replace(items[0], offsets=InMemory(offsets), **changed)
+
+    def _widen(self, path: Path, name: str, dtype: np.dtype[Any]) -> None:
+        if dtype not in (found := self._widths.setdefault((path, name), set())):
+            self.dtypes[path, name] = _holding(found | {dtype}, path)
+            found.add(dtype)
+
+    def _misfit(self, path: Path, what: str, found: Any, expected: Any) -> DataError:
+        other = self.said_by[path, what]
+        if what == "values":
+            return DataError(f"its neurons differ from those of {other} in the column {show(path)}")
+        remedy = f"; {_REMEDIES[what]}" if what in _REMEDIES else ""
+        return DataError(f"{show(path) if path else 'it'} has the {what} {found}, but {expected} in {other}{remedy}")
+
+
+def _bridged(said: dict[str, Any]) -> dict[str, Any]:
+    return said | {"form": said["form"].removeprefix("valued ")}
 
 
 def _facts(piece: Piece) -> dict[tuple[Path, str], Any]:
-    """What has to be equal. Other differences, as in the width of an integer, are bridged without loss."""
+    """Gives what has to be equal besides the observables' signatures."""
     document, observables = piece.document, piece.observables
     by_neuron = {(node, name): c for node, columns in document.neuron_columns.items() for name, c in columns.items()}
     facts: dict[tuple[Path, str], Any] = {
         ((), "observables"): sorted(map(show, observables)),
+        ((), "exact names"): sorted(map(repr, observables)),
         ((), "sample columns"): sorted(document.sample_columns),
         ((), "neuron columns"): sorted(map(show, by_neuron)),
     }
     for path, item in observables.items():
-        own: dict[str, Any]
-        if isinstance(item, Grid):
-            own = {"form": "grid", "dt": seconds(item.dt), "steps": item.n_steps, "neurons": item.neuron_shape}
-        else:
-            own = {"form": "events" if item.value is None else "valued events", "neurons": int(item.n_neurons)}
-            own |= {
-                "time type": f"{item.time.dtype.name}" + (f" ticks of {item.time_unit} s" if item.time_unit else "")
-            }
-            own |= {"padding mark": int(item.no_event) if item.width is not None else -1}
-        facts |= {(path, what): value for what, value in (own | {"start": seconds(item.t0)}).items()}
+        is_padded = isinstance(item, Events) and item.width is not None
+        facts[path, "padding mark"] = int(cast(Events, item).no_event) if is_padded else -1
     for name, column in document.sample_columns.items():
         facts[(name,), "rows"] = f"{'text' if column.dtype.kind in 'OSU' else 'numbers'} of shape {column.shape[1:]}"
-    return facts | {(path, "values"): repr(column.read().tolist()).encode() for path, column in by_neuron.items()}
-
-
-def widest(pieces: Sequence[Piece]) -> Widest:
-    found: dict[tuple[Path, str], set[Any]] = collections.defaultdict(set)
-    for piece in pieces:
-        for name, column in piece.document.sample_columns.items():
-            found[(name,), "rows"].add(column.dtype)
-        for path, item in piece.observables.items():
-            for name, column in item.columns.items():
-                found[path, name].add(column.dtype)
-            found[path, "t_max"].update([item.t_max] if isinstance(item, Events) else [])
-    ends = {path: (max(own), len(own) > 1) for (path, name), own in found.items() if name == "t_max" and own}
-    return Widest({key: _holding(own, key[0]) for key, own in found.items() if key[1] != "t_max"}, ends)
+    for path, column in by_neuron.items():
+        facts[path, "values"] = hashlib.sha256(repr(column.read().tolist()).encode()).digest()
+    return facts
 
 
 def _holding(dtypes: set[np.dtype[Any]], path: Path) -> np.dtype[Any]:
@@ -92,45 +174,6 @@ def _holding(dtypes: set[np.dtype[Any]], path: Path) -> np.dtype[Any]:
     if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
         raise DataError(f"no type holds all of {', '.join(sorted(map(str, dtypes)))} in {show(path)}; use --stage cast")
     return common
-
-
-def joined(pieces: Sequence[Piece], common: Widest) -> Document:
-    """They fit together."""
-    first, all_observables = pieces[0].document, [piece.observables for piece in pieces]
-    columns = {
-        name: _end_to_end([piece.document.sample_columns[name] for piece in pieces], common.dtypes[(name,), "rows"])
-        for name in first.sample_columns
-    }
-
-    def join(path: Path, leaf: Grid | Events) -> Grid | Events:
-        items = [observables[path] for observables in all_observables]
-        if isinstance(leaf, Grid):
-            return replace(
-                leaf, data=_end_to_end([item.columns["data"] for item in items], common.dtypes[path, "data"])
-            )
-        events = cast(list[Events], items)
-        if common.ends[path][1]:
-            ends = np.repeat([seconds(item.t_max) for item in events], [item.n_samples for item in events])
-            columns.setdefault("t_max", InMemory(ends))
-        return _events(events, path, common)
-
-    tree = first.mapped(lambda path, leaf: join(path, leaf)).tree
-    left_out = list(dict.fromkeys(what for piece in pieces for what in piece.document.left_out))
-    assumed = [f"in {piece.name} {what}" for piece in pieces for what in piece.document.assumed][:3]
-    return Document("recording", tree, first.extras | {SAMPLE_COLUMNS: columns}, left_out=left_out, assumed=assumed)
-
-
-def _events(items: Sequence[Events], path: Path, common: Widest) -> Events:
-    first = items[0]
-    changed: dict[str, Any] = {
-        c: _end_to_end([item.per_event[c] for item in items], common.dtypes[path, c]) for c in first.per_event
-    }
-    if len({(item.dt, item.grid_dtype, item.neuron_shape) for item in items}) > 1:
-        changed |= {"dt": None, "grid_dtype": None, "neuron_shape": ()}
-    widths = [item.width for item in items if item.width is not None]
-    offsets = np.append(0, np.concatenate([np.diff(item.starts) for item in items]).cumsum())
-    changed |= {"width": max(widths, default=None), "fills": None, "bounds": None}
-    return replace(first, offsets=InMemory(offsets), t_max=common.ends[path][0], **changed)
 
 
 def _end_to_end(arrays: Sequence[Array], common: np.dtype[Any]) -> Array:

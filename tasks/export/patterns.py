@@ -1,10 +1,8 @@
-"""Paths with fields, as in runs/{chip}/{run}.h5, and conditions on those fields and on labels."""
+"""Paths with fields, as in runs/{chip}/{run}.h5."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError, UsageError
@@ -34,12 +32,12 @@ class Pattern:
             if re.search(_FIELD, source.name) and not re.fullmatch(rf"{_FIELD}(\.\w+)*", source.name):
                 _, dot, suffix = source.name.rpartition("}")[2].partition(".")
                 self.alike = self.glob.parent / f"*{dot}{suffix}"
-        self.expression = re.sub(rf"{_FIELD}|\*\*/?|\[!?[^]/]+\]|.", _translated, source.path) + "(?:/.*)?"
+        self.expression = re.sub(rf"{_FIELD}|\*\*/?|\[!?[^]/]+\]|.", _translated, source.path.lstrip("/")) + "(?:/.*)?"
 
     def fields(self, found: Location) -> dict[str, str | int]:
         if not self.names:
             return {}
-        if not (match := re.fullmatch(self.expression, found.path, re.DOTALL)):
+        if not (match := re.fullmatch(self.expression, found.path.lstrip("/"), re.DOTALL)):
             raise DataError("the pattern's fields cannot be read from this path", found)
         for name in self.numbers:
             if not re.fullmatch(r"-?[0-9]{1,18}", match[name]):
@@ -56,36 +54,3 @@ def _translated(token: re.Match[str]) -> str:
     if token[1]:
         return f"(?P<{token[1]}>[^/]+)"
     return "[^/]" if len(token[0]) > 2 and token[0][0] == "[" else _WILD.get(token[0], re.escape(token[0]))
-
-
-@dataclass(frozen=True)
-class Condition:
-    """As in `chip=loihi+speck` or `label!=3`."""
-
-    column: str
-    values: tuple[str, ...]
-    negated: bool
-
-    @classmethod
-    def parse(cls, text: str) -> "Condition":
-        if not (match := re.fullmatch(r"\s*([^=!<>]+?)\s*(!=|==?)(.*)", text, re.DOTALL)):
-            raise UsageError(f"{text!r} is not a condition; write one such as chip=a, label=1+2 or label!=0")
-        return cls(match[1], tuple(value.strip() for value in match[3].split("+")), match[2] == "!=")
-
-    def admits(self, field: str | int) -> bool:
-        return bool(self.holds(repeated(field, 1))[0])
-
-    def holds(self, column: Values) -> NDArray[np.bool_]:
-        if column.ndim != 1:
-            raise DataError(f"the column {self.column} has several values for each sample, so it cannot be filtered on")
-        if column.dtype.kind in "OSU":
-            texts = (item.decode(errors="replace") if isinstance(item, bytes) else item for item in column.tolist())
-            return np.array([(text in self.values) != self.negated for text in texts], bool)
-        try:
-            if column.dtype.kind == "f":
-                wanted = np.array([float(value) for value in self.values], column.dtype).tolist()
-            else:
-                wanted = [int({"true": "1", "false": "0"}.get(value.lower(), value)) for value in self.values]
-        except ValueError:
-            raise DataError(f"the column {self.column} holds {column.dtype}, not {'+'.join(self.values)}") from None
-        return np.array([(item in wanted) != self.negated for item in column.tolist()], bool)

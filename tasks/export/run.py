@@ -1,5 +1,6 @@
 """An export: all sources are opened and fitted together first, and each part is then written as a conversion is."""
 
+import functools
 import itertools
 import operator
 import time
@@ -10,20 +11,22 @@ from typing import Any
 from nirflow.storage.array import Allowance
 from nirflow.storage.errors import DataError, TargetError, UsageError, naming
 from nirflow.storage.files.location import Location
+from nirflow.storage.findings import Finding
 from nirflow.storage.formats import base
 from nirflow.storage.hints import Hints
 from nirflow.storage.limits import KIB
 from nirflow.storage.runner import Runner
-from nirflow.tasks import pipeline
+from nirflow.tasks import parts, pipeline
 from nirflow.tasks.arrivals import hold_back
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
 from nirflow.tasks.engine import Engine
-from nirflow.tasks.export.joining import joined, misfit, widest
-from nirflow.tasks.export.patterns import Condition
-from nirflow.tasks.export.pieces import Piece, dealt, picked
+from nirflow.tasks.export.conditions import Condition
+from nirflow.tasks.export.joining import Common
+from nirflow.tasks.export.pieces import Piece, dealt
+from nirflow.tasks.export.reference import Reference
 from nirflow.tasks.export.sources import Sources, find
+from nirflow.tasks.export.taking import Taker
 from nirflow.tasks.ingest import gather, open_source
-from nirflow.tasks.parts import is_part, measured, withdraw_list, write_list
 from nirflow.tasks.plan import digest
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import SOURCE, Settings
@@ -84,11 +87,16 @@ def export(
         run = pipeline.start(target, choice.in_parts, choice.in_parts, settings, engine, progress)
         assert run.format is not None
         base.check_holds(run.format, "recording")
-    columns = find(sources, target, choice.where, settings.only)
-    run.settings = replace(settings, hints=settings.hints.shared(len(columns) > 1))
-    work, found = _Export(run, choice, columns), list(columns)
-    with pipeline.session(work.run, found):
-        results = work.do(found, graph, perform)
+        if any(against.address == target.address for against in settings.bases):
+            raise TargetError("this is the base, without which the result could not be read")
+    # Edits may be what makes sources fit. Encodings work on whole arrays, so they wait for the join.
+    edits = tuple(itertools.takewhile(lambda stage: not stage.stored, settings.stages))
+    context = Context(engine, Allowance(engine.largest_block // 2), settings.verify)
+    taker = Taker(choice.select, choice.where, edits, settings.hints, context)
+    found = find(sources, target, taker, settings.only)
+    run.settings = replace(settings, stages=settings.stages[len(edits) :], hints=settings.hints.shared(len(found) > 1))
+    with pipeline.session(run, list(found)):
+        results = _Export(run, choice, taker, found).do(graph, perform)
     return Report([conversion.result for conversion in results], time.perf_counter() - started)
 
 
@@ -96,47 +104,43 @@ def export(
 class _Export:
     run: Run
     choice: Choice
-    columns: Sources
+    taker: Taker
+    sources: Sources
+    common: Common = field(default_factory=Common)
     pieces: list[Piece] = field(default_factory=list)
     held: int = 0
 
-    def __post_init__(self) -> None:
-        # Edits may be what makes sources fit. Encodings work on whole arrays, so they wait for the join.
-        stages, run = self.run.settings.stages, self.run
-        self.edits = tuple(itertools.takewhile(lambda stage: not stage.stored, stages))
-        self.run = replace(run, settings=replace(run.settings, stages=stages[len(self.edits) :]))
-        self.context = Context(run.engine, Allowance(run.engine.largest_block // 2), run.settings.verify)
-
-    def do(self, found: Batch, graph: Location | None, perform: pipeline.Perform) -> Batch:
-        run = self.run
+    def do(self, graph: Location | None, perform: pipeline.Perform) -> Batch:
+        run, found = self.run, list(self.sources)
         if run.settings.job:
             hold_back(found, run)
         for start in range(0, len(waiting := pending(found)), _BATCH):
             perform(self.ingest, waiting[start : start + _BATCH], run)
         results = [item for item in found if item.result.outcome]
-        outputs = [] if any(item.result.outcome != "skipped" for item in results) else self._outputs(graph)
+        notes, outputs = list[Finding](), Batch()
+        if all(item.result.outcome == "skipped" for item in results):
+            notes, outputs = self.taker.findings(), self._outputs(graph)
         run.progress.expect(len(results) + len(outputs), sum(output.expected for output in outputs))
         for item in results:
             run.progress.finish(item.result)
-        if run.is_folder and outputs and run.settings.overwrite and not run.settings.dry_run:
-            with naming(run.target):
-                withdraw_list(run.target)
+        is_listed = bool(outputs) and run.is_folder and not run.settings.dry_run
+        with naming(run.target):
+            earlier = self._withdraw(outputs) if is_listed else {}
         for output in outputs:
-            stages = run.settings.stages if output.document.kind == "recording" else ()
-            own = replace(run, settings=replace(run.settings, stages=stages), engine=run.engine.beside(self.held))
-            is_whole = output.result.full_copy
-            for step in pipeline.STEPS[1:]:
-                perform(step, [output], own)
-                output.result.full_copy &= is_whole
+            self._write(output, perform)
+            if output.reference:
+                output.result.findings, notes = [*output.result.findings, *notes], []
             run.progress.advance(output.expected - output.reported)
             run.progress.finish(output.result)
             results.append(output)
             if output.result.outcome == "failed":
+                if not output.result.problems:
+                    parts.reinstate_list(run.target, earlier)
                 return results
-        if run.is_folder and outputs and not run.settings.dry_run:
+        if is_listed:
             with naming(run.target):
-                names = [output.target.name for output in outputs if is_part(output.target.name)]
-                write_list(run.target, measured(run.target, names))
+                names = [output.target.name for output in outputs if output.reference]
+                parts.write_list(run.target, parts.measured(run.target, names))
         return results
 
     def ingest(self, batch: Batch, run: Run) -> None:
@@ -147,7 +151,7 @@ class _Export:
                 self._take(item)
             item.release()
             if not run.engine.fits(2 * self.held):  # what it asks for must do for the rest too
-                count = len(self.columns)
+                count = len(self.sources)
                 run.engine.check_fits(2 * self.held * count // len(self.pieces), f"the list of {count:,} sources")
 
     def _take(self, item: Conversion) -> None:
@@ -156,22 +160,21 @@ class _Export:
             if item.found.searched:
                 return item.skip(f"not a recording, but of kind {kind}")
             raise DataError(f"only recordings can be exported; this is of kind {kind}")
-        columns, choice = self.columns[item], self.choice
-        document, is_whole = picked(item.document, columns, choice.select, choice.where, self.edits, self.context)
-        identity = item.identity and (item.identity, columns)
-        piece = Piece(item.result.source, identity, document, item.result.source_bytes, is_whole)
-        if piece.n_samples:
-            if self.pieces and (reason := misfit(piece, self.pieces[0])):
-                raise DataError(reason)
-            self.pieces.append(piece)
+        name, fields = item.result.source, self.sources[item]
+        if (document := self.taker.take(name, item.document, fields)) is not None:
+            piece = Piece(name, document, item, item.identity and (item.identity, fields), item.result.source_bytes)
+            self.common.add(piece)
+            self.pieces.append(replace(piece, of_samples=piece.n_samples))
             self.held += _PER_ARRAY * len(list(document.arrays())) + _PER_SAMPLE * piece.n_samples
         return None
 
     def _outputs(self, graph: Location | None) -> Batch:
-        run, choice = self.run, self.choice
+        run, choice, taker = self.run, self.choice, self.taker
         assert run.format is not None
         if not self.pieces:
             raise DataError("no sample is chosen, so there is nothing to export", run.target)
+        if choice.select.time and not self.common.has_duration():
+            raise DataError(f"the window {choice.select.time} starts after the end of every source", run.target)
         outputs = []
         if graph:
             place = run.target / "_graph.nir" if run.is_folder else None
@@ -179,31 +182,46 @@ class _Export:
             (item,), _ = gather([graph], None)
             open_source(item, None, Hints())
             outputs.append(_aimed(item, place, base.named("nir")))
-        with naming(run.target):
-            common = widest(self.pieces)
-        recipe = choice.select.to_json(), choice.where, [stage.to_json() for stage in self.edits]
-        for number, part in enumerate(dealt(self.pieces, choice.part_bytes, choice.part_samples, self.context)):
+        recipe = choice.select.to_json(), choice.where, [stage.to_json() for stage in taker.edits]
+        reference = Reference(run, taker, self.common, self.sources)
+        for number, part in enumerate(dealt(self.pieces, choice.part_bytes, choice.part_samples, taker.context)):
             samples = sum(piece.n_samples for piece in part)
             item = Conversion(None, f"{samples:,} sample{'s' * (samples > 1)} from {part[0].name}")
             item.result.source += f" and {len(part) - 1:,} more" if len(part) > 1 else ""
             with naming(run.target):
-                item.document = joined(part, common)
+                item.document = self.common.join(part)
+            item.reference = functools.partial(reference.of, part)
             item.document.provenance["stages"] = [choice.select.to_json(), *recipe[2]]
             if all(piece.identity for piece in part):
-                item.identity = digest([piece.identity for piece in part], recipe, common)
+                item.identity = digest([piece.identity for piece in part], recipe, self.common)
             item.expected = item.result.source_bytes = round(sum(piece.stored for piece in part))
-            item.result.full_copy = all(piece.is_whole for piece in part)
             place = run.target / f"part-{number:05}{run.format.suffixes[0]}" if run.is_folder else run.target
             outputs.append(_aimed(item, place, run.format))
         self._refuse_strays({output.target.name for output in outputs})
         return outputs
+
+    def _withdraw(self, outputs: Batch) -> parts.Parts:
+        """Marks the folder as unfinished if it may change, and gives the list that it had."""
+        folder = self.run.target
+        present = folder.volume.children(folder.path)
+        if not self.run.settings.overwrite and all(output.target.name in present for output in outputs):
+            return {}
+        return parts.withdraw_list(folder)
+
+    def _write(self, output: Conversion, perform: pipeline.Perform) -> None:
+        run = self.run
+        held = self.held * (2 if run.settings.verify else 1)  # the sources are then opened a second time
+        settings = run.settings if output.reference else replace(run.settings, stages=())
+        own = replace(run, settings=settings, engine=run.engine.beside(held))
+        for step in pipeline.STEPS[1:]:
+            perform(step, [output], own)
 
     def _refuse_strays(self, names: set[str]) -> None:
         """A reader of the folder would take them for part of this dataset."""
         target = self.run.target
         with naming(target):
             present = target.volume.children(target.path) if self.run.is_folder and target.stat() else {}
-        if strays := sorted(set(filter(is_part, present)) - names):
+        if strays := sorted(set(filter(parts.is_part, present)) - names):
             cause = f"this holds {len(strays):,} parts that this export would not replace, such as {strays[0]}"
             raise TargetError(f"{cause}; remove them, or choose another folder", target)
 
@@ -212,6 +230,8 @@ def _open_all(group: Batch, run: Run, _: Runner) -> None:
     for item in group:
         with item.attempt():
             open_source(item, run.settings.base, run.settings.hints, frugal=True)
+            if item.source:
+                parts.check_part(item.source.location)
 
 
 def _aimed(item: Conversion, target: Location, format: base.Format) -> Conversion:

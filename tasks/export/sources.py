@@ -2,39 +2,52 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from nirflow.storage.errors import DataError, TargetError, naming
 from nirflow.storage.files.location import Location
+from nirflow.storage.formats import base
 from nirflow.tasks.conversion import Batch, Conversion
-from nirflow.tasks.discover import Found, contains
-from nirflow.tasks.export.patterns import Condition, Pattern
+from nirflow.tasks.discover import Found, contains, picked
+from nirflow.tasks.export.patterns import Pattern
+from nirflow.tasks.export.taking import Taker
 from nirflow.tasks.ingest import gather
 
 Sources = dict[Conversion, dict[str, str | int]]
 """Each with the columns that its samples get."""
 
 
-def find(sources: Sequence[Location], target: Location, where: Sequence[Condition], only: str | None) -> Sources:
+def find(sources: Sequence[Location], target: Location, taker: Taker, only: str | None) -> Sources:
     """Each file once, in the order of the sources, and within one by name with its numbers in order."""
-    columns, taken = Sources(), dict[str, Conversion]()
+    columns = Sources()
     for source in sources:
         with naming(source):
             pattern = Pattern(source)
         for item in _matches(source, pattern, target):
-            is_opened = item.found and not (item.found.flaw or item.found.exclusion)
-            columns[item] = fields = pattern.fields(item.found.location) if is_opened and item.found else {}
-            fits = all(condition.admits(fields[condition.column]) for condition in where if condition.column in fields)
-            if not item.found:
-                taken[item.result.source] = item
-            elif fits and (not only or item.found.matches(only)):
-                taken.setdefault(item.found.location.address, item)
-    for condition in where:
-        _check_known(condition, {fields[condition.column] for fields in columns.values() if condition.column in fields})
-    named = [(item, item.found) for item in taken.values() if item.found]
-    for (item, _), name in zip(named, _distinct_names([file for _, file in named])):
+            file = _file(item)
+            fields = pattern.fields(file.location) if file else {}
+            if taker.admits(fields):
+                columns[item] = fields
+    chosen = set(picked([item.found for item in columns if item.found], only))
+    taken: dict[str, tuple[Conversion, Found]] = {}
+    for item in list(columns):
+        if item.found and item.found not in chosen:
+            del columns[item]
+        elif file := _file(item):
+            first, _ = taken.setdefault(file.location.identity, (item, file))
+            if first is not item and first.result.source == item.result.source and not file.location.volume.is_http:
+                del columns[item]
+            elif first is not item:
+                item.skip(f"the same file as {first.result.source}")
+    for (item, _), name in zip(taken.values(), _distinct_names([file for _, file in taken.values()])):
         columns[item] = {"source_file": name} | columns[item]
-    return {item: columns[item] for item in taken.values()}
+    return columns
+
+
+def _file(item: Conversion) -> Found | None:
+    """Gives what was found, if that is going to be opened."""
+    return item.found if item.found and not (item.found.flaw or item.found.exclusion) else None
 
 
 def _distinct_names(files: Sequence[Found]) -> list[str]:
@@ -58,31 +71,35 @@ def _matches(source: Location, pattern: Pattern, target: Location) -> Batch:
     if matched and pattern.alike and (missed := _names(pattern.alike, target) - matched):
         items.append(Conversion(None, str(source)))
         items[-1].skip(f"it leaves out {len(missed):,} with other names in the same folders, such as {min(missed)}")
+    if not items:
+        items.append(Conversion(None, str(source)))
+        items[-1].skip("it holds no source")
     return items
 
 
 def _names(pattern: Location, target: Location) -> set[str]:
-    found = (item.found for item in gather([pattern], target)[0] if item.found and not item.found.exclusion)
+    found = filter(None, map(_file, gather([pattern], target)[0]))
     return {str(file.location) for file in found if not contains(target.address, file.location.address)}
 
 
 def _outside(items: Batch, source: Location, target: Location) -> Batch:
-    """Without the target, where a search has come upon that."""
-    kept = []
+    """Without an earlier result at the target, where a search has come upon that."""
+    kept, place = [], target.address
     for item in items:
-        address = item.found.location.address if item.found else None
-        if address is None or not (contains(address, target.address) or contains(target.address, address)):
+        file = _file(item)
+        if file is None or not (contains(address := file.location.address, place) or contains(place, address)):
             kept.append(item)
-        elif not (item.found and item.found.searched) or contains(target.address, source.address):
+        elif not file.searched or contains(place, source.address) or _is_original(file):
             raise TargetError("the target is a source, or one holds the other; sources are never changed", target)
     return kept
 
 
-def _check_known(condition: Condition, seen: set[str | int]) -> None:
-    for value in sorted(condition.values) if seen and not condition.negated else ():
-        if not any(map(Condition(condition.column, (value,), negated=False).admits, seen)):
-            known = ", ".join(sorted(map(str, seen))[:10])
-            raise DataError(f"no source has the {condition.column} {value}; there are {known}")
+def _is_original(file: Found) -> bool:
+    """Every export has a column of its sources. What cannot be read may be a result that was interrupted."""
+    with suppress(DataError):
+        document = base.read(*base.find(file.location, file.stat, frugal=True))
+        return document.kind == "recording" and "source_file" not in document.sample_columns
+    return False
 
 
 def _natural(name: str) -> list[Any]:

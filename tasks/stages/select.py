@@ -4,7 +4,7 @@ import fnmatch
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Select(Stage):
 
     name = "select"
     lossy = True
+    allows_short_events: ClassVar[bool] = False
+    """Whether events may end before the window starts, as those of one source among many may."""
     nodes: Any = None
     observables: Any = None
     samples: Any = None
@@ -38,23 +40,21 @@ class Select(Stage):
         for option in ("nodes", "observables", "samples", "time", "neurons"):
             if (value := getattr(self, option)) is not None:
                 object.__setattr__(self, option, _as_text(value, ":" if option == "time" else "+"))
-        choice.in_seconds(self._window())
+        start, stop = choice.in_seconds(self._window())
+        if start == stop:
+            raise UsageError(f"the window {self.time} is empty")
         for option in (self.samples, self.neurons):
-            _ranges(option or "")
+            for item in () if option is None else option.split("+"):
+                _range(item)
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
         if document.kind != "recording":
+            if not self.on:
+                context.findings.append(
+                    finding("stage-unused", (), f"select finds no recording, but a {document.kind}")
+                )
             return document
-        observables = [path for path, leaf in document.leaves() if not isinstance(leaf, Array)]
-        for option, names in (
-            ("nodes", [show(path[:-1]) for path in observables]),
-            ("observables", [str(path[-1]) for path in observables]),
-        ):
-            for pattern in (getattr(self, option) or "*").split("+") if observables else ():
-                if not any(_matches(name, pattern) for name in names):
-                    raise DataError(
-                        f"select finds no {pattern!r} among the {option}: {', '.join(dict.fromkeys(names))}"
-                    )
+        self._check_names([path for path, leaf in document.leaves() if isinstance(leaf, Observable)])
         if self.time and (window := self._whole_steps(document)) != self._window():
             return replace(self, time=window).run(document, context, applied)
         document = replace(document, tree=self._kept(document.tree, (), context, applied))
@@ -63,6 +63,18 @@ class Select(Stage):
                 _leave_behind((path,), context)
             document.extras = document.extras | {"members": {}}
         return self._with_columns(document)
+
+    def _check_names(self, observables: list[Path]) -> None:
+        """Refuses a name that nothing has, and nodes that have none of the observables."""
+        nodes, names = [show(path[:-1]) for path in observables], [str(path[-1]) for path in observables]
+        for option, given, found in (("nodes", self.nodes, nodes), ("observables", self.observables, names)):
+            for pattern in () if given is None else given.split("+"):
+                if not any(_matches(name, pattern) for name in found):
+                    there = ", ".join(dict.fromkeys(found))
+                    raise DataError(f"select finds no {pattern!r} among the {option}: {there}")
+        if observables and not any(map(self._named, observables)):
+            there = ", ".join(map(show, observables))
+            raise DataError(f"select finds no {self.observables} in the nodes {self.nodes}; there are {there}")
 
     def _with_columns(self, document: Document) -> Document:
         """Columns follow the observables, unless `on` has left some of those as they were."""
@@ -115,16 +127,22 @@ class Select(Stage):
             patterns is None or any(_matches(name, one) for one in patterns.split("+")) for patterns, name in wanted
         )
 
+    def _check_window(self, item: Observable) -> None:
+        start, stop = choice.in_seconds(self._window())
+        end = own_steps(item).start(item.n_steps) if isinstance(item, Grid) else item.t_max
+        if item.t0 < end <= start and (isinstance(item, Grid) or not self.allows_short_events):
+            raise DataError(f"the window {self.time} starts after the recording's end, at {end:.6g} s")
+        if stop <= item.t0:
+            raise DataError(f"the window {self.time} ends before the recording's start, at {item.t0:.6g} s")
+
     def _cut(self, item: Observable, context: Context) -> Observable:
+        self._check_window(item)
         samples = range(item.n_samples) if self.samples is None else _indices(self.samples, item.n_samples, "sample")
         neurons = None if self.neurons is None else _indices(self.neurons, int(item.n_neurons), "neuron")
         if neurons and len(set(neurons)) < len(neurons):
             raise DataError(f"the neurons {self.neurons} name one twice")
         if isinstance(item, Grid):
-            cut = picked.of_grid(item, samples, self._window(), neurons)
-            if item.n_steps and choice.in_seconds(self._window())[0] >= (end := own_steps(item).start(item.n_steps)):
-                raise DataError(f"the window {self.time} starts after the recording's end, at {end:.6g} s")
-            return cut
+            return picked.of_grid(item, samples, self._window(), neurons)
         events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
         return picked.of_events(events, samples, self._window(), neurons, context.engine)
 
@@ -136,7 +154,7 @@ class Select(Stage):
         (steps,), (start, stop) = found, choice.in_seconds(window := self._window())
         first = start if math.isinf(start) else steps.start(int(steps.of(np.array([start]))[0]))
         last = stop if math.isinf(stop) else steps.start(steps.until(stop))
-        if start == stop or (math.isclose(first, start, rel_tol=1e-12) and math.isclose(last, stop, rel_tol=1e-12)):
+        if math.isclose(first, start, rel_tol=1e-12) and math.isclose(last, stop, rel_tol=1e-12):
             return window
         return None if math.isinf(first) else first, None if math.isinf(last) else last
 
@@ -163,6 +181,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _as_text(value: Any, separator: str) -> str:
     """Python's slices and lists as a specification spells them, so that options are plain JSON."""
+    if isinstance(value, range) and min(value.start, value.stop) < 0:  # which a slice would count from the end
+        value = list(value)
     if isinstance(value, slice | range):
         return ":".join("" if part is None else str(part) for part in (value.start, value.stop, value.step))
     if isinstance(value, str) or not hasattr(value, "__iter__"):
@@ -170,22 +190,27 @@ def _as_text(value: Any, separator: str) -> str:
     return separator.join("" if item is None else _as_text(item, separator) for item in value)
 
 
-def _ranges(text: str) -> list[int | slice]:
+def each_range(text: str, size: int, name: str) -> list[tuple[str, Sequence[int]]]:
+    """Gives each number or range in `text`, with the indices that it picks of so many."""
     try:
-        parts = [
-            [int(number) if number.strip() else None for number in item.split(":")] for item in text.split("+") if text
-        ]
-        ranges = [slice(*part) if len(part) > 1 else int(part[0]) for part in parts]  # type: ignore[arg-type]
-        if any(isinstance(item, slice) and item.step == 0 for item in ranges):
+        return [(item, choice.chosen(_range(item), size, name)) for item in text.split("+")]
+    except IndexError as error:
+        raise DataError(str(error)) from None
+
+
+def _range(text: str) -> int | slice:
+    try:
+        numbers = [int(number) if number.strip() else None for number in text.split(":")]
+        if len(numbers) > 3 or numbers[2:] == [0]:
             raise ValueError
-    except (TypeError, ValueError):
+        return slice(*numbers) if len(numbers) > 1 else int(text)
+    except ValueError:
         raise UsageError(f"select takes numbers and ranges, as in 0:64+100; found {text!r}") from None
-    return ranges
 
 
 def _indices(text: str, size: int, name: str) -> Sequence[int]:
-    try:
-        parts = [choice.chosen(item, size, name) for item in _ranges(text)]
-    except IndexError as error:
-        raise DataError(str(error)) from None
-    return parts[0] if len(parts) == 1 else [index for part in parts for index in part]
+    parts = each_range(text, size, name)
+    for item, indices in parts:
+        if size and not indices:
+            raise DataError(f"{item} picks none of the {size:,} {name}s")
+    return parts[0][1] if len(parts) == 1 else [index for _, indices in parts for index in indices]
