@@ -15,3 +15,4 @@ deployments:
       job_variables:
         env:
           NIRFLOW_JOB: /etc/nirflow/nightly.yaml
+          DO_NOT_TRACK: "1"

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 from nirflow.flows.markdown import code
 from nirflow.storage.document import Document
-from nirflow.storage.encoded import with_bases
-from nirflow.storage.errors import DataError
+from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import Location
-from nirflow.storage.formats import base
+from nirflow.storage.hinting import refuse_unused
 from nirflow.storage.hints import Hints
 from nirflow.tasks import pipeline
+from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.compare import page, run
 from nirflow.tasks.compare.results import Comparison
 from nirflow.tasks.compare.tables import remarks, tables
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run
 from nirflow.tasks.discover import LEDGER
 from nirflow.tasks.engine import Engine
+from nirflow.tasks.export.reading import open_dataset
 from nirflow.tasks.ledger import Ledger
 from nirflow.tasks.report import Report
 from nirflow.tasks.settings import Settings
@@ -24,7 +25,8 @@ _ROWS = 100
 
 
 def compare_job(
-    sources: Sequence[tuple[Location, Hints]],
+    sources: Sequence[Location],
+    only_b: Hints,
     target: Location,
     terms: run.Terms,
     graph: Location | None,
@@ -33,20 +35,31 @@ def compare_job(
     progress: Progress,
     perform: pipeline.Perform,
 ) -> Report:
-    """Its one result fails if the score is under the job's limit."""
-    item = Conversion(None, " against ".join(place.name for place, _ in sources))
+    """Its one result fails if the score is under the job's limit. `only_b` are the hints that differ for B."""
+    if settings.only:
+        raise UsageError("a job that compares has two sources, and `only` cannot leave one out")
+    item = Conversion(None, " against ".join(place.name for place in sources))
     item.result.target = str(target)
 
-    def opened(place: Location, hints: Hints | None = None) -> Document:
-        return with_bases(base.read(*base.find(place, None, hints)), [settings.base] if settings.base else [])
+    def opened(place: Location, hints: Hints) -> Document:
+        return open_dataset(place, [settings.base] if settings.base else [], hints.shared())
 
     def compare(_: Batch, __: Run) -> None:
         from nirflow.tasks.compare.overlays import overlays
 
         with item.attempt():
             page.check_place(target)
-            a, b = ((str(place), opened(place, hints)) for place, hints in sources)
-            found = run.compare(a, b, terms, opened(graph) if graph else None, settings.hints.dt, engine, progress)
+            sides = zip(sources, (settings.hints, Hints(**settings.hints.given() | only_b.given())))
+            a, b = ((str(place), opened(place, hints)) for place, hints in sides)
+            refuse_unused([a[1], b[1]], settings.hints)
+            refuse_unused([b[1]], only_b)
+            for name, document in (a, b):
+                item.result.findings += [
+                    finding("option-unused", (), f"in {name}, {why}") for why in document.unused.values()
+                ]
+            found = run.compare(
+                a, b, terms, opened(graph, Hints()) if graph else None, settings.hints.dt, engine, progress
+            )
             pictures = overlays(found, a[1], b[1])
             progress.show("comparison", _markdown(found, pictures))
             if not settings.dry_run:

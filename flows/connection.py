@@ -1,6 +1,7 @@
 """Which Prefect server to use: the configured one, else that of `nirflow serve`, else an embedded one."""
 
 import fcntl
+import logging
 import os
 import secrets
 import urllib.request
@@ -65,6 +66,7 @@ def connected() -> Iterator[None]:
         secret = os.environ.setdefault("PREFECT_SERVER_API_AUTH_STRING", secrets.token_urlsafe(24))
         os.environ.setdefault("PREFECT_API_AUTH_STRING", secret)
         refresh_global_settings_context()
+        logging.getLogger("prefect").addFilter(_is_news)
         yield
 
 
@@ -83,6 +85,11 @@ def unreachable(error: Exception) -> StorageError:
     refused = isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 401
     cause = "it wants a password; set PREFECT_API_AUTH_STRING" if refused else str(error).partition("\n")[0]
     return StorageError(f"the Prefect server cannot be used: {cause}", server)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The embedded server stops when the process ends, long after the run that started it."""
+    return not str(record.msg).startswith("Stopping temporary server")
 
 
 def _note() -> Path:

@@ -1,14 +1,29 @@
 """Has the server mark a run as Crashed once its heartbeats stop, which Prefect does not do by itself."""
 
+from collections.abc import Sequence
 from datetime import timedelta
+from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.events import Event, Resource
+from prefect.events.related import tags_as_related_resources
 from prefect.events.schemas.automations import AutomationCore
 
 TAG = "nirflow"
 
 _NAME = "nirflow: mark silent runs as crashed"
 _SILENCE = timedelta(seconds=80)  # two heartbeats missed, and time to spare within two minutes
+HEARTBEAT = 30.0  # seconds
+
+
+def send_heartbeat(client: SyncPrefectClient, run: UUID, tags: Sequence[str]) -> None:
+    """Prefect's own come only as often as the user's settings say, which by default is too seldom."""
+    event = Event(
+        event="prefect.flow-run.heartbeat",
+        resource=Resource({"prefect.resource.id": f"prefect.flow-run.{run}"}),
+        related=tags_as_related_resources(tags),
+    )
+    client.request("POST", "/events", json=[event.model_dump(mode="json")])
 
 
 def watch_for_crashes(client: SyncPrefectClient) -> None:

@@ -1,6 +1,5 @@
 """A job as a Prefect flow, with a task for each step of each batch."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from prefect.states import Cancelled, Completed, Failed
 from nirflow.flows.connection import AWAY, unreachable
 from nirflow.flows.crashes import TAG
 from nirflow.flows.job import JobFile, Overrides
+from nirflow.flows.panels import summary
 from nirflow.flows.watch import Watch
 from nirflow.storage import errors
 from nirflow.tasks.conversion import Batch, Progress, Run, Step, pending
@@ -31,11 +31,13 @@ _LOGGED = 20  # failures for each task
 class JobRun:
     """The job is in the flow's closure, so that no parameter can name a file. So are the results, past Prefect.
 
-    `job` is read when the run starts. Setting `stopped` cancels the run.
+    `job` is called afresh for each run. Setting `stopped` cancels the run.
     """
 
-    def __init__(self, name: str, job: Callable[[], JobFile], progress: Progress) -> None:
-        self.job, self.progress, self.stopped = functools.cache(job), progress, threading.Event()
+    def __init__(
+        self, name: str, job: Callable[[], JobFile], progress: Progress, stopped: threading.Event | None = None
+    ) -> None:
+        self.job, self.progress, self.stopped = job, progress, stopped
         self.outcome: Report | BaseException | None = None
 
         def run(
@@ -78,11 +80,12 @@ class JobRun:
         return f"{name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
 
     def _run(self, overrides: Overrides) -> State[Any]:
+        self.outcome, stopped = None, self.stopped or threading.Event()
         try:
             job = self.job()
             engine = job.engine(overrides)
-            engine.stopped = self.stopped
-            with Watch(job, overrides, self.stopped, self.progress) as watch:
+            engine.stopped = stopped
+            with Watch(job, overrides, stopped, self.progress) as watch:
                 self.outcome = report = job.work(overrides, engine, watch, _as_task)
             engine.check_going()  # Prefect lets a run that is being cancelled end in no other way
         except errors.Cancelled as error:
@@ -96,9 +99,8 @@ class JobRun:
             self.outcome = error
             raise
         if report.ok:
-            return Completed(message=str(report))
-        first = report.failures[0]
-        return Failed(message=label(f"{report}. {first.source}: {first.reason}", 1000))
+            return Completed(message=summary(report))
+        return Failed(message=summary(report))
 
 
 def _as_task(step: Step, batch: Batch, run: Run) -> None:

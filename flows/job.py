@@ -56,10 +56,8 @@ class Said(pydantic.BaseModel, extra="forbid", frozen=True):
         default=None, validation_alias=pydantic.AliasChoices("signals", "signal")
     )
 
-    def hints(self, over: Hints | None = None) -> Hints:
-        return Hints(
-            **(over.given() if over else {}) | self.model_dump(include=set(Said.model_fields), exclude_none=True)
-        )
+    def hints(self) -> Hints:
+        return Hints(**self.model_dump(include=set(Said.model_fields), exclude_none=True))
 
 
 class Compare(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -149,8 +147,10 @@ class JobFile:
     def work(self, overrides: Overrides, engine: Engine, progress: Progress, perform: pipeline.Perform) -> Report:
         settings = replace(self.settings, only=overrides.only, dry_run=overrides.dry_run, retry=overrides.retry_failed)
         if self.terms and self.keys.compare:
-            sides = list(zip(self.sources, (settings.hints, (self.keys.compare.b or Said()).hints(settings.hints))))
-            return compare_job(sides, self.target, self.terms, self.graph, settings, engine, progress, perform)
+            only_b = (self.keys.compare.b or Said()).hints()
+            return compare_job(
+                self.sources, only_b, self.target, self.terms, self.graph, settings, engine, progress, perform
+            )
         if self.choice:
             return export(self.sources, self.target, self.choice, self.graph, settings, engine, progress, perform)
         return pipeline.convert(self.sources, self.target, settings, engine, progress, perform)

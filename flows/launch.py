@@ -3,22 +3,25 @@
 import collections
 from collections.abc import Callable, Sequence
 
+from nirflow.flows.defaults import own_settings, without_telemetry
 from nirflow.flows.job import JobFile, Overrides
 from nirflow.storage.errors import UsageError
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.report import Report
 
 
+@without_telemetry()
 def run_job(path: str, overrides: Overrides, progress: Progress) -> Report:
     job = JobFile(path)
     job.engine(overrides)
     from nirflow.flows.connection import connected
     from nirflow.flows.flow import JobRun
 
-    with connected():
+    with own_settings(), connected():
         return JobRun(job.name, lambda: job, progress).start(overrides)
 
 
+@without_telemetry()
 def serve_jobs(paths: Sequence[str], port: int, say: Callable[..., None]) -> None:
     jobs = [JobFile(path) for path in paths]
     name, count = collections.Counter(job.name for job in jobs).most_common(1)[0]
@@ -26,4 +29,5 @@ def serve_jobs(paths: Sequence[str], port: int, say: Callable[..., None]) -> Non
         raise UsageError(f"{count} jobs are named {name}; give each its own `name`")
     from nirflow.flows.serve import serve
 
-    serve(jobs, port, say)
+    with own_settings():
+        serve(jobs, port, say)

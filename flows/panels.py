@@ -19,11 +19,11 @@ from nirflow.storage.errors import NirflowError, StorageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.tasks.pictures.labels import label
-from nirflow.tasks.report import Result
+from nirflow.tasks.report import Report, Result
 from nirflow.tasks.units import show_size
 
-_ROWS = {"failed": 100, "waiting": 20, "converted": 100, "planned": 100, "skipped": 10, "unchanged": 10}
-_PROBLEMS, _PICTURES = 100, 3
+_ROWS = {"failed": 100, "waiting": 20, "partial": 100, "converted": 100, "planned": 100, "skipped": 10, "unchanged": 10}
+_PROBLEMS, _PICTURES, _NAMED = 100, 3, 3
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Tally:
         self.files, self.expected, self.done = 0, 0, 0.0
         self.started, self.seconds = time.monotonic(), 0.0
         self.counts = collections.Counter[str]()
-        self.before = self.after = 0
+        self.before = self.after = self.partial = 0
         self.kept: dict[str, list[Result]] = {outcome: [] for outcome in _ROWS}
         self.problems: dict[tuple[str, str], _Problem] = {}
         self.examples: dict[tuple[str, str], list[Result]] = collections.defaultdict(list)
@@ -69,7 +69,9 @@ class Tally:
         self.counts[outcome] += 1
         if outcome == "converted":
             self.before, self.after = self.before + result.source_bytes, self.after + result.target_bytes
-        if len(kept := self.kept.setdefault(outcome, [])) < _ROWS.get(outcome, 100):
+        self.partial += result.is_partial
+        group = "partial" if result.is_partial else outcome
+        if len(kept := self.kept.setdefault(group, [])) < _ROWS.get(group, 100):
             kept.append(result)
         if len(examples := self.examples[outcome, str(result.kind)]) < _PICTURES:
             examples.append(result)
@@ -94,6 +96,7 @@ class Tally:
         panels = [Panel("progress", "progress", f"{progress}; {finished:,} of {self.files:,} files", 100 * share)]
         if rows := [self._row(result) for results in self.kept.values() for result in results]:
             counts = ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items())
+            counts += f" ({self.partial:,} not a full copy)" if self.partial else ""
             sizes = f"; {show_size(self.before)} became {show_size(self.after)}" if self.before else ""
             cut = f". {len(rows)} are listed; to see others, run the job with `only`" if len(rows) < finished else ""
             panels.append(Panel("files", "table", counts + sizes + cut, json.dumps(rows)))
@@ -117,15 +120,26 @@ class Tally:
     def _row(self, result: Result) -> dict[str, Any]:
         moved = result.outcome == "converted" and result.seconds
         planned = f"{show_size(result.plan.bytes)} of values" if result.plan and result.outcome == "planned" else ""
-        notes = ("verified" * result.verified, "not a full copy" * (not result.full_copy), planned)
+        partial = ": ".join(filter(None, ["not a full copy", result.shortfall])) if result.is_partial else ""
+        notes = (result.reason, "verified" * result.verified, planned, partial)
         return {
             "file": self._name(result),
             "outcome": result.outcome,
             "before": show_size(result.source_bytes),
             "after": show_size(result.target_bytes) if result.target_bytes else "",
             "speed": f"{show_size(result.source_bytes / result.seconds)}/s" if moved else "",
-            "note": label(result.reason or ", ".join(filter(None, notes)), 200),
+            "note": label(", ".join(filter(None, notes)), 200),
         }
+
+
+def summary(report: Report) -> str:
+    """Gives a run's message. It names the first failure, and the partial copies unless all copies are so."""
+    sentences = [str(report), *(f"{result.source}: {result.reason}" for result in report.failures[:1])]
+    partial = [result.source for result in report.results if result.is_partial]
+    if partial and any(result.full_copy and result.target for result in report.results):
+        more = f" and {len(partial) - _NAMED:,} more" if len(partial) > _NAMED else ""
+        sentences.append(f"Not a full copy: {', '.join(partial[:_NAMED])}{more}")
+    return label(". ".join(sentences), 1000)
 
 
 def _remedy(result: Result) -> str:

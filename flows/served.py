@@ -1,7 +1,9 @@
 """One run of a served job, as a process of its own: months of runs then leak nothing, and one crash ends one run."""
 
+import functools
 import os
 import sys
+import threading
 from uuid import UUID
 
 from prefect.client.orchestration import get_client
@@ -17,8 +19,9 @@ COMPLETED, FAILED, CANCELLED = 0, 3, 4
 
 
 def _main(path: str, identity: UUID) -> int:
-    run = JobRun(os.path.basename(path), lambda: JobFile(path), Progress())
-    children.when_told_to_stop(run.stopped.set)
+    stopped = threading.Event()
+    run = JobRun(os.path.basename(path), functools.cache(lambda: JobFile(path)), Progress(), stopped)
+    children.when_told_to_stop(stopped.set)
     with get_client(sync_client=True) as client:
         scheduled = client.read_flow_run(identity)
     try:

@@ -13,7 +13,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
 from nirflow.flows.connection import AWAY, impatient_client
-from nirflow.flows.crashes import watch_for_crashes
+from nirflow.flows.crashes import HEARTBEAT, send_heartbeat, watch_for_crashes
 from nirflow.flows.job import JobFile, Overrides
 from nirflow.flows.panels import Panel, Tally, pictures
 from nirflow.tasks.conversion import Progress
@@ -28,7 +28,7 @@ class Watch(Progress):
 
     def __init__(self, job: JobFile, overrides: Overrides, stopped: threading.Event, also: Progress) -> None:
         self.job, self.overrides, self.stopped, self.also = job, overrides, stopped, also
-        self.run = UUID(flow_run.id)
+        self.run, self.tags = UUID(flow_run.id), list(flow_run.tags)
         self.tally, self.lock, self.ended = Tally(job.sources), threading.Lock(), threading.Event()
         self.last: list[Panel] = []
         self.shown: dict[str, tuple[UUID, Panel]] = {}
@@ -70,7 +70,12 @@ class Watch(Progress):
         with impatient_client() as client:
             with suppress(*AWAY):
                 watch_for_crashes(client)
+            beaten = time.monotonic()  # Prefect sends the first
             while not self.ended.is_set():
+                if time.monotonic() - beaten >= HEARTBEAT:
+                    with suppress(*AWAY):
+                        send_heartbeat(client, self.run, self.tags)
+                        beaten = time.monotonic()
                 self._update(client)
                 self.ended.wait(_EVERY)
             deadline = time.monotonic() + _PATIENCE

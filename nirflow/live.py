@@ -1,9 +1,10 @@
 """Recording from a running simulation, and recovering what an interrupted one had flushed."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from nirflow import api
 from nirflow.storage.document import Document
@@ -116,12 +117,14 @@ def record(
     overwrite: bool = False,
     memory: str | int = MEMORY,
     workers: int | None = None,
+    **unknown: NoReturn,
 ) -> Recorder:
     """Start a recording, for use in a `with` block. docs/python.md shows it at work.
 
     `dt` and `t0` are those of bare arrays. Batches go to a journal beside `url`, and the target is made from that at
     the end, through the `stages`. Until then, whatever was at `url` stays as it is.
     """
+    _refuse(unknown, record)
     target, hints = locate(url).resolved(), Hints(dt=dt, t0=t0)  # type: ignore[arg-type]
     buffer = Engine(memory, workers, target.volume.remote).largest_block // 4
     parsed = [api.stage(spec) for spec in (stages if isinstance(stages, list | tuple) else [stages])]
@@ -145,12 +148,14 @@ def recover(
     force: bool = False,
     memory: str | int = MEMORY,
     workers: int | None = None,
+    **unknown: NoReturn,
 ) -> Report:
     """Make the target of an interrupted recording from all that it had flushed.
 
     A last batch with fewer steps than the others becomes a recording of its own: `run.partial.zarr` beside `run.zarr`.
     `force` says that the recording has ended, where that cannot be seen from this machine.
     """
+    _refuse(unknown, recover)
     target = locate(url).resolved()
     with naming(target):
         if (journal := Journal.at(target)) is None:
@@ -159,6 +164,12 @@ def recover(
             state = "is still running" if running else "was started on another machine, and may still be running"
             raise TargetError(f"the recording {state}; if it has ended, force recovers it")
         return _finish(journal, {"stages": stages, "overwrite": overwrite, "memory": memory, "workers": workers})
+
+
+def _refuse(unknown: Mapping[str, Any], function: Callable[..., Any]) -> None:
+    for name in unknown:
+        options = ", ".join(list(inspect.signature(function).parameters)[1:-1])
+        raise UsageError(f"{function.__name__} has no option {name!r}; it takes {options}")
 
 
 def _finish(journal: Journal, options: dict[str, Any]) -> Report:

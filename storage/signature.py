@@ -46,11 +46,14 @@ class Agreement:
     known: dict[str, Any] = field(default_factory=dict)
     kind: ObservableKind | None = None
     """What is true of them all. Where only some are known to be spikes, or a signal, it is unknown."""
+    are_bare: bool = True
+    """Whether all are events without values, which are spikes even if nothing says so."""
 
     def add(self, item: Observable) -> None:
         """Takes in one in which `mismatch` finds no fault."""
         kinds = {item.kind, self.kind} if self.known else {item.kind}
-        if kinds == {None, "spikes"} and not isinstance(item, Grid):  # events are spikes unless something says not
+        self.are_bare &= not isinstance(item, Grid) and item.value is None
+        if kinds == {None, "spikes"} and self.are_bare:
             kinds = {"spikes"}
         self.kind = kinds.pop() if len(kinds) == 1 else "unknown"
         self.known = {what: value for what, value in signature(item).items() if value is not None} | self.known

@@ -57,10 +57,13 @@ def withdraw_list(folder: Location) -> Parts:
 
 
 def reinstate_list(folder: Location, earlier: Parts) -> None:
-    """Puts a list back after an export has failed, if that has left the parts as they were."""
+    """Undoes `withdraw_list` after an export has failed, if that has left the parts as they were."""
     with suppress(NirflowError, OSError):  # the export's own failure says more
-        present = set(filter(is_part, folder.volume.children(folder.path))) if earlier else None
-        if present == set(earlier) and all(check_digests(folder / name, earlier[name], True) for name in earlier):
+        present = set(filter(is_part, folder.volume.children(folder.path)))
+        if not present and not earlier:
+            folder.volume.delete((folder / UNFINISHED).path)
+            folder.volume.remove_folder(folder.path)
+        elif present == set(earlier) and all(check_digests(folder / name, earlier[name], True) for name in earlier):
             write_list(folder, earlier)
 
 

@@ -1,5 +1,6 @@
 """A journal's segments as a recording, read lazily."""
 
+from dataclasses import replace
 from typing import Any
 
 from nirflow.storage.array import Array
@@ -31,9 +32,10 @@ def assembled(journal: Journal) -> list[Document]:
         return []
     forms, rows, first, steps, full = (state[name] for name in ("forms", "rows", "first", "steps", "full"))
     if not full or steps == full:
-        return [_recording(forms, tiles, 0, rows, steps)]
-    # Only grids are extended, so here every column has a row for each sample.
-    return [_recording(forms, tiles, 0, dict.fromkeys(rows, first), full), _recording(forms, tiles, first, rows, steps)]
+        spans = [(0, rows, steps)]
+    else:  # only grids are extended, so here every column has a row for each sample
+        spans = [(0, dict.fromkeys(rows, first), full), (first, rows, steps)]
+    return [replace(_recording(forms, tiles, *span), left_out=list(state.get("left_out", ()))) for span in spans]
 
 
 def _recording(

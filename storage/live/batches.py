@@ -1,7 +1,9 @@
 """Takes a recording's batches, holds each against the first, and hands them on as segments."""
 
+import collections
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,15 @@ import numpy as np
 from nirflow.storage.array import Array, InMemory, Values, as_array
 from nirflow.storage.document import Document, Path, leaves, show
 from nirflow.storage.errors import DataError
+from nirflow.storage.hints import agrees
+from nirflow.storage.joined import beside_columns
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.limits import KIB
 from nirflow.storage.live.tiles import Tile, merged
 from nirflow.storage.observables import Events, Grid, PaddedEvents, content
 from nirflow.storage.padding import unpadded
 from nirflow.storage.runner import Inline
+from nirflow.storage.signature import Agreement, mismatch, signature
 
 Observed = dict[Path, Grid | Events]
 Key = tuple[Path, str]
@@ -29,6 +35,9 @@ class Batches:
         self.dt, self.t0 = dt, t0
         self.forms: dict[Path, dict[str, Any]] = {}
         """What every batch has in common: each observable's fields other than arrays."""
+        self.agreed: dict[Path, Agreement] = collections.defaultdict(Agreement)
+        self.left_out: dict[str, None] = {}
+        """In order, what batches have held that the recording does not."""
         self.types: dict[Key, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         """Each column's dtype, and the axes along which it does not grow."""
         self.first = self.samples = 0
@@ -47,13 +56,16 @@ class Batches:
         columns = self._columns(observed) | _labels(batch.sample_columns | dict(labels), count)
         forms = {path: _form(item) for path, item in observed.items()}
         if self.forms:
+            self._check_fit(observed, ignoring=["steps"])
             _check_alike(forms, self.forms)
             _check_names("labels", *({name for path, name in keys if not path} for keys in (columns, self.types)))
             columns = self._fitted(columns)
             _check_steps(steps, self.steps, exactly=len(steps) < len(observed))
         else:
+            self._check_options(observed)
             self.forms = forms
             self.types = {key: (values.dtype, values.shape[_growing(key) :]) for key, values in columns.items()}
+        self._take_note(batch, observed)
         for path in observed.keys() - steps.keys():  # offsets count from the start of the recording
             offsets = columns[path, "offsets"] + self.rows.get((path, "idx"), 0)
             columns[path, "offsets"] = offsets[1:] if self.samples else offsets
@@ -70,20 +82,21 @@ class Batches:
             raise DataError("events are appended in whole samples; extend grids, and give the stage to-events")
         if not self.forms:
             return self.append(batch, {})
-        _check_names("observables", set(map(show, grids)), set(map(show, self.forms)))
+        self._check_fit(observed, ignoring=["steps", "start"])
         if count != self.samples - self.first:
             raise DataError(f"these steps are of {count} samples, but the latest batch has {self.samples - self.first}")
         for path, item in leaves(batch.tree):
             dt, t0 = (self.forms[path][name] for name in ("dt", "t0"))
-            if grids[path].dt != dt:
-                raise DataError(f"{show(path)} has the dt {grids[path].dt}, but had {dt} before")
             due = t0 + self.steps[path] * dt
             if isinstance(item, Grid) and not math.isclose(item.t0, due, abs_tol=dt / 16):
                 remedy = "in Nengo, call clear_probes() after each batch"
                 raise DataError(f"{show(path)} has the t0 {item.t0:g}, but its next step is at {due:g} s; {remedy}")
         steps = {path: self.steps[path] + grid.n_steps for path, grid in grids.items()}
         _check_steps(steps, self.full, exactly=False)
-        for key, values in self._fitted(self._columns(observed)).items():
+        columns = self._fitted(self._columns(observed))
+        self._take_note(batch, observed)
+        self.left_out |= {f"the label {name} of further steps": None for name in batch.sample_columns}
+        for key, values in columns.items():
             self._hold(key, self.first, self.steps[key[0]], values)
         self.steps = steps
 
@@ -94,11 +107,33 @@ class Batches:
     def segment(self) -> Document:
         """What is held, with enough about the whole that the last segment describes the recording."""
         tiles = [[key, [list(tile) for tile in merged(held)]] for key, held in self.held.items()]
-        state = {"forms": self.forms, "rows": self.rows, "first": self.first, "steps": self.steps, "full": self.full}
+        forms = {path: form | {"kind": self.agreed[path].kind} for path, form in self.forms.items()}
+        state = {"forms": forms, "rows": self.rows, "first": self.first, "steps": self.steps, "full": self.full}
+        state["left_out"] = list(self.left_out)
         return Document("tensors", {"tiles": tiles, "state": state})
 
     def release(self) -> None:
         self.held, self.nbytes = {}, 0
+
+    def _check_fit(self, observed: Observed, ignoring: list[str]) -> None:
+        _check_names("observables", set(map(show, observed)), set(map(show, self.forms)))
+        for path, item in observed.items():
+            if wrong := mismatch(signature(item), self.agreed[path].known, ignoring):
+                what = "neuron shape" if wrong.what == "neurons" else wrong.what
+                raise DataError(f"{show(path)} has the {what} {wrong.found}, but had {wrong.expected} before")
+
+    def _check_options(self, observed: Observed) -> None:
+        """Refuses a dt or a t0 that the first batch contradicts throughout."""
+        for name, given in (("dt", self.dt), ("t0", self.t0)):
+            stated = [value for item in observed.values() if (value := getattr(item, name)) is not None]
+            if given and stated and not any(agrees(given, value) for value in stated):
+                raise DataError(f"record was given the {name} {given:g} s, but this batch has {stated[0]:g} s")
+
+    def _take_note(self, batch: Document, observed: Observed) -> None:
+        for path, item in observed.items():
+            self.agreed[path].add(item)
+        by_neuron = [f"the neuron columns of {node}" for node in batch.neuron_columns]
+        self.left_out |= dict.fromkeys([*batch.left_out, *by_neuron, *beside_columns(batch)])
 
     def _hold(self, key: Key, row: int, step: int, values: Values) -> None:
         if len(values) or key not in self.rows:
@@ -116,6 +151,8 @@ class Batches:
                     item = Grid(item, self.dt, self.t0)
                 except DataError as error:
                     raise DataError(f"{show(path)}: {error.cause}") from None
+            if item.kind is None and (kind := kind_by_name(path[-1])):
+                item = replace(item, kind=kind)
             observed[path] = unpadded(item, Inline()) if isinstance(item, PaddedEvents) else item
         counts = {show(path): item.n_samples for path, item in observed.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
@@ -141,6 +178,9 @@ class Batches:
             if values.size and (not np.can_cast(values.dtype, dtype) or dtype.hasobject != values.dtype.hasobject):
                 raise DataError(f"{name} is {values.dtype}, which does not fit the {dtype} that it was before")
             fitted[key] = values.astype(dtype, copy=False)
+            is_rounded = values.dtype.kind in "iu" and dtype.kind in "fc" and values.size
+            if is_rounded and max(int(values.max()), -int(values.min())) > 2**53:  # which NumPy calls a safe cast
+                raise DataError(f"{name} has integers that the {dtype} which it was before would round")
         return fitted
 
 
@@ -177,7 +217,8 @@ def _growing(key: Key) -> int:
 
 def _form(item: Grid | Events) -> dict[str, Any]:
     """How rows were padded differs from batch to batch, and says nothing of the events."""
-    fields = {name: value for name, value in content(item).items() if name not in (*item.columns, "width", "fills")}
+    own = (*item.columns, "width", "fills", "kind")
+    fields = {name: value for name, value in content(item).items() if name not in own}
     return fields | {"t0": item.t0, "columns": list(item.columns)}
 
 
@@ -187,7 +228,7 @@ def _check_names(what: str, found: set[str], expected: set[str]) -> None:
 
 
 def _check_alike(found: dict[Path, dict[str, Any]], expected: dict[Path, dict[str, Any]]) -> None:
-    _check_names("observables", set(map(show, found)), set(map(show, expected)))
+    """A recording has one end and one clock for all its events, which is more than their signatures ask."""
     for path, form in found.items():
         for name in form | expected[path]:
             if (now := form.get(name)) != (before := expected[path].get(name)):

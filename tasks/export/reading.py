@@ -9,7 +9,7 @@ import numpy as np
 from nirflow.storage.array import Array, Converted, InMemory
 from nirflow.storage.document import SAMPLE_COLUMNS, Document, Path
 from nirflow.storage.encoded import Base, with_bases
-from nirflow.storage.errors import DataError, naming
+from nirflow.storage.errors import DataError, UnknownFormatError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.hinting import refuse_unused
@@ -20,6 +20,16 @@ from nirflow.storage.runner import Inline
 from nirflow.tasks.export.joining import Common
 from nirflow.tasks.export.pieces import Piece
 from nirflow.tasks.parts import check_digests, check_finished, listed
+
+
+def open_dataset(place: Location, bases: list[Base], hints: Hints) -> Document:
+    """Opens a document in any format, or an export's parts as one."""
+    try:
+        return with_bases(base.read(*base.find(place, None, hints)), bases)
+    except UnknownFormatError:
+        if (dataset := open_parts(place, bases, hints)) is None:
+            raise
+        return dataset
 
 
 def open_parts(folder: Location, bases: list[Base], hints: Hints) -> Document | None:

@@ -124,9 +124,15 @@ class _Export:
         for item in results:
             run.progress.finish(item.result)
         is_listed = bool(outputs) and run.is_folder and not run.settings.dry_run
-        with naming(run.target):
-            earlier = self._withdraw(outputs) if is_listed else {}
+        earlier = None
         for output in outputs:
+            with naming(run.target):
+                if (
+                    is_listed
+                    and earlier is None
+                    and (run.settings.overwrite or not output.format.occupies(output.target))
+                ):
+                    earlier = parts.withdraw_list(run.target)
             self._write(output, perform)
             if output.reference:
                 output.result.findings, notes = [*output.result.findings, *notes], []
@@ -134,7 +140,7 @@ class _Export:
             run.progress.finish(output.result)
             results.append(output)
             if output.result.outcome == "failed":
-                if not output.result.problems:
+                if earlier is not None and not output.result.problems:
                     parts.reinstate_list(run.target, earlier)
                 return results
         if is_listed:
@@ -199,14 +205,6 @@ class _Export:
             outputs.append(_aimed(item, place, run.format))
         self._refuse_strays({output.target.name for output in outputs})
         return outputs
-
-    def _withdraw(self, outputs: Batch) -> parts.Parts:
-        """Marks the folder as unfinished if it may change, and gives the list that it had."""
-        folder = self.run.target
-        present = folder.volume.children(folder.path)
-        if not self.run.settings.overwrite and all(output.target.name in present for output in outputs):
-            return {}
-        return parts.withdraw_list(folder)
 
     def _write(self, output: Conversion, perform: pipeline.Perform) -> None:
         run = self.run
