@@ -228,3 +228,38 @@ def test_a_nengo_simulation_is_recorded_as_it_runs(tmp_path):
     assert np.allclose(time, times[steps] - 0.001, rtol=0, atol=1e-12)
     assert (bits(found["voltage"].data[0]), found["voltage"].dt) == (bits(whole[voltage]), 0.005)
     assert bits(found["rate"].data[0]) == bits(whole[filtered])
+
+
+def test_batches_share_their_neurons_shape_and_kind(tmp_path):
+    def spikes(shape, **more):
+        return {
+            "lif": {
+                "x": nirflow.Events(
+                    idx=[1], time=[0.5], offsets=[0, 1], n_neurons=6, t_max=1.0, neuron_shape=shape, **more
+                )
+            }
+        }
+
+    with nirflow.record(url := tmp_path / "r.zarr") as recorder:
+        recorder.append(spikes((2, 3), value=[2.0], kind="unknown"))
+        recorder.append(spikes((2, 3), value=[2.0], kind="spikes"))
+        for wrong, cause in [
+            (spikes((3, 2), value=[2.0]), r"shape \(3, 2\), but had \(2, 3\)"),
+            (spikes((2, 3), value=[2.0], kind="signal"), "kind signal, but had spikes"),
+            (spikes((2, 3), value=[2**53 + 1]), "would round"),
+        ]:
+            with pytest.raises(DataError, match=cause):
+                recorder.append(wrong)
+    recorded = nirflow.open(url)["lif"]["x"]
+    assert (recorded.n_samples, recorded.neuron_shape, recorded.kind) == (2, (2, 3), "unknown")
+
+
+def test_an_option_is_used_or_refused_and_what_is_not_recorded_is_reported(tmp_path):
+    for call in (nirflow.record, nirflow.recover):
+        with pytest.raises(UsageError, match="has no option 'stage'; it takes .*stages"):
+            call(tmp_path / "r.zarr", stage="to-events")
+    with nirflow.record(tmp_path / "r.zarr", dt="1ms") as recorder:
+        with pytest.raises(DataError, match="given the dt 0.001 s, but this batch has 0.002 s"):
+            recorder.append(batch(nirflow.Grid(VALUES, 2e-3)))
+        recorder.append(nirflow.Document("recording", batch(nirflow.Grid(VALUES, 1e-3)), {"rig": "a"}))
+    assert [found.path for found in recorder.result.findings] == ["the source's rig metadata"]
