@@ -10,6 +10,7 @@ import numpy as np
 from nirflow.storage.array import InMemory, Values
 from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.npy.spikes import multiples
 from nirflow.storage.observables import Grid
 
@@ -18,8 +19,8 @@ def from_nengo(simulator: Any, probes: Mapping[str, Mapping[str, Any]] | None = 
     """The steps that a `nengo.Simulator` has run since it started, or since its probes were last cleared.
 
     `probes` picks and names them, as in `{"lif1": {"spikes": probe}}`. Otherwise all are taken: a node has the label
-    of what was probed, and an observable that of its probe. Unfiltered spikes become counts, and all else is a
-    signal. Nengo gives each step the time of its end, so its row at the time dt is step 0.
+    of what was probed, and an observable that of its probe. Unfiltered spikes become counts. Nengo gives each step
+    the time of its end, so its row at the time dt is step 0.
     """
     if not all(hasattr(simulator, name) for name in ("model", "data", "dt", "n_steps")):
         raise UsageError(f"expected a nengo.Simulator, found {type(simulator).__name__}")
@@ -57,6 +58,14 @@ def _spiking(probe: Any) -> Any:
     return neurons if bare and getattr(neurons, "spiking", False) else None
 
 
+def _kind(probe: Any) -> ObservableKind | None:
+    """A node may put out anything, and a connection pass it on, so only a filter says what their probes hold."""
+    if _spiking(probe):
+        return "spikes"
+    is_of_ensemble = hasattr(getattr(probe.obj, "ensemble", probe.obj), "neuron_type")
+    return "signal" if is_of_ensemble or probe.synapse is not None else None
+
+
 def _grid(simulator: Any, probe: Any, name: str) -> Grid:
     if probe not in simulator.model.probes:
         raise UsageError(f"{name} is no probe of this simulator's model")
@@ -72,7 +81,7 @@ def _grid(simulator: Any, probe: Any, name: str) -> Grid:
     if neurons := _spiking(probe):
         values = _counts(values, neurons, simulator.dt, name)
     t0 = (int(simulator.n_steps) // round(period) - values.shape[1]) * dt
-    return Grid(InMemory(values), dt, t0, "spikes" if neurons else "signal")
+    return Grid(InMemory(values), dt, t0, _kind(probe))
 
 
 def _counts(pulses: Values, neurons: Any, dt: float, name: str) -> Values:

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import starmap
 
 from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.files.source import Source
@@ -36,7 +37,6 @@ class Member(Source):
         if self.stop > archive.stat.size or info.file_size > info.compress_size * (_DENSEST if self.deflated else 1):
             raise DataError(f"it is truncated or damaged: the file cannot hold the {info.file_size:,} bytes declared")
         self.once = Pass(keeps_bytes=self.deflated) if info.file_size > _SMALL else None
-        self.step = 4 * MIB if self.location.volume.remote else MIB
 
     @staticmethod
     def can_read(info: zipfile.ZipInfo) -> bool:
@@ -58,7 +58,7 @@ class Member(Source):
             content = memoryview(b"".join(self._pieces(MIB)))
             yield from (content[start:stop] for start, stop in spans)
             return
-        result = self.once.run(lambda: self._pieces(self.step))
+        result = self.once.run(lambda: self._pieces(MIB))
         if result.file:
             yield from (os.pread(result.file.fileno(), stop - start, start) for start, stop in spans)
         else:
@@ -66,7 +66,7 @@ class Member(Source):
 
     def check(self) -> None:
         """Raises if its bytes do not match its checksum."""
-        for _ in self._pieces(self.step):
+        for _ in self._pieces(MIB):
             pass
 
     def _pieces(self, step: int) -> Iterator[bytes]:
@@ -85,8 +85,9 @@ class Member(Source):
 
     def _inflated(self, step: int) -> Iterator[bytes]:
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        for at in range(self.start, self.stop, step):
-            data = self.archive.read(at, min(at + step, self.stop))
+        spans = ((at, min(at + step, self.stop)) for at in range(self.start, self.stop, step))
+        # Only a pass over all of it is worth fetching ahead.
+        for data in map(bytes, self.archive.ranges(list(spans))) if step == MIB else starmap(self.archive.read, spans):
             if not self.deflated:
                 yield data
                 continue

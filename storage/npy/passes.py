@@ -26,7 +26,6 @@ class _Result:
 
 _latest = collections.OrderedDict[tuple[Any, ...], _Result]()
 """They are kept by process and name, and so outlast the copies of an array that a worker is sent."""
-_lock = threading.Lock()
 
 
 class Pass:
@@ -40,11 +39,9 @@ class Pass:
         """Gives a result whose `file` has the bytes, if they are kept. It is open while the result is held."""
         if self.is_done and not self.keeps_bytes:
             return _Result()
-        with _lock:
-            result = _latest.pop(key := (os.getpid(), self.name), None) or _Result()
-            _latest[key] = result
-            while len(_latest) > _KEPT:
-                _latest.popitem(last=False)
+        result = _latest.setdefault((os.getpid(), self.name), _Result())
+        while len(_latest) > _KEPT:
+            _latest.popitem(last=False)
         with result.lock:
             if not result.is_done:
                 if self.keeps_bytes:

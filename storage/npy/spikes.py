@@ -29,10 +29,11 @@ def pulses_in(data: Array, dt: float) -> Pulses | None:
     heights: dict[int, float] = {}
     is_exact = data.dtype.itemsize <= 8
     for piece in pieces(data):
-        values = np.unique(piece[(piece != 0) | np.signbit(piece)])
+        values = piece[(piece != 0) | np.signbit(piece)]
         if (counts := multiples(values, 1 / dt)) is None:
             return None
-        for count, value in zip(counts.tolist(), values.astype(np.float64).tolist()):
+        distinct, at = np.unique(values, return_index=True)
+        for count, value in zip(counts[at].tolist(), distinct.astype(np.float64).tolist()):
             is_exact &= heights.setdefault(int(count), value) == value and count != 0
     if not (found := heights.keys() - {0}):
         return None

@@ -5,6 +5,7 @@ import itertools
 import sys
 from dataclasses import replace
 
+import nengo
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -80,6 +81,19 @@ def test_pulses_come_back_bit_for_bit_however_they_were_rounded(odd, save):
     pulses[7, 1], counts[7, 1] = odd, round(odd / 1000)
     found = comes_back(save(spikes=pulses, t=NENGO), stages=["to-events"])["neurons"]["spikes"]
     assert np.array_equal(found.grid()[0], counts)
+
+
+def test_a_probe_says_what_it_holds_whatever_its_label():
+    with nengo.Network(seed=0) as model:
+        layer, node = nengo.Ensemble(3, 1, label="lif"), nengo.Node(1, label="input")
+        nengo.Probe(layer.neurons, label="v")
+        nengo.Probe(layer.neurons, synapse=0.01, label="spikes")
+        nengo.Probe(layer.neurons, "voltage", label="state")
+        nengo.Probe(node)
+    builder = nengo.builder.Model(decoder_cache=nengo.cache.NoDecoderCache())
+    with nengo.Simulator(model, model=builder, progress_bar=False) as simulator:
+        simulator.run_steps(3)
+        assert [grid.kind for _, grid in nirflow.from_nengo(simulator).leaves()] == ["spikes", "signal", "signal", None]
 
 
 def test_a_lone_grid_comes_back_from_any_layout(save):
