@@ -8,6 +8,7 @@ from nirflow.storage.encoded import with_bases
 from nirflow.storage.errors import DataError, TargetError
 from nirflow.storage.formats import base
 from nirflow.storage.formats.write_only import WriteOnly
+from nirflow.storage.hinting import described
 from nirflow.storage.hints import Hints
 from nirflow.storage.runner import Runner
 from nirflow.storage.store import audit
@@ -90,7 +91,8 @@ def _is_current_store(
 
 def _has_same_values(conversion: Conversion, existing: Document, run: Run, runner: Runner) -> bool:
     noted = Result("")
-    if not is_same(*comparable(conversion.document, existing, noted), run.engine, runner):
+    document = described(conversion.document, hints_for_target(conversion))
+    if not is_same(*comparable(document, existing, noted), run.engine, runner):
         return False
     if noted.shortfall:
         conversion.result.falls_short(noted.shortfall)

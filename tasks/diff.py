@@ -206,7 +206,7 @@ def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:
 
 def _mismatch(left: Values, right: Values, region: Region) -> _Mismatch | None:
     if left.dtype.kind != "O" and left.nbytes % 8 == 0:  # the usual case, eight bytes at a time
-        words = [values.reshape(-1).view(np.uint64) for values in (left, right)]
+        words = [values.reshape(-1).view(np.uint8).view(np.uint64) for values in (left, right)]
         if np.array_equal(words[0], words[1]):
             return None
     same = same_bits(left, right)

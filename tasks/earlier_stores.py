@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nirflow.storage.document import Document, Path, show
+from nirflow.storage.npy.record import without_notes
 from nirflow.storage.observables import Events, Observable
 from nirflow.tasks.report import Result
 
@@ -17,6 +18,8 @@ def comparable(source: Document, copy: Document, result: Result) -> tuple[Docume
     if not copy.is_from_earlier_readers:
         return source, copy
     stored = dict(copy.leaves())
+    if source.origin == "npy" and not any(isinstance(leaf, Events) for _, leaf in source.leaves()):
+        source = without_notes(source)  # a lone grid goes back by the axes in the store's provenance
 
     def as_stored(path: Path, leaf: Any) -> Any:
         other = stored.get(path)

@@ -105,9 +105,8 @@ def _aim(conversion: Conversion, run: Run) -> None:
     if run.format is None and document.origin is None:
         raise DataError("this store was not made from a file, so it has no format to go back to; name one with --to")
     conversion.format = base.for_kind(run.format or base.named(document.origin or ""), document.kind)
-    if run.format is None and isinstance(conversion.format, TableFormat):
-        raise DataError(f"a table is not given back in its own layout; --to {document.origin} writes that of an export")
     if run.format is None:
+        _check_goes_back(document, conversion.format, run.target)
         conversion.document = turn_back.as_source(document, run.engine)
     conversion.target = run.target
     if run.is_folder and found:
@@ -132,3 +131,12 @@ def _aim(conversion: Conversion, run: Run) -> None:
         ):
             return conversion.skip(f"made from {rival}, which is converted itself")
         raise TargetError(f"this is already the target of {rival}", conversion.target)
+
+
+def _check_goes_back(document: Document, format: base.Format, target: Location) -> None:
+    """Refuses `--to source` for a table, and for a target whose name asks for another format."""
+    if isinstance(format, TableFormat):
+        raise DataError(f"a table is not given back in its own layout; --to {document.origin} writes that of an export")
+    named, is_as_before = base.by_suffix(target.name), target.name == document.provenance.get("source")
+    if named and format.kinds and not (is_as_before or format.suffix.endswith(named.suffixes)):
+        raise DataError(f"this name asks for the format {named.name}, but the source was {document.origin}")

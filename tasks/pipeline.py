@@ -131,7 +131,7 @@ def start(target: Location, many: bool, named: bool, settings: Settings, engine:
         raise UsageError("this is a file, but the source is a folder or a pattern; give a folder")
     if not (by_suffix or is_folder or settings.to):
         raise UsageError(f"the suffix names no format; use one of {suffixes}, or say which with `to`")
-    format = by_suffix or (None if settings.to == SOURCE else chosen or base.named("zarr"))
+    format = None if settings.to == SOURCE else by_suffix or chosen or base.named("zarr")
     if format and not format.kinds:
         raise UsageError(f"the format {format.name} is only read; these are written: {suffixes}")
     if format:

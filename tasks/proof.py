@@ -18,6 +18,7 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.formats import base
 from nirflow.storage.formats.adapting import adapted
 from nirflow.storage.limits import MIB
+from nirflow.storage.npy.record import without_notes
 from nirflow.storage.proof import contents, turn_back
 from nirflow.storage.proof.contents import Contents
 from nirflow.storage.runner import Runner
@@ -76,7 +77,8 @@ def prove(
             first_difference(original.read_plainly(), copy, engine, runner), "zarr-python finds more or other values"
         )
         return Proof("values", covers_copy=True)
-    _require(first_difference(original.document, copy, engine, runner, values=False), "it is not what the file holds")
+    both = without_notes(original.document), without_notes(copy)
+    _require(first_difference(*both, engine, runner, values=False), "it is not what the file holds")
     draft = _as_source(original, copy, engine, runner)
     if (given := contents.of_draft(draft)) is not None:
         _compare(contents.of_file(original.source, given.library), given, engine, runner)

@@ -15,6 +15,7 @@ from nirflow.storage.formats.zarr_folder import ZarrFolder
 from nirflow.storage.hints import Hints
 from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.nir_nodes import as_text, edges_of
+from nirflow.storage.npy.record import without_notes
 from nirflow.storage.observables import Events, Grid, Observable
 from nirflow.tasks.proof import why_never_full
 from nirflow.tasks.validate import check_reading
@@ -39,7 +40,7 @@ def summarise(location: Location, hints: Hints) -> dict[str, Any]:
         "observables": [],
         "findings": list(map(asdict, document.findings or check_reading(document))),
     }
-    for path, leaf in document.leaves():
+    for path, leaf in without_notes(document).leaves():
         if not isinstance(leaf, Array):
             summary["observables"].append({"path": show(path)} | _observable(leaf) | _kind(leaf, path))
         elif path[0] == EXTRAS and path[1] in (SAMPLE_COLUMNS, NEURON_COLUMNS):

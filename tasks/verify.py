@@ -11,6 +11,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.formats.adapting import adapted
 from nirflow.storage.formats.write_only import WriteOnly
+from nirflow.storage.hinting import described
 from nirflow.storage.hints import Hints
 from nirflow.storage.proof import turn_back
 from nirflow.storage.runner import Runner
@@ -69,7 +70,7 @@ def _expected(conversion: Conversion, run: Run) -> Document:
         document = turn_back.as_source(document, run.engine)
     stages = run.settings.stages
     document, _ = applied(document, stages, Context(run.engine, Allowance(run.engine.largest_block)))
-    return adapted(document, conversion.format)
+    return adapted(described(document, hints_for_target(conversion)), conversion.format)
 
 
 def check_copy(item: Conversion, copy: Copy, expected: Callable[[], Document], run: Run, runner: Runner) -> None:

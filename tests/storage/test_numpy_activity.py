@@ -48,7 +48,7 @@ def comes_back(source, **options):
     store, back = source.with_name(f"{source.name}.zarr"), source.parent / "back"
     result = nirflow.convert(source, store, verify=True, overwrite=True, **options).results[0]
     assert (result.proof, result.full_copy) == ("values", True), result
-    nirflow.convert(store, back, to="source", overwrite=True)
+    nirflow.convert(store, back / source.name, to="source", overwrite=True)
     assert loaded(back / source.name) == loaded(source)
     return nirflow.open(store)
 
