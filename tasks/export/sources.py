@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from nirflow.storage.errors import DataError, TargetError, naming
@@ -95,11 +94,12 @@ def _outside(items: Batch, source: Location, target: Location) -> Batch:
 
 
 def _is_original(file: Found) -> bool:
-    """Every export has a column of its sources. What cannot be read may be a result that was interrupted."""
-    with suppress(DataError):
+    """Every export has a column of its sources. A store that cannot be read may be one that was interrupted."""
+    try:
         document = base.read(*base.find(file.location, file.stat, frugal=True))
-        return document.kind == "recording" and "source_file" not in document.sample_columns
-    return False
+    except DataError:
+        return file.stat is not None and not file.stat.is_folder
+    return document.kind == "recording" and "source_file" not in document.sample_columns
 
 
 def _natural(name: str) -> list[Any]:

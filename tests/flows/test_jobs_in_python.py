@@ -82,7 +82,8 @@ def test_an_export_refuses_an_only_that_picks_nothing(tmp_path):
 def test_a_job_that_compares_uses_or_refuses_its_options(tmp_path):
     save(tmp_path / "a.h5")
     np.save(tmp_path / "b.npy", np.eye(4, dtype=bool))
-    text = "source: [a.h5, b.npy]\ntarget: page.html\ndt: 1ms\naxes: time,neuron\ncompare:\n  pairs: lif/spikes=neurons/spikes\n"
+    text = "source: [a.h5, b.npy]\ntarget: page.html\ndt: 1ms\naxes: time,neuron\n"
+    text += "compare:\n  pairs: lif/spikes=neurons/spikes\n"
     (result,) = work(tmp_path, text, dry_run=True).results
     assert result.outcome == "compared" and "a.h5, --axes is not used" in result.findings[0].message
     for more in ("neurons: 9\n", "  b: {neurons: 9}\n"):
