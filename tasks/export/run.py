@@ -118,7 +118,8 @@ class _Export:
             perform(self.ingest, waiting[start : start + _BATCH], run)
         results = [item for item in found if item.result.outcome]
         notes, outputs = list[Finding](), Batch()
-        if all(item.result.outcome == "skipped" for item in results):
+        has_nothing_yet = run.settings.job and len(results) == len(found) and not self.choice.where
+        if all(item.result.outcome == "skipped" for item in results) and not has_nothing_yet:
             notes, outputs = self.taker.findings(), self._outputs(graph)
         run.progress.expect(len(results) + len(outputs), sum(output.expected for output in outputs))
         for item in results:

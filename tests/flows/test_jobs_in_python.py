@@ -79,6 +79,12 @@ def test_an_export_refuses_an_only_that_picks_nothing(tmp_path):
         work(tmp_path, text, only="c", dry_run=True)
 
 
+def test_an_export_that_has_no_sources_yet_does_not_fail_its_job(tmp_path):
+    (tmp_path / "in").mkdir()
+    (result,) = work(tmp_path, "source: in\ntarget: out.zarr\nexport:\n").results
+    assert (result.outcome, result.reason) == ("skipped", "it holds no source")
+
+
 def test_a_job_that_compares_uses_or_refuses_its_options(tmp_path):
     save(tmp_path / "a.h5")
     np.save(tmp_path / "b.npy", np.eye(4, dtype=bool))
