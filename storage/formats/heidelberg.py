@@ -46,7 +46,7 @@ class Heidelberg(Format):
                 raise DataError(f"this Heidelberg file has no {path} with a row of {what} for each sample")
         times, units = ragged.flattened(source, [file.rows[_TIMES], file.rows[_UNITS]])
         _check_paired(np.diff(times.starts), np.diff(units.starts))
-        unit = spikes.stated_unit(file, _TIMES, "unit", 1.0, source.hints)
+        unit = spikes.unit_of(file, _TIMES, 1.0, source.hints)
         train = spikes.Train(units, times, unit, times.starts)
         document = spikes.recording({spikes.NODE: train}, source.hints, self.name)
         _add_the_rest(document, file, len(times.starts) - 1)

@@ -42,9 +42,10 @@ _KIND, _NEURON_SHAPE = "nirflow_kind", "nirflow_neuron_shape"
 _OWN_CLOCK = "nirflow_"
 """Starts the names of the events' own `time`, `t0` and `t_max`, where those that `nir` reads count from the start."""
 _AS_FOUND = "as_found"
-"""In the extras: the observables that their file did not fit to NIR, and which therefore go back as they are.
+"""Lists the observables that their file did not fit to NIR, and which therefore go back as they are.
 
-They are grids with several neuron axes, and events that do not count from the start.
+They are grids with several neuron axes, and events that do not count from the start. The list is in the extras'
+`order`, which says how a file was laid out and is no part of its content.
 """
 
 
@@ -62,14 +63,13 @@ class NirRecording(Adapting):
         assert file is not None
         reader = _Reader(file)
         tree = dict(reader.recording(file.root, "/"))
-        layout = _Layout(tree, _columns(file.root, tree) | {_AS_FOUND: reader.as_found})
-        rest = layout.own | extras.beyond(file, layout.file)
-        return Document("recording", tree, rest, self.name, left_out=uncarried(file))
+        layout = _Layout(tree, _columns(file.root, tree) | {"order": {_AS_FOUND: reader.as_found}})
+        rest = layout.columns | extras.beyond(file, layout.file)
+        return layout.noted_in(Document("recording", tree, rest, self.name, left_out=uncarried(file)))
 
     def adapt(self, document: Document) -> Document:
         layout = _Layout(document.tree, document.extras)
-        rest = {key: part for key, part in document.extras.items() if key != _AS_FOUND}
-        document = extras.fitted(replace(document, extras=rest), layout.file, layout.own)
+        document = layout.noted_in(extras.fitted(document, layout.file, layout.columns))
         if document.origin != self.name:  # or `nir` never saw it otherwise
             document.left_out += [f"the later start of {path}, as far as nir reads it" for path in layout.late]
         return document
@@ -143,7 +143,7 @@ class _Reader:
             fields["t0"] = self.number(path, f"{clock}t0")
         if (kind := text(attributes.get(_KIND))) in get_args(ObservableKind):
             fields["kind"] = kind
-        if fields["data"].ndim > 3 if is_grid else not clock:
+        if (is_grid and fields["data"].ndim > 3) or not (is_grid or clock):
             self.as_found.append(path)
         try:
             return _shaped((Grid if is_grid else PaddedEvents)(**fields), attributes.get(_NEURON_SHAPE))
@@ -178,7 +178,7 @@ def _shaped(item: Grid | PaddedEvents, attribute: Any) -> Observable:
 
 
 class _Layout:
-    """The file for a recording's tree, and for those of its extras that are this format's `own`."""
+    """The file for a recording's tree, and for the `columns` among its extras."""
 
     def __init__(self, tree: dict[Any, Any], given: dict[str, Any]) -> None:
         self.file = Tree({})
@@ -186,10 +186,16 @@ class _Layout:
         self.start = nir_times.earliest(leaf.t0 for _, leaf in leaves(tree) if isinstance(leaf, Observable))
         self.late: list[str] = []
         """The grids that start after `start`, which `nir` cannot be told."""
-        self.may_stay, self.as_found = set(given.get(_AS_FOUND, ())), list[str]()
-        columns = {key: given[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in given}
-        self.file.root = self.recording(tree, "/", ()) | columns
-        self.own = columns | ({_AS_FOUND: self.as_found} if self.as_found else {})
+        self.may_stay = set(given.get("order", {}).get(_AS_FOUND, ()))
+        self.as_found: list[str] = []
+        self.columns = {key: given[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in given}
+        self.file.root = self.recording(tree, "/", ()) | self.columns
+
+    def noted_in(self, document: Document) -> Document:
+        """Adds to a document's extras which of its observables stay as they were found."""
+        if self.as_found:
+            document.extras["order"] = document.extras.get("order", {}) | {_AS_FOUND: self.as_found}
+        return document
 
     def recording(self, tree: dict[Any, Any], path: str, inside: Path) -> dict[str, Any]:
         self.file.attributes[path] = {"__type__": "NIRGraphData"}

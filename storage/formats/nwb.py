@@ -54,7 +54,7 @@ def _table(file: Tree, hints: Hints) -> Document:
     ends = index.read().astype(np.int64)
     if (np.diff(ends, prepend=0) < 0).any() or ends.min(initial=0) < 0 or ends.max(initial=0) != time.size:
         raise DataError(f"{_ENDS} must rise to the number of spikes, {time.size:,}; it ends with {ends[-3:].tolist()}")
-    unit = spikes.stated_unit(file, _TIMES, "unit", 1.0, hints)
+    unit = spikes.unit_of(file, _TIMES, 1.0, hints)
     train = spikes.Train(spikes.Owners(ends, np.arange(len(ends))), time, unit, neurons=len(ends))
     document = spikes.recording({spikes.NODE: train}, hints, Nwb.name)
     table = file.root["units"]
@@ -109,7 +109,7 @@ def _trains(file: Tree, trials: dict[int, dict[str, Any]], hints: Hints) -> Docu
         raise DataError("this NWB file has no units table (/units), and its trials have no spike trains")
     parts = [spikes.column(file, path, "iuf") for path in paths]
     filled = {path: part for path, part in zip(paths, parts) if part.size} or {paths[0]: parts[0]}
-    kinds = {(part.dtype.name, spikes.stated_unit(file, path, "unit", None, hints)) for path, part in filled.items()}
+    kinds = {(part.dtype.name, spikes.unit_of(file, path, None, hints)) for path, part in filled.items()}
     if len(kinds) > 1:
         raise DataError(f"the spike trains must share one dtype and one unit in seconds, found {sorted(kinds)}")
     ends = np.cumsum([part.size for part in parts])

@@ -42,7 +42,7 @@ class Sonata(Format):
                 raise DataError(f"{stamps} has {time.size:,} spikes, but {ids} has {idx.size:,}")
             if (node := path.removeprefix("/spikes").removeprefix("/") or spikes.NODE) in trains:
                 raise DataError(f"/spikes has both spikes of its own and a population {node!r}, whose name they need")
-            trains[node] = spikes.Train(idx, time, spikes.stated_unit(file, stamps, "units", 1e-3, source.hints))
+            trains[node] = spikes.Train(idx, time, spikes.unit_of(file, stamps, 1e-3, source.hints))
             taken += [ids, stamps]
         if not trains:
             raise DataError("this SONATA file has no population with timestamps and node_ids in /spikes")

@@ -79,7 +79,9 @@ class Hdf5Array(Array):
             known = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
         nbytes = math.prod(regions.extent(region)) * self.dtype.itemsize + self.chunk_bytes
         try:
-            values: Values = sandbox.call(self.source, "values", self.dataset, region, nbytes=nbytes, known=known)
+            values: Values = sandbox.call(
+                self.source, "values", self.dataset, region, self.source.plain, nbytes=nbytes, known=known
+            )
         except DataError as error:
             where = self.dataset.path.decode(errors="replace") + regions.describe(region)
             raise DataError(f"{where} cannot be read; {error.cause}") from None

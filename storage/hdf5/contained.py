@@ -42,8 +42,10 @@ def run(
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     access.set_cache(0, 1, 0, 1.0)  # no chunk is read twice
     if not isinstance(file, str):
-        _borrowed(*file).known, _borrowed(*file).walks_index = known, operation == "chunks"
-        access.set_fileobj_driver(h5fd.fileobj_driver, _borrowed(*file))
+        remote = _borrowed(*file)
+        remote.known, remote.walks_index = known, operation == "chunks"
+        remote.reads_ahead = operation in ("values", "lengths", "joined") and not known
+        access.set_fileobj_driver(h5fd.fileobj_driver, remote)
     try:
         with _capped(GIB + 4 * nbytes):
             tick()
@@ -80,6 +82,8 @@ def _explained(error: Exception) -> str:
         return f"the file is truncated: it has {int(sizes[1]):,} of its {int(sizes[2]):,} bytes"
     if "unable to lock file" in text or "already open for write" in text:
         return "another program has the file open for writing, or was killed while it had"
+    if "driver should be used" in text:
+        return "this is one part of an HDF5 file that is split over several; join them with h5repack"
     if isinstance(error, MemoryError):
         return "the HDF5 file is damaged: reading it asks for far more memory than it can need"
     return f"the HDF5 file is damaged or half-written: {text}"
@@ -91,7 +95,7 @@ class _Borrowed(io.RawIOBase):
     def __init__(self, token: str, size: int) -> None:
         self.size = size
         self.position = 0
-        self.walks_index = False
+        self.walks_index = self.reads_ahead = False
         self.pages = collections.OrderedDict[int, bytes]()
         self.known: dict[int, bytes] = {}
         """Bytes fetched ahead, by their offset."""
@@ -104,7 +108,8 @@ class _Borrowed(io.RawIOBase):
         start, stop = self.position, min(self.position + len(buffer), self.size)
         data = self.known.pop(start, b"")[: stop - start]
         if len(data) < stop - start:
-            data = self._paged(start, stop) if stop - start <= _PAGE else ask_caller([(start, stop)])[0]
+            is_short = stop - start <= (_PAGES // 4 * _PAGE if self.reads_ahead else _PAGE)
+            data = self._paged(start, stop) if is_short else ask_caller([(start, stop)])[0]
         memoryview(buffer)[: len(data)] = data
         self.position += len(data)
         if self.walks_index:
@@ -114,11 +119,21 @@ class _Borrowed(io.RawIOBase):
     def _paged(self, start: int, stop: int) -> bytes:
         numbers = range(start // _PAGE, (stop - 1) // _PAGE + 1)
         if missing := [n for n in numbers if n not in self.pages]:
+            missing += self._ahead(missing[0], numbers.stop) if self.reads_ahead else []
             self.pages.update(zip(missing, ask_caller([(n * _PAGE, (n + 1) * _PAGE) for n in missing])))
+        for n in numbers:
+            self.pages.move_to_end(n)
         data = b"".join(self.pages[n] for n in numbers)
         while len(self.pages) > _PAGES:
             self.pages.popitem(last=False)
         return data[start % _PAGE :][: stop - start]
+
+    def _ahead(self, first: int, stop: int) -> list[int]:
+        """Gives as many pages after a read as were read in a row before it. HDF5 asks for chunks one by one."""
+        run = 0
+        while run < _PAGES // 2 and first - run - 1 in self.pages:
+            run += 1
+        return [n for n in range(stop, stop + run) if n not in self.pages and n * _PAGE < self.size]
 
     def _fetch_branches(self, node: bytes) -> None:
         """The nodes of a chunk index lie scattered among the data, and HDF5 would ask for them one by one.

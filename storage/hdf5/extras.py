@@ -32,6 +32,7 @@ def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
     attributes = {
         path: rest
         for path, named in found.attributes.items()
+        if path not in found.rows
         if (rest := {name: item for name, item in named.items() if name not in modelled.attributes.get(path, {})})
     }
     parts: dict[str, Any] = {"members": members, "attributes": attributes, "order": order}

@@ -9,9 +9,9 @@ import imagecodecs
 from nirflow.storage.array import Values
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
-BLOSC, LZ4, ZSTD = 32001, 32004, 32015
+NOT_IN_H5PY = BLOSC, LZ4, ZSTD = 32001, 32004, 32015
 
-_COMPRESSORS = (DEFLATE, LZF, BLOSC, LZ4, ZSTD)
+_COMPRESSORS = (DEFLATE, LZF, *NOT_IN_H5PY)
 _BLOSC_SIZES = struct.Struct("<4xI4xI")  # of the data, and of the frame
 _LZ4_SIZES = struct.Struct(">QI")  # of the data, and of a block
 _LZ4_BLOCK = struct.Struct(">I")  # the stored size of one block

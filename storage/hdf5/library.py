@@ -23,19 +23,19 @@ def filters_of(settings: Any) -> tuple[int, ...]:
     return tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
 
 
-def lacking(codes: tuple[int, ...]) -> list[int]:
-    """Gives those of the filters that the HDF5 library does not have. If any, hdf5plugin is first asked for them."""
+def takes_our_codecs(item: Any, codes: tuple[int, ...], plain: bool) -> bool:
+    """Tells whether we undo a dataset's filters, and not h5py. A dataset that neither can read is refused.
+
+    Our codecs go before hdf5plugin, whose Zstandard filter passes damage on as values, unless the reading is `plain`.
+    """
+    is_ours = filters.can_undo(codes) and not item.dtype.hasobject
+    if is_ours and not plain and not set(codes).isdisjoint(filters.NOT_IN_H5PY):
+        return True
     if not all(map(h5z.filter_avail, codes)):
         _load_hdf5plugin()
-    return [code for code in codes if not h5z.filter_avail(code)]
-
-
-def needs_our_codecs(item: Any, codes: tuple[int, ...]) -> bool:
-    """Tells whether h5py cannot read a dataset by itself. One that our codecs cannot read either is refused."""
-    if not (missing := lacking(codes)):
-        return False
-    if filters.can_undo(codes) and not item.dtype.hasobject:
-        return True
+    missing = [code for code in codes if not h5z.filter_avail(code)]
+    if is_ours or not missing:
+        return bool(missing)
     name = f" ({_NAMES[missing[0]]})" if missing[0] in _NAMES else ""
     cause = f"{h5i.get_name(item).decode(errors='replace')} is compressed with HDF5 filter {missing[0]}{name}"
     if _load_hdf5plugin():
@@ -43,10 +43,10 @@ def needs_our_codecs(item: Any, codes: tuple[int, ...]) -> bool:
     raise DataError(f"{cause}, which is not installed; `pip install hdf5plugin` adds the usual filters")
 
 
-def read(item: Any, region: Region) -> Any:
+def read(item: Any, region: Region, plain: bool = True) -> Any:
     """Gives a region of the dataset whose low-level identifier is `item`."""
     codes = filters_of(item.get_create_plist())
-    if needs_our_codecs(item, codes):
+    if takes_our_codecs(item, codes, plain):
         return _by_chunk(item, codes, region)
     return np.asarray(h5py.Dataset(item)[region])
 

@@ -41,11 +41,11 @@ def chunks(file: Any, tick: Tick, dataset: Dataset) -> bytes:
     return chunk_index.listed(h5d.open(file, dataset.path), tick, dataset)
 
 
-def values(file: Any, tick: Tick, dataset: Dataset, region: Region) -> Any:
+def values(file: Any, tick: Tick, dataset: Dataset, region: Region, plain: bool = True) -> Any:
     """Reads a region by h5py. Of `dataset` it trusts only the path."""
     if dataset.dtype == HEAP_ENTRY:  # the library would give the rows, and is asked only if their list made no sense
         raise DataError("the list of its rows is damaged")
-    return library.read(h5d.open(file, dataset.path), region)
+    return library.read(h5d.open(file, dataset.path), region, plain)
 
 
 def lengths(file: Any, tick: Tick, rows: Rows) -> Any:
@@ -58,7 +58,7 @@ def joined(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Any:
 
 def _each_row(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Iterator[Any]:
     dataset = h5py.Dataset(h5d.open(file, rows.entries.path))
-    library.needs_our_codecs(dataset.id, rows.entries.filters)  # which refuses rows that h5py cannot read
+    library.takes_our_codecs(dataset.id, rows.entries.filters, True)  # which refuses rows that h5py cannot read
     for number in range(start, stop):
         tick()
         yield dataset[number].view(rows.dtype)  # h5py calls the bytes native, whichever order they are in
@@ -66,10 +66,8 @@ def _each_row(file: Any, tick: Tick, rows: Rows, start: int, stop: int) -> Itera
 
 class _Scan:
     def __init__(self, file: Any, tick: Tick, allowance: int, plain: bool) -> None:
-        self.file, self.tick, self.allowance = file, tick, allowance
+        self.file, self.tick, self.allowance, self.plain = file, tick, allowance, plain
         self.user_block: int = file.get_create_plist().get_userblock()
-        # HDF5 versions disagree on whether addresses count the user block.
-        self.by_library = plain or bool(self.user_block)
         self.most_text = min(limits.TEXT_BYTES + file.get_filesize(), MOST_TEXT)
         self.tree = Tree({})
         self.top = h5g.open(file, b"/")
@@ -127,7 +125,7 @@ class _Scan:
         limits.check(max(nbytes, *shape, 0), limits.DECLARED_BYTES, f"the declared size of {path}")
         chunk = settings.get_chunk() if layout == h5d.CHUNKED else None
         cheap = nbytes <= min(_SMALL, self.allowance) and math.prod(chunk or ()) * dtype.itemsize <= 4 * _SMALL
-        by_h5py = not (chunk and nbytes and library.needs_our_codecs(item, library.filters_of(settings)))
+        by_h5py = not (chunk and nbytes and library.takes_our_codecs(item, library.filters_of(settings), self.plain))
         if by_h5py and (cheap or dtype.kind == "O" or not shape or not nbytes):
             self.allowance -= nbytes
             return self.value(shape, stored, lambda out, kind: item.read(h5s.ALL, h5s.ALL, out, kind), not cheap)
@@ -140,6 +138,7 @@ class _Scan:
             if dtype is not None and dtype.kind in "iuf":
                 usual = inner.equal(h5t.py_create(dtype)) and self.file.get_create_plist().get_sizes() == (8, 8)
                 self.tree.rows[path] = Rows(dtype, self.described(item, settings, path, HEAP_ENTRY, usual))
+                self.attributes(item, path)
 
     def described(self, item: Any, settings: Any, path: str, dtype: Any, usual: bool) -> Dataset:
         """`usual` says that the stored bytes are those of `dtype`."""
@@ -149,7 +148,9 @@ class _Scan:
         offset = item.get_offset() if layout == h5d.CONTIGUOUS and item.get_storage_size() else None
         fill = np.zeros(1, dtype) if dtype is HEAP_ENTRY else library.fill_value(item, settings, dtype)
         raw_path = path.encode("utf-8", "surrogateescape")
-        direct = usual and filters.can_undo(codes) and (chunk or offset) is not None and not self.by_library
+        # HDF5 versions disagree on whether addresses count the user block.
+        located = (chunk or offset) is not None and not self.user_block
+        direct = usual and located and filters.can_undo(codes) and not self.plain
         found = Dataset(raw_path, item.shape, dtype, chunk, codes, offset, direct, fill.tobytes())
         if direct and chunk and math.prod(regions.count(found.shape, chunk)) <= _FEW_CHUNKS:
             return replace(found, table=chunk_index.listed(item, self.tick, found))
@@ -246,9 +247,8 @@ class _Scan:
 @functools.lru_cache(64)
 def _types(encoded: bytes) -> tuple[Any, Any]:
     """Gives the dtype for a stored type and the HDF5 type to read it as, or None twice if h5py has none."""
-    stored = h5t.decode(encoded)
     try:
-        dtype = stored.dtype
+        dtype = (stored := h5t.decode(encoded)).dtype
         in_memory = h5t.py_create(dtype)
     except (TypeError, ValueError):
         return None, None

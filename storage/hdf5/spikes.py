@@ -74,12 +74,13 @@ def column(file: Tree, path: str, kinds: str) -> Array:
     return item if item.dtype.kind in kinds else InMemory(np.empty(0, np.int64))
 
 
-def stated_unit(file: Tree, path: str, attribute: str, usual: float | None, hints: Hints) -> float:
-    """In seconds. `usual` is what the format prescribes for a dataset that lacks the attribute."""
-    name = text(file.attributes.get(path, {}).get(attribute)) or ""
+def unit_of(file: Tree, path: str, usual: float | None, hints: Hints) -> float:
+    """Gives the seconds in the unit of a dataset's times: as it states, or else --time-unit, or else as is `usual`."""
+    attributes = file.attributes.get(path, {})
+    name = text(attributes.get("units")) or text(attributes.get("unit")) or ""
     unit = hints.use("time_unit", unit_named(name)) or (None if name else usual)
     if unit is None:
-        hints.need(f"{path}, whose {attribute} is {name!r}," if name else path, "time_unit")
+        hints.need(f"{path}, whose unit is {name!r}," if name else path, "time_unit")
     return cast("float", unit)
 
 

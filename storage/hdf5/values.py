@@ -4,9 +4,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from nirflow.storage import limits
 from nirflow.storage.array import Array, InMemory
 from nirflow.storage.errors import DataError
-from nirflow.storage.hdf5.layout import Tree, child
+from nirflow.storage.hdf5.layout import MOST_TEXT, Tree, child
 
 
 def storable(tree: Tree) -> Tree:
@@ -15,7 +16,29 @@ def storable(tree: Tree) -> Tree:
         path: {name: _array(item, f"attribute {name} of {path}") for name, item in named.items()}
         for path, named in tree.attributes.items()
     }
-    return Tree(_group(tree.root, "/"), attributes, user_block=_user_block(tree.user_block))
+    checked = Tree(_group(tree.root, "/"), attributes, user_block=_user_block(tree.user_block))
+    _check_readable(checked)
+    return checked
+
+
+def _check_readable(tree: Tree) -> None:
+    """Refuses a file that would be over the limits of reading."""
+    arrays = [item for named in tree.attributes.values() for item in named.values()]
+    objects, held = len(arrays), sum(map(_bytes_in, arrays))
+    waiting = [(tree.root, 0)]
+    while waiting:
+        group, depth = waiting.pop()
+        limits.check(depth, limits.DEPTH, "nesting in the HDF5 file")
+        objects += len(group)
+        held += sum(_bytes_in(item) for item in group.values() if isinstance(item, Array) and item.is_text)
+        waiting += [(item, depth + 1) for item in group.values() if isinstance(item, dict)]
+    limits.check(objects, limits.OBJECTS, "groups, datasets and attributes in the HDF5 file")
+    limits.check(held, MOST_TEXT, "bytes of text and attributes in the HDF5 file")
+
+
+def _bytes_in(array: Array) -> int:
+    items = array.read().flat if array.is_text else ()
+    return array.nbytes + sum(len(item.encode(errors="replace") if isinstance(item, str) else item) for item in items)
 
 
 def _user_block(block: Any) -> Array | None:
@@ -43,9 +66,15 @@ def _array(value: Any, path: str) -> Array:
     if array.is_text:
         if any(("\0" if isinstance(item, str) else b"\0") in item for item in array.read().flat):
             raise _refused(f"{path}, text with a NUL in it")
-    elif not (dtype.kind in "biufcS" or dtype.type is np.void) or not dtype.itemsize or dtype.isbuiltin == 2:
+    elif not _has_type(dtype):
         raise _refused(f"{path}, of dtype {dtype}")
     return array
+
+
+def _has_type(dtype: np.dtype[Any]) -> bool:
+    if dtype.names:
+        return all(_has_type(dtype[name].base) for name in dtype.names)
+    return (dtype.kind in "biufcSMm" or dtype.type is np.void) and dtype.itemsize > 0 and dtype.isbuiltin != 2
 
 
 def _values(value: Any, path: str) -> Any:

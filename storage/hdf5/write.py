@@ -65,7 +65,7 @@ class Hdf5Draft(FileDraft):
                 for block in blocks:
                     for region, part in block.parts:
                         if isinstance(part, np.ndarray):
-                            dataset(block.position)[region] = part
+                            dataset(block.position)[region] = part.view(_for_h5py(part.dtype))
                         else:
                             dataset(block.position).id.write_direct_chunk([axis.start for axis in region], part)
                         disk.check()
@@ -90,7 +90,7 @@ class Hdf5Draft(FileDraft):
             # Only a dataset that tracks the order of its attributes keeps that, and can have one of over 64 KiB.
             settings: dict[str, Any] = {"track_order": where in self.tree.attributes}
             if piece := pieces.get(where):
-                settings |= {"shape": item.shape, "dtype": item.dtype} | _filters(self.compression, piece)
+                settings |= {"shape": item.shape, "dtype": _for_h5py(item.dtype)} | _filters(self.compression, piece)
             else:
                 settings["data"] = _loaded(item)
             self._annotate(group.create_dataset(raw, **settings), where)
@@ -112,11 +112,21 @@ def _raw(text: str) -> bytes:
 def _loaded(array: Array) -> Values:
     values = array.read()
     if not array.is_text:
-        return values
+        return values.view(_for_h5py(values.dtype))
     noted: dict[str, Any] = dict(array.dtype.metadata or {})
     is_str = isinstance(values.flat[0], str) if values.size else noted.get("vlen") is not bytes
     items = [_raw(item) if is_str else item for item in values.flat]
     return np.array(items, h5py.string_dtype("utf-8" if is_str else "ascii")).reshape(values.shape)
+
+
+def _for_h5py(dtype: np.dtype[Any]) -> Any:
+    """HDF5 has no dates or durations, so h5py keeps them as opaque values that are tagged with their dtype."""
+    if dtype.fields:
+        formats, offsets = zip(*((_for_h5py(field[0]), field[1]) for field in dtype.fields.values()))
+        return np.dtype({"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
+    if dtype.subdtype:
+        return np.dtype((_for_h5py(dtype.base), dtype.shape))
+    return h5py.opaque_dtype(dtype) if dtype.kind in "Mm" else dtype
 
 
 def _filters(compression: Compression, piece: Piece) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def test_heidelberg_converts_with_its_labels(packing, place, tmp_path):
         with zipfile.ZipFile(source, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.write(plain, "data/shd.h5")
     (result,) = nirflow.convert(put(source, f"{place}/in/{source.name}"), f"{place}/t.zarr", verify=True).results
-    assert result.full_copy and [found.code for found in result.findings] == ["assumed"]
+    assert result.verified and [found.code for found in result.findings] == ["assumed"]
     check_rows(stored := nirflow.open(f"{place}/t.zarr"), times, units)
     spikes = stored["neurons"]["spikes"]
     assert (spikes.time.dtype, spikes.n_neurons, spikes.t_max) == ("f2", 700, max(np.concatenate(times)))
@@ -226,6 +226,42 @@ def test_nwb_trials_become_samples(tmp_path):
     assert (found.idx.tolist(), found.offsets.tolist()) == ([9, 10, 10, 3], [0, 3, 4])
     assert found.time.tolist() == [0.005, 0.001, 0.002, 0.007]
     assert document.sample_columns["trial"].read().tolist() == [2, 10]
+
+
+def test_nwb_trials_are_found_beside_a_version_and_what_cannot_be_read(tmp_path):
+    train = "processing/trial_0/spike_train/0/data"
+    members = {"nwb_version": "1.0.0", train: [500.0, 600.0], "processing/lfp/x": h5py.SoftLink("/nowhere")}
+    document = nirflow.open(save(tmp_path / "a.nwb", members, {train: {"unit": "millisecond"}}, userblock_size=512))
+    assert document["neurons"]["spikes"].events().time.tolist() == [0.5, 0.6]
+    assert document.left_out == ["/nwb_version, /processing/lfp", "the user block"]
+
+
+TRIAL = "processing/trial_0/spike_train/2/data"
+ONE_SPIKE = {
+    "/units/spike_times": lambda p: save_nwb(p, (0, 0, 1), spike_times=[250.0]),
+    f"/{TRIAL}": lambda p: save(p, {TRIAL: [250.0]}),
+    "/spikes/timestamps": lambda p: save(p, {"spikes/timestamps": [250.0], "spikes/gids": [2]}),
+    "/spikes/times": lambda p: save_shd(p, [[250.0]], [[2]]),
+}
+
+
+@pytest.mark.parametrize("times", ONE_SPIKE)
+def test_an_option_outranks_a_convention_but_not_what_the_file_states(times, tmp_path):
+    source = ONE_SPIKE[times](tmp_path / "a.h5")
+    spikes = nirflow.open(source, time_unit="us", t0="100us", t_max="1ms", neurons=3)["neurons"]["spikes"]
+    assert (spikes.events().time.tolist(), spikes.t0, spikes.t_max, spikes.n_neurons) == ([0.00025], 1e-4, 1e-3, 3)
+    if times == "/units/spike_times":
+        with pytest.raises(nirflow.DataError, match="--neurons is not used: the file states 3"):
+            nirflow.open(source, neurons=8)
+    else:
+        shaped = nirflow.open(source, time_unit="us", neurons=8, sensor="4x2")["neurons"]["spikes"]
+        assert shaped.neuron_shape == (2, 4)
+    with h5py.File(source, "r+") as file:
+        file[times].attrs["unit"] = "ms"
+    assert nirflow.open(source, time_unit="ms")["neurons"]["spikes"].events().time.tolist() == [0.25]
+    for name, value in {"time_unit": "us", "neurons": 2, "axes": "time,neuron", "columns": "time,neuron"}.items():
+        with pytest.raises(nirflow.DataError, match=f"--{name.replace('_', '-')} is"):
+            nirflow.open(source, **{name: value})
 
 
 def test_sonata_has_a_node_for_each_population(place, tmp_path):
@@ -376,15 +412,17 @@ def by_h5py(file):
 
 def test_real_files_have_the_spikes_that_h5py_finds(samples, tmp_path):
     report = nirflow.convert([samples / "sonata", samples / "nwb"], tmp_path, check=False, verify=True)
-    assert len(report.results) == 10
-    assert ["has no units table" in result.reason for result in report.failures] == [True, True]
-    for result in [result for result in report.results if result.outcome == "converted"]:
+    assert ["has no units table" in result.reason for result in report.failures] == [True] * 4
+    recordings = [r for r in report.results if r.outcome == "converted" and nirflow.open(r.target).kind == "recording"]
+    assert (len(report.results), len(recordings)) == (16, 9)
+    for result in recordings:
         with h5py.File(result.source) as file:
             expected = by_h5py(file)
         stored = nirflow.open(result.target)
         assert list(stored) == list(expected)
-        for node, columns in expected.items():
-            assert all(map(np.array_equal, stored[node]["spikes"].events(), columns))
+        for node, (idx, time) in expected.items():
+            found = stored[node]["spikes"].events()
+            assert np.array_equal(found.idx, idx) and (np.abs(found.time - time) <= 4 * np.spacing(time)).all()
         assert {found.severity for found in result.findings} == {"warning"}
 
 

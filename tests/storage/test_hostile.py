@@ -80,10 +80,6 @@ def huge_chunk(file, _):
     file.create_dataset("node/x", (2**29,), "f4", chunks=(2**29,), compression="gzip")
 
 
-def references(file, _):
-    file.create_dataset("node/x", data=[file["node"].ref], dtype=h5py.ref_dtype)
-
-
 def unknown_filter(file, _):
     file.create_dataset("node/x", (2**20,), "f4", compression=31999, allow_unknown_filter=True)
 
@@ -103,7 +99,6 @@ REFUSALS = {
     hollow_dataset: "nearly all were never written",
     huge_text: "bytes of text.*over the limit",
     huge_chunk: "one source chunk of x.*needs --memory",
-    references: "/node/x is made of references",
     unknown_filter: "filter 31999",
 }
 
