@@ -82,8 +82,6 @@ def _explained(error: Exception) -> str:
         return f"the file is truncated: it has {int(sizes[1]):,} of its {int(sizes[2]):,} bytes"
     if "unable to lock file" in text or "already open for write" in text:
         return "another program has the file open for writing, or was killed while it had"
-    if "driver should be used" in text:
-        return "this is one part of an HDF5 file that is split over several; join them with h5repack"
     if isinstance(error, MemoryError):
         return "the HDF5 file is damaged: reading it asks for far more memory than it can need"
     return f"the HDF5 file is damaged or half-written: {text}"

@@ -74,6 +74,8 @@ class Tree:
     """If so, only its spikes were looked into, and no link was followed."""
     user_block: Array | None = None
     """The bytes in front of the HDF5 data, such as MATLAB's header, as `uint8`."""
+    appended: int = 0
+    """How many bytes follow the HDF5 data, unless all are zero. No format takes them."""
 
 
 def child(path: str, name: str) -> str:

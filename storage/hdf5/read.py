@@ -43,6 +43,7 @@ def _parse(source: Source) -> Tree:
     tree, user_block = found
     if user_block:
         tree.user_block = Contiguous(source, 0, (user_block,), np.dtype(np.uint8))
+    tree.appended = _appended(source, user_block)
     members = list(_members(tree.root)) + list(_members(tree.attributes))
     declared = sum(math.prod(item.shape) * item.dtype.itemsize for _, _, item in members)
     limits.check(declared, limits.DECLARED_BYTES, "the declared size of the file's datasets")
@@ -52,6 +53,17 @@ def _parse(source: Source) -> Tree:
     for group, name, item in members:
         group[name] = InMemory(item) if isinstance(item, np.ndarray) else lazy(source, item, refusal)
     return tree
+
+
+def _appended(source: Source, start: int) -> int:
+    """The superblock, at `start`, has the addresses of the data's start and end, with one other between them."""
+    superblock = source.read(start, start + 128)
+    size_at, base_at = {0: (13, 24), 1: (13, 28)}.get(superblock[8], (9, 12))
+    size = superblock[size_at]
+    base, end = (int.from_bytes(superblock[at : at + size], "little") for at in (base_at, base_at + 2 * size))
+    end = max(end - base, 0) + start
+    rest = (source.read(at, at + limits.MIB) for at in range(end, source.stat.size, limits.MIB))
+    return source.stat.size - end if any(data.strip(b"\0") for data in rest) else 0
 
 
 def lazy(source: Source, dataset: Dataset, refusal: str | None = None) -> Array:

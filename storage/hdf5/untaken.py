@@ -31,7 +31,7 @@ def untaken(file: Tree, taken: Collection[str], understood: Collection[str] = ()
             members[what] = None
     owners = (path for path, name in attributes if name not in understood and members.keys().isdisjoint(_lineage(path)))
     front = [] if file.user_block is None else ["the user block"]
-    return listed(members) + listed(dict.fromkeys(owners), "the attributes of ") + front
+    return listed(members) + listed(dict.fromkeys(owners), "the attributes of ") + front + _appended(file)
 
 
 def uncarried(file: Tree) -> list[str]:
@@ -39,7 +39,12 @@ def uncarried(file: Tree) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for path, reason in file.unreadable:
         by_reason.setdefault(reason, []).append(path)
-    return [f"{phrase} ({reason})" for reason, paths in by_reason.items() for phrase in listed(paths)]
+    phrases = [f"{phrase} ({reason})" for reason, paths in by_reason.items() for phrase in listed(paths)]
+    return phrases + _appended(file)
+
+
+def _appended(file: Tree) -> list[str]:
+    return [f"the {file.appended:,} bytes after the HDF5 data"] if file.appended else []
 
 
 def listed(names: Iterable[str], prefix: str = "") -> list[str]:

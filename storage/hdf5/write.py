@@ -112,7 +112,7 @@ def _raw(text: str) -> bytes:
 def _loaded(array: Array) -> Values:
     values = array.read()
     if not array.is_text:
-        return values.view(_for_h5py(values.dtype))
+        return np.asarray(values.view(_for_h5py(values.dtype)))
     noted: dict[str, Any] = dict(array.dtype.metadata or {})
     is_str = isinstance(values.flat[0], str) if values.size else noted.get("vlen") is not bytes
     items = [_raw(item) if is_str else item for item in values.flat]
@@ -121,8 +121,9 @@ def _loaded(array: Array) -> Values:
 
 def _for_h5py(dtype: np.dtype[Any]) -> Any:
     """HDF5 has no dates or durations, so h5py keeps them as opaque values that are tagged with their dtype."""
-    if dtype.fields:
-        formats, offsets = zip(*((_for_h5py(field[0]), field[1]) for field in dtype.fields.values()))
+    if dtype.names and dtype.fields:
+        formats = [_for_h5py(dtype[name]) for name in dtype.names]
+        offsets = [dtype.fields[name][1] for name in dtype.names]
         return np.dtype({"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
     if dtype.subdtype:
         return np.dtype((_for_h5py(dtype.base), dtype.shape))

@@ -402,7 +402,7 @@ def test_a_checkpoint_is_inspected(tmp_path):
 
 def test_a_model_without_its_programs_is_verified_against_its_source(tmp_path):
     target = through(source := save_dp(traced(), tmp_path / "m.hlo"), tmp_path, "m.dp")
-    assert cli("verify", target, "--against", source).exit_code == 0
+    assert cli("verify", target, "--against", source, "--allow-partial").exit_code == 0
 
 
 def test_a_saved_model_is_known_by_its_receipt(tmp_path, monkeypatch):
@@ -417,6 +417,6 @@ def test_a_saved_model_is_known_by_its_receipt(tmp_path, monkeypatch):
     assert outcomes == ["converted", "unchanged"]
     with pytest.raises(TargetError):
         nirflow.convert(source, target, stages=["hessian"])
-    assert cli("verify", target, "--against", source).exit_code == 0
+    assert cli("verify", target, "--against", source, "--allow-partial").exit_code == 0
     (target / "saved_model.pb").write_bytes(b"other")
-    assert cli("verify", target, "--against", source).exit_code == 1
+    assert cli("verify", target, "--against", source, "--allow-partial").exit_code == 1

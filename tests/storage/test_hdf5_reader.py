@@ -253,10 +253,18 @@ def test_rare_but_sound_files_are_not_called_damaged(tmp_path):
     document = nirflow.open(tmp_path / "a.h5")
     assert same(document["named"], np.array([1, 2], ">i2")) and document["unwritten"].read().tolist() == ["", ""]
     assert document["filled"].read().tolist() == [b"ab"] * 2**17
-    with h5py.File(tmp_path / "part%d.h5", "w", driver="family", memb_size=4096) as file:
-        file["x"] = np.arange(2000)
-    with pytest.raises(nirflow.DataError, match="one part of an HDF5 file"):
-        nirflow.open(tmp_path / "part0.h5")
+
+
+@pytest.mark.parametrize("options", [{}, {"libver": "latest"}, {"userblock_size": 512}], ids=str)
+def test_bytes_after_the_data_are_listed(options, tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w", **options) as file:
+        file["x"] = [1]
+    data = path.read_bytes()
+    for front in (b"", bytes(512)):
+        path.write_bytes(front + data + bytes(5))
+        assert nirflow.open(path).left_out == []
+        path.write_bytes(front + data + b"notes")
+        assert nirflow.open(path).left_out == ["the 5 bytes after the HDF5 data"]
 
 
 def test_a_file_whose_swmr_writer_lives_is_busy(tmp_path):
