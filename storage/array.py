@@ -1,15 +1,16 @@
 """Lazy arrays: the leaves of every document."""
 
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 
 from nirflow.storage.errors import DataError
+from nirflow.storage.indexing import indexed
 from nirflow.storage.limits import MIB
 from nirflow.storage.regions import Region, Shape, cells, extent, grown, shifted, whole
 
@@ -19,7 +20,58 @@ SLAB = 2 * MIB
 """How much a reader takes at a time when it has to rearrange what it reads."""
 
 
-class Array(ABC):
+class LikeNumPy(NDArrayOperatorsMixin, ABC):
+    """Gives what a read-only NumPy array of the same values would. An operator or a ufunc reads all of them."""
+
+    __hash__ = object.__hash__
+
+    @property
+    @abstractmethod
+    def _array(self) -> "Array": ...
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
+        return np.asarray(self._array.read(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(item, LikeNumPy) for item in written):
+            raise ValueError("a lazy array is read-only; np.asarray gives a copy that can be changed")
+        return getattr(ufunc, method)(*map(_loaded, inputs), **{name: _loaded(x) for name, x in options.items()})
+
+    # Unlike the ufunc, NumPy's operator also compares records, and numbers with text.
+    def __eq__(self, other: object) -> Any:
+        return self._array.read() == _loaded(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._array.read() != _loaded(other)
+
+    def __contains__(self, value: object) -> bool:
+        return _loaded(value) in self._array.read()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if not self._array.ndim:
+            raise TypeError("an array without axes has no length")
+        return self._array.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        array, length = self._array, len(self)
+        row = max(1, array.nbytes // max(1, length))
+        step = max(1, min(array.block[0], max(array.atom, 32 * SLAB) // row))
+        step *= max(1, SLAB // (step * row))
+        return (item for start in range(0, length, step) for item in array[start : start + step])
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexed(self._array, key)
+
+
+def _loaded(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, LikeNumPy) else value
+
+
+class Array(LikeNumPy):
     """An n-dimensional array that is read on demand. It pickles, so it holds no open file.
 
     `block` is the shape of the pieces that are cheapest to read. `atom` is the size in bytes of the
@@ -72,29 +124,9 @@ class Array(ABC):
         """Whether the elements are `str` or `bytes` of any length, as a graph's edges are."""
         return self.dtype.kind == "O"
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
-        return np.asarray(self.read(), dtype)
-
-    def __getitem__(self, key: Any) -> Any:
-        """Index with integers, slices and `...`, reading only the box that they span."""
-        keys = list(key) if isinstance(key, tuple) else [key]
-        at = next((i for i, item in enumerate(keys) if item is ...), len(keys))
-        ellipsis = keys[at : at + 1]
-        keys[at : at + 1] = [slice(None)] * (self.ndim - len(keys) + len(ellipsis))
-        if len(keys) != self.ndim:
-            raise IndexError(f"too many indices for an array of {self.ndim} axes")
-        region, within = [], list[slice | int]()
-        for item, size in zip(keys, self.shape):
-            if isinstance(item, slice):
-                picked = range(size)[item]
-                low, high = (min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else (0, 0)
-                within.append(slice(None, None, picked.step))
-            else:
-                low = range(size)[operator.index(item)]
-                high = low + 1
-                within.append(0)
-            region.append(slice(low, high))
-        return self.read(tuple(region))[tuple(within + ellipsis)]
+    @property
+    def _array(self) -> "Array":
+        return self
 
     def __repr__(self) -> str:
         return f"<Array {self.dtype} {self.shape}>"
@@ -199,6 +231,8 @@ def as_array(value: Any, name: str) -> Array:
     """Any library's array of numbers or text, without a copy."""
     if isinstance(value, Array):
         return value
+    if isinstance(value, LikeNumPy):
+        return value._array
     if isinstance(value, np.ma.MaskedArray):
         raise DataError(f"{name} is a masked array; store its data and its mask as two arrays")
     if hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind in "biufc":

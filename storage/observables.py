@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage.array import Array, Values, as_array, is_numeric
+from nirflow.storage.array import Array, LikeNumPy, Values, as_array, is_numeric
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.regions import Shape
@@ -104,8 +104,8 @@ class _Readable(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Grid(_Readable):
-    """`data` is (sample, time, neuron...). Step k covers [t0 + k·dt, t0 + (k+1)·dt) seconds."""
+class Grid(_Readable, LikeNumPy):
+    """It is a lazy (sample, time, neuron...) array. Step k covers [t0 + k·dt, t0 + (k+1)·dt) seconds."""
 
     data: Array
     dt: float
@@ -121,6 +121,26 @@ class Grid(_Readable):
     @property
     def columns(self) -> dict[str, Array]:
         return {"data": self.data}
+
+    @property
+    def _array(self) -> Array:
+        return self.data
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def size(self) -> int:
+        return self.data.size
 
     @property
     def n_samples(self) -> int:
@@ -253,8 +273,11 @@ class Events(EventList):
 
 def content(observable: Grid | EventList) -> dict[str, Any]:
     """Gives the fields that make an observable what it is, as stores name them, except those at their defaults."""
-    named = ((item, getattr(observable, item.name)) for item in fields(observable) if not item.metadata)
-    found = {item.name: value for item, value in named if item.default is MISSING or value != item.default}
+    found = {}
+    for item in fields(observable):
+        value = getattr(observable, item.name)
+        if not item.metadata and (isinstance(value, Array) or item.default is MISSING or value != item.default):
+            found[item.name] = value
     if len(shape := found.pop("neuron_shape", ())) > 1:
         found["grid_neurons"] = shape
     return found

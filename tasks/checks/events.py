@@ -27,7 +27,7 @@ def place(item: Observable | None, index: Shape) -> str:
     if isinstance(item, Events):
         sample = int(np.searchsorted(item.starts, index[0], "right")) - 1
         index = sample, index[0] - int(item.starts[sample])
-    return f" in sample {index[0]}, position {index[1]}" if item else f" at {list(index)}" if index else ""
+    return f" in sample {index[0]}, position {index[1]}" if item is not None else f" at {list(index)}" if index else ""
 
 
 @dataclass(frozen=True)

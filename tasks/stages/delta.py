@@ -80,7 +80,7 @@ class Delta(ArrayStage):
         return np.asarray(words).view(base.dtype).reshape(base.shape)
 
     def _base(self, like: Any = None) -> Values:
-        array = self.frame.base or self.array(self.frame.path)
+        array = self.array(self.frame.path) if self.frame.base is None else self.frame.base
         if array is None:
             raise UsageError("on one array, delta takes an array as its base")
         values = array.read(self.frame.region)

@@ -187,7 +187,7 @@ def _measure(source: _Source, reader: Encoded | None, probe: Probe | None, keep:
         measure.nbytes += len(blosc.compress(memoryview(blob), blosc.FOR_CODES, 1))
         measure.longest = max(measure.longest, len(blob))
         measure.findings += probe(frame.region or (), values) if probe else []
-        if reader:
+        if reader is not None:
             restored = reader.decode(frame.number, blob)
             measure.blobs |= {frame.number: blob} if keep else {}
         else:
