@@ -2,14 +2,24 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nirflow.storage.array import Values
+from nirflow.storage import regions
+from nirflow.storage.array import Array, Values, is_numeric
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.observables import Observable
+from nirflow.storage.observables import GRID_OPTIONS, Grid, Observable, PaddedEvents, refuse_unknown
+from nirflow.storage.padding import unpadded
+from nirflow.storage.runner import Inline
+from nirflow.storage.timing import read_grid
+from nirflow.storage.timing.choice import chosen
+from nirflow.storage.timing.meaning import kind_of
+from nirflow.storage.timing.reduce import count_dtype
+from nirflow.storage.timing.steps import seconds
+from nirflow.storage.timing.survey import counts_dtype
 
 
 class Dataset:
@@ -17,6 +27,7 @@ class Dataset:
 
     An item is one sample of each observable as a (time, neuron...) array, followed by its label if there
     are `labels`; a lone array is not put in a tuple. `options` are those of `grid`, such as `dt` and `time`.
+    Every batch of an observable has one dtype, which without `dtype` may take a pass over it to find.
     """
 
     def __init__(
@@ -24,20 +35,24 @@ class Dataset:
     ) -> None:
         if not observables or not all(isinstance(item, Observable) for item in observables):
             raise UsageError('a dataset is made of observables, such as nirflow.open(url)["lif1"]["spikes"]')
-        self.observables, self.dtype, self.options = observables, dtype, options
+        refuse_unknown(options, (*GRID_OPTIONS, "labels", "dtype"))
+        read_grid.refuse_unused_rule(observables, options.get("reduce"))
+        self.observables, self.dtype, self.options = observables, _numeric(dtype), options
         self.labels = None if labels is None else np.asarray(labels)
         if self.labels is not None and not self.labels.ndim:
             raise UsageError('labels have a row for each sample, as doc.sample_columns["label"] does')
         counts = [item.n_samples for item in observables] + ([] if self.labels is None else [len(self.labels)])
         if len(set(counts)) > 1:
             raise UsageError(f"the observables and labels must have one number of samples, found {counts}")
-        self._batch([])  # a wrong option should fail here, not in a worker
+        for item in observables:
+            self._grid(item, [])  # a wrong option should fail here, not in a worker
+        self.dtypes = [self._own_dtype(item) if self.dtype is None else self.dtype for item in observables]
 
     def __len__(self) -> int:
         return self.observables[0].n_samples
 
     def __getitem__(self, index: Any) -> Any:
-        """One item; or for a list or a slice, a whole batch, already stacked."""
+        """One item; or for a list, a slice or a mask, a whole batch, already stacked."""
         if isinstance(index, slice) or np.ndim(index):
             batch = self._batch(index)
             return batch[0] if len(batch) == 1 else tuple(batch)
@@ -48,19 +63,56 @@ class Dataset:
         batch = self._batch(indices)
         return list(batch[0]) if len(batch) == 1 else list(zip(*batch))
 
-    def _typed(self, grid: Values) -> Values:
-        typed = grid.astype(self.dtype or grid.dtype, copy=False)
-        if typed.dtype.kind in "iu" and not np.can_cast(grid.dtype, typed.dtype) and (typed != grid).any():
-            raise DataError(
-                f"{grid.flat[(typed != grid).argmax()]} does not fit in {typed.dtype}; ask for a wider dtype"
-            )
-        return typed
+    def _batch(self, pick: Any) -> list[Any]:
+        samples = chosen(pick, len(self), "sample")
+        grids = [_typed(self._grid(item, samples), dtype) for item, dtype in zip(self.observables, self.dtypes)]
+        return grids if self.labels is None else [*grids, self.labels[np.array(samples, int)]]
 
-    def _batch(self, samples: Any) -> list[Any]:
-        grids = [item.grid(samples=samples, **self.options) for item in self.observables]
-        grids = [self._typed(grid) for grid in grids]
-        return grids + (
-            []
-            if self.labels is None
-            else [self.labels[samples if isinstance(samples, slice) else np.asarray(samples, int)]]
-        )
+    def _grid(self, item: Observable, samples: Sequence[int]) -> Values:
+        dt, time, neurons, rule, clip = map(self.options.get, GRID_OPTIONS)
+        return read_grid.grid(item, dt, samples, time, neurons, rule, bool(clip))
+
+    def _own_dtype(self, item: Observable) -> np.dtype[Any]:
+        """Counts that binning makes get the least unsigned type that holds them all."""
+        rule = self.options.get("reduce")
+        array, steps = read_grid.as_grid(item, self.options.get("dt"), rule, bool(self.options.get("clip")), np.uint8)
+        if isinstance(item, Grid):
+            is_summed = array is not item.data and rule in (None, "sum") and array.dtype.kind in "iu"
+            return (
+                _least_dtype(array)
+                if is_summed and array.dtype != np.uint8 and kind_of(item) == "spikes"
+                else array.dtype
+            )
+        if item.value is not None or getattr(array, "is_own_grid", False):
+            return array.dtype
+        if isinstance(item, PaddedEvents):
+            item = unpadded(item, Inline())
+        if item.grid_dtype == "bool" and item.dt and steps.dt <= 255 * seconds(item.dt):
+            return array.dtype
+        return counts_dtype(item, steps.dt, Inline())
+
+
+def _numeric(dtype: DTypeLike | None) -> np.dtype[Any] | None:
+    if dtype is None:
+        return None
+    with suppress(TypeError, ValueError):
+        if is_numeric(found := np.dtype(dtype)):
+            return found
+    raise UsageError(f"dtype is one of NumPy's types of numbers, such as float32; found {dtype!r}")
+
+
+def _least_dtype(counts: Array) -> np.dtype[Any]:
+    most = 0
+    for box, _ in counts.slabs(regions.whole(counts.shape)):
+        values = counts.read(box)
+        if values.min() < 0:
+            return counts.dtype
+        most = max(most, int(values.max()))
+    return count_dtype(most)
+
+
+def _typed(grid: Values, dtype: np.dtype[Any]) -> Values:
+    typed = grid.astype(dtype, copy=False)
+    if dtype.kind in "iu" and not np.can_cast(grid.dtype, dtype) and (wrong := typed != grid).any():
+        raise DataError(f"{grid.flat[wrong.argmax()]} does not fit in {dtype}; ask for a wider dtype")
+    return typed

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, InitVar, dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, cast, get_args
@@ -13,7 +14,7 @@ from nirflow.storage.array import Array, LikeNumPy, Values, as_array, is_numeric
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.regions import Shape
-from nirflow.storage.timing.steps import Seconds, seconds
+from nirflow.storage.timing.steps import Seconds, seconds_for
 
 if TYPE_CHECKING:
     from nirflow.storage.timing.choice import Pick, Window
@@ -22,6 +23,14 @@ if TYPE_CHECKING:
 
 DERIVED = {"derived": True}
 """Marks a field that only saves reading, and is no part of the content."""
+
+GRID_OPTIONS = ("dt", "time", "neurons", "reduce", "clip")
+
+
+def refuse_unknown(keywords: Iterable[str], known: Sequence[str]) -> None:
+    for name in keywords:
+        if name not in known:
+            raise UsageError(f"there is no option {name!r} here; the options are {', '.join(known)}")
 
 
 class _Readable(ABC):
@@ -47,8 +56,15 @@ class _Readable(ABC):
         if self.kind not in (None, *get_args(ObservableKind)):
             raise UsageError(f"an observable's kind is spikes or signal, found {self.kind!r}")
         for name in ("dt", "t0", "t_max", "time_unit"):
-            if isinstance(text := getattr(self, name, None), str):
-                object.__setattr__(self, name, seconds(text))
+            time: Any = getattr(self, name, None)
+            if time is not None or (name == "dt" and isinstance(self, Grid)):
+                parsed = seconds_for(name, time)
+                object.__setattr__(self, name, parsed if isinstance(time, str) else time)
+
+    @cached_property
+    def learnt(self) -> dict[Any, Any]:
+        """Keeps what a pass over its values has found, so that no second pass is needed."""
+        return {}
 
     def grid(
         self,
@@ -57,16 +73,19 @@ class _Readable(ABC):
         time: "Window" = None,
         neurons: "Pick" = None,
         *,
-        reduce: str = "sum",
+        reduce: str | None = None,
         clip: bool = False,
+        **unknown: Any,
     ) -> Values:
         """A (sample, time, neuron...) array of the steps that the window touches.
 
-        Events that share a step are counted, and values are combined by `reduce`: sum, mean, max or min.
+        Spikes are counted and a signal is averaged by time, unless `reduce` says sum, mean, max or min.
         An event outside the recording is an error, unless `clip` leaves it out.
         """
         from nirflow.storage.timing import read_grid
 
+        refuse_unknown(unknown, (*GRID_OPTIONS, "samples"))
+        read_grid.refuse_unused_rule([cast("Observable", self)], reduce)
         return read_grid.grid(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
 
     def to_dask(
@@ -76,12 +95,15 @@ class _Readable(ABC):
         time: "Window" = None,
         neurons: "Pick" = None,
         *,
-        reduce: str = "sum",
+        reduce: str | None = None,
         clip: bool = False,
+        **unknown: Any,
     ) -> Any:
         """`grid`, as a lazy Dask array."""
         from nirflow.storage.timing import read_grid
 
+        refuse_unknown(unknown, (*GRID_OPTIONS, "samples"))
+        read_grid.refuse_unused_rule([cast("Observable", self)], reduce)
         return read_grid.to_dask(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
 
     def events(
@@ -92,14 +114,16 @@ class _Readable(ABC):
         *,
         unit: Seconds = "s",
         counts: bool | None = None,
+        **unknown: Any,
     ) -> "Spikes":
         """The events from start up to stop, as they are stored, with their times in `unit`.
 
-        A grid's cell is an event at the start of its step. Small whole numbers are `counts` and all others are
+        A grid's cell is an event at the start of its step. Whole numbers of spikes are `counts` and all others are
         values, unless said otherwise.
         """
         from nirflow.storage.timing import read_events
 
+        refuse_unknown(unknown, ("samples", "time", "neurons", "unit", "counts"))
         return read_events.events(cast("Observable", self), samples, time, neurons, unit, counts)
 
 

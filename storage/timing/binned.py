@@ -71,6 +71,12 @@ class Timeline:
             raise stretch.fault(lost, "time", f"outside the recording's {span}; clip=true leaves such events out")
         return steps, ~lost if keep is None else keep & ~lost
 
+    def window(self, steps: slice) -> spans.Window:
+        """Wide enough for any tolerance, and open at the recording's ends so that what lies beyond is seen."""
+        dt, t0 = self.steps.dt, self.steps.t0
+        start = t0 + (steps.start - 1) * dt if steps.start else -math.inf
+        return start, t0 + (steps.stop + 1) * dt if steps.stop < self.count else math.inf
+
 
 class Binned(Array):
     """(sample, time, neuron...): how many events are in each step, or what `rule` makes of their values."""
@@ -80,7 +86,9 @@ class Binned(Array):
         self.timeline = Timeline(events, dt)
         neurons = events.neuron_shape
         dtype = np.dtype(counts) if events.value is None else reduced_dtype(events.value.dtype, rule)
+        self.is_own_grid = False
         if isinstance(events, Events) and events.grid_dtype and dt == events.dt:
+            self.is_own_grid = True
             # This is the grid that they came from, in which no values share a step.
             dtype = np.dtype(events.grid_dtype) if events.value is None else events.value.dtype
         atom = 24 * spans.AT_ONCE + max(column.atom for column in events.per_event.values())
@@ -99,13 +107,17 @@ class Binned(Array):
         flat = out.reshape(-1)
         if self.events.value is not None:
             flat[:] = 0
-            reduction = Reduction(flat, self.rule)
+            reduction = Reduction(flat, "sum" if self.is_own_grid else self.rule)
             for stretch, cells, keep in self.cells(samples, steps, neurons):
-                reduction.add(cells, stretch.columns["value"] if keep is None else stretch.columns["value"][keep])
+                values = stretch.columns["value"] if keep is None else stretch.columns["value"][keep]
+                if self.is_own_grid and self.events.kind == "signal":
+                    flat[cells] = values  # which keeps every bit, as adding -0.0 to 0.0 would not
+                else:
+                    reduction.add(cells, values)
             return reduction.finish()
         zeroed, timeline, shape = 0, self.timeline, (self.shape[1], int(self.events.n_neurons))
         column, whole = self._column(neurons), neurons is None and steps.stop - steps.start == self.shape[1] > 0
-        for stretch in spans.stretches(self.events, samples, self._window(steps)):
+        for stretch in spans.stretches(self.events, samples, self.timeline.window(steps)):
             blank = slice(zeroed, zeroed := (stretch.spans[-1].row + 1) * (flat.size // len(samples)))
             if not (whole and halves.count(stretch, timeline.steps, self.events.t_max, shape, flat, blank)):
                 count_into(flat, self._cells(stretch, steps, neurons, column)[0], blank)
@@ -116,7 +128,7 @@ class Binned(Array):
     ) -> Iterator[tuple[spans.Stretch, NDArray[np.int64], NDArray[np.bool_] | None]]:
         """Stretch by stretch: the flat place in the selection of each event that is in it, and which those are."""
         column = self._column(neurons)
-        for stretch in spans.stretches(self.events, samples, self._window(steps)):
+        for stretch in spans.stretches(self.events, samples, self.timeline.window(steps)):
             yield stretch, *self._cells(stretch, steps, neurons, column)
 
     def _column(self, neurons: NDArray[Any] | None) -> NDArray[np.int64] | None:
@@ -144,9 +156,3 @@ class Binned(Array):
         for span, (start, stop) in zip(stretch.spans, itertools.pairwise(itertools.accumulate([0, *stretch.lengths]))):
             cells[start:stop] += (span.row * length - steps.start) * width
         return cells if keep is None else cells[keep], keep
-
-    def _window(self, steps: slice) -> spans.Window:
-        """Wide enough for any tolerance, and open at the recording's ends so that what lies beyond is seen."""
-        dt, t0 = self.timeline.steps.dt, self.timeline.steps.t0
-        start = t0 + (steps.start - 1) * dt if steps.start else -math.inf
-        return start, t0 + (steps.stop + 1) * dt if steps.stop < self.shape[1] else math.inf

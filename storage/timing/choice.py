@@ -15,7 +15,7 @@ from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import cores
 from nirflow.storage.timing import spans
-from nirflow.storage.timing.steps import Seconds, Steps, seconds
+from nirflow.storage.timing.steps import Seconds, Steps, seconds_for
 
 R = TypeVar("R")
 
@@ -40,7 +40,10 @@ def in_seconds(time: Window) -> spans.Window:
     if time is not None and (not isinstance(time, tuple | list) or len(time) != 2):
         raise UsageError(f'time is a pair of start and stop, such as (0.1, "250ms"); found {time!r}')
     start, stop = time or (None, None)
-    window = -math.inf if start is None else seconds(start), math.inf if stop is None else seconds(stop)
+    window = (
+        -math.inf if start is None else seconds_for("time", start),
+        math.inf if stop is None else seconds_for("time", stop),
+    )
     if not window[0] <= window[1]:
         raise UsageError(f"the time window ends before it starts: {time}")
     return window

@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.array import Flattened, Values
+from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.choice import Pick, Window, chosen, in_seconds, shared
+from nirflow.storage.timing.meaning import Tally, are_counts
 from nirflow.storage.timing.read_grid import gather
 from nirflow.storage.timing.rebinned import own_steps
-from nirflow.storage.timing.sparse import Tally, occupied
-from nirflow.storage.timing.steps import Seconds, Steps, seconds
+from nirflow.storage.timing.sparse import occupied, occupied_by_signal
+from nirflow.storage.timing.steps import Seconds, Steps, seconds_for
 
 _Parts = tuple[NDArray[np.int64], list[tuple[Values, ...]]]
 """How many events each sample has, and in parts their neurons, times and any values."""
@@ -38,9 +40,14 @@ class Spikes:
 
 def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: Seconds, counts: bool | None) -> Spikes:
     picked = chosen(samples, item.n_samples, "sample")
-    window = in_seconds(time)
+    window, tick = in_seconds(time), seconds_for("unit", unit)
+    if not 0 < tick < math.inf:
+        raise UsageError(f"unit must be a positive time, found {unit!r}")
+    if counts not in (None, True, False):
+        raise UsageError(f"counts is True, False or None, found {counts!r}")
     if isinstance(item, Grid):
-        read = functools.partial(_cells, item, window)
+        counts = are_counts(item, counts)
+        read = functools.partial(_cells, item, window, counts)
         size = item.data.nbytes // max(1, item.n_samples)
     else:
         read = functools.partial(_listed, item, window)
@@ -48,21 +55,21 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
     parts = shared(lambda part: read(picked[part]), len(picked), size)
     idx, times, *value = (np.concatenate(column) for column in zip(*(part for _, some in parts for part in some)))
     offsets = np.concatenate([[0], *(lengths for lengths, _ in parts)]).cumsum()
-    if isinstance(item, Grid) and value:
-        (tally := Tally()).add(value[0])
-        if tally.are_counts(counts, value[0].dtype, len(picked) * item.n_steps * item.n_neurons):
-            repeats = value.pop().real.astype(np.int64)
-            idx, times, offsets = idx.repeat(repeats), times.repeat(repeats), np.append(0, repeats.cumsum())[offsets]
+    if counts and value:
+        (tally := Tally()).add(value[0][value[0] != 0])
+        tally.require_counts()
+        repeats = value.pop().real.astype(np.int64)
+        idx, times, offsets = idx.repeat(repeats), times.repeat(repeats), np.append(0, repeats.cumsum())[offsets]
     if neurons is not None:
         keep = np.isin(idx, chosen(neurons, int(item.n_neurons), "neuron"))
         offsets = np.append(0, keep.cumsum())[offsets]
         idx, times, value = idx[keep], times[keep], [column[keep] for column in value]
-    if (per_second := 1 / seconds(unit)) != 1:
+    if (per_second := 1 / tick) != 1:
         times *= round(per_second) if math.isclose(per_second, round(per_second)) else per_second
     return Spikes(idx, times, value[0] if value else None, offsets)
 
 
-def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
+def _cells(item: Grid, window: spans.Window, counts: bool, samples: Sequence[int]) -> _Parts:
     steps, array, width = own_steps(item), Flattened(item.data), max(1, item.n_neurons)
     first, last = (min(max(steps.until(edge), 0), item.n_steps) for edge in window)
     length = max(0, last - first)
@@ -76,7 +83,7 @@ def _cells(item: Grid, window: spans.Window, samples: Sequence[int]) -> _Parts:
             values = np.empty((len(some), end - begin, item.n_neurons), array.dtype)
             if values.size:
                 gather(array, some, slice(begin, end), None, values)
-            cells, value = occupied(values)
+            cells, value = (occupied_by_signal if item.kind == "signal" and not counts else occupied)(values)
             found = np.diff(np.searchsorted(cells, np.arange(len(some) + 1) * (end - begin) * width))
             lengths[start : start + at_once] += found
             rows = cells // width

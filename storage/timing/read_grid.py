@@ -12,44 +12,100 @@ from nirflow.storage import regions
 from nirflow.storage.array import Array, Flattened, Values
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.tiling import tile
+from nirflow.storage.timing.averaged import Averaged
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.choice import Pick, Window, chosen, runs, shared, within
+from nirflow.storage.timing.drift import drift
+from nirflow.storage.timing.held import Held
+from nirflow.storage.timing.meaning import UnknownKindError, kind_of
 from nirflow.storage.timing.rebinned import Rebinned, own_steps
-from nirflow.storage.timing.reduce import CountOverflow, check_rule, count_dtype
-from nirflow.storage.timing.steps import Seconds, Steps, seconds
+from nirflow.storage.timing.reduce import ALONE, CountOverflow, check_rule, count_dtype
+from nirflow.storage.timing.steps import Seconds, Steps, seconds, seconds_for
 
 _WORTH_THREADS = MIB // 8  # with smaller samples and chunks, they would mostly hand each other Python's lock
 
 
-def as_grid(item: Observable, dt: Seconds | None, rule: str, clip: bool, counts: DTypeLike) -> tuple[Array, Steps]:
-    """The whole observable as a lazy (sample, time, neuron...) array, and its steps."""
+def as_grid(
+    item: Observable, dt: Seconds | None, rule: str | None, clip: bool, counts: DTypeLike
+) -> tuple[Array, Steps]:
+    """Gives the whole observable as a lazy (sample, time, neuron...) array, and its steps.
+
+    With no `rule`, spikes are counted and a signal is averaged.
+    """
     check_rule(rule)
-    if isinstance(item, Grid):
-        own = own_steps(item)
-        steps = Steps(own.dt if dt is None else seconds(dt), own.t0)
-        return item.data if steps == own else Rebinned(item, steps.dt, rule), steps
-    if dt is None and (dt := item.dt if isinstance(item, Events) else None) is None:
+    own = None if isinstance(item, PaddedEvents) or item.dt is None else seconds(item.dt)
+    step = own if dt is None else seconds_for("dt", dt)
+    if step is None:
         raise UsageError("events have no steps of their own; give dt")
-    binned = Binned(item, seconds(dt), rule, clip, counts)
-    return binned, binned.timeline.steps
+    if isinstance(item, Grid):
+        steps = Steps(t0=own_steps(item).t0, dt=step)
+        return item.data if step == own else _rebinned(item, step, rule or _usual_rule(item)), steps
+    binned = Binned(item, step, "sum", clip, counts)
+    if item.value is None or binned.is_own_grid:
+        return binned, binned.timeline.steps
+    if rule is None and kind_of(item) == "unknown" and (step == own or _is_nirs(item)):
+        return Binned(item, step, ALONE, clip, counts), binned.timeline.steps
+    rule = rule or _usual_rule(item)
+    return binned if rule == "sum" else _reduced(item, step, rule, clip), binned.timeline.steps
 
 
-def coarse(item: Observable, steps: Steps) -> str | None:
-    """Says so if the dtype of the times cannot tell these steps apart."""
-    if isinstance(item, Grid) or steps.resolves(item.time.dtype, max(abs(item.t_max), abs(steps.t0))):
-        return None
-    return f"{item.time.dtype} times up to {item.t_max} s are too coarse for steps of {steps.dt} s"
+def _usual_rule(item: Observable) -> str:
+    if (kind := kind_of(item)) == "unknown":
+        raise UnknownKindError.about_steps()
+    return "sum" if kind == "spikes" else "mean"
+
+
+def _rebinned(grid: Grid, dt: float, rule: str) -> Array:
+    """A spike happens at the start of its step, and any other value lasts for all of it."""
+    if rule == "sum" or Steps(dt).spans_whole(own_steps(grid).dt) or kind_of(grid) == "spikes":
+        return Rebinned(grid, dt, rule)
+    return Averaged(grid, Steps(dt), rule)
+
+
+def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) -> Array:
+    """A cell that a grid's events, or those in NIR's layout, leave out is 0. Other values of a signal hold on."""
+    if isinstance(events, Events) and events.dt and events.grid_dtype and kind_of(events) != "spikes":
+        cells = Binned(events, seconds(events.dt), "sum", clip, np.uint32)
+        return _rebinned(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
+    if isinstance(events, Events) and not _is_nirs(events) and events.kind == "signal":
+        return Held(events, dt, rule, clip)
+    return Binned(events, dt, rule, clip, np.uint32)
+
+
+def _is_nirs(events: Events | PaddedEvents) -> bool:
+    """Tells whether they are, or were, rows of a NIR file. Those stand for a grid, but do not say its step."""
+    return isinstance(events, PaddedEvents) or (events.width is not None and not events.grid_dtype)
+
+
+def takes_rule(item: Observable, rule: str | None) -> bool:
+    """Events without values are always counted."""
+    return rule in (None, "sum") or isinstance(item, Grid) or item.value is not None
+
+
+def refuse_unused_rule(items: Sequence[Observable], rule: str | None) -> None:
+    check_rule(rule)
+    if items and not any(takes_rule(item, rule) for item in items):
+        raise UsageError(f"reduce={rule} cannot apply: events without values are always counted")
+
+
+def cautions(item: Observable, steps: Steps) -> dict[str, str]:
+    """Gives, by the code of their finding, the reasons why an event may be a step off."""
+    if isinstance(item, Grid):
+        return {}
+    if not steps.resolves(item.time.dtype, max(abs(item.t_max), abs(steps.t0))):
+        return {"coarse-time": f"{item.time.dtype} times up to {item.t_max} s are too coarse for steps of {steps.dt} s"}
+    return {"clock-drift": message} if (message := drift(item, steps.dt)) else {}
 
 
 def grid(
-    item: Observable, dt: Seconds | None, samples: Pick, time: Window, neurons: Pick, rule: str, clip: bool
+    item: Observable, dt: Seconds | None, samples: Pick, time: Window, neurons: Pick, rule: str | None, clip: bool
 ) -> Values:
     def read(counts: DTypeLike) -> Values:
         array, steps = as_grid(item, dt, rule, clip, counts)
-        if problem := coarse(item, steps):
-            warnings.warn(problem, stacklevel=4)
+        for message in cautions(item, steps).values():
+            warnings.warn(message, stacklevel=4)
         return _read(array, chosen(samples, item.n_samples, "sample"), within(steps, time, array.shape[1]), neurons)
 
     try:
@@ -59,12 +115,14 @@ def grid(
 
 
 def to_dask(
-    item: Observable, dt: Seconds | None, samples: Pick, time: Window, neurons: Pick, rule: str, clip: bool
+    item: Observable, dt: Seconds | None, samples: Pick, time: Window, neurons: Pick, rule: str | None, clip: bool
 ) -> Any:
     import dask.array
 
     most = 0 if isinstance(item, Grid) else item.longest if isinstance(item, Events) else item.idx.shape[1]
     array, steps = as_grid(item, dt, rule, clip, count_dtype(most))
+    for message in cautions(item, steps).values():
+        warnings.warn(message, stacklevel=3)
     array = array if neurons is None else Flattened(array)
     chunks = tile(array, 64 * MIB, "sample").block
     lazy = dask.array.from_array(array, chunks, name=False, fancy=False, meta=np.empty((0,) * array.ndim, array.dtype))
@@ -92,7 +150,8 @@ def _read(array: Array, samples: Sequence[int], steps: slice, neurons: Pick) -> 
         else:
             gather(array, samples[rows], taken, wanted, out[rows, part])
 
-    if out.size and len(samples) == 1 and (not isinstance(array, Binned) or getattr(array.events, "bounds", None)):
+    can_seek = not isinstance(array, Binned | Held) or getattr(array.events, "bounds", None)
+    if out.size and len(samples) == 1 and can_seek:
         shared(lambda part: fill(slice(0, 1), part), length, out.nbytes // length)
     elif out.size and isinstance(array, Binned) and max(out[0].nbytes, array.events.time.atom) < _WORTH_THREADS:
         fill(slice(0, len(samples)), slice(0, length))

@@ -20,12 +20,18 @@ def own_steps(grid: Grid) -> Steps:
         raise DataError(error.cause) from None
 
 
+def count_steps(grid: Grid, steps: Steps) -> int:
+    """Gives how many of these steps it takes to cover a grid. Their `t0` counts from its start."""
+    count = steps.until_tick(grid.n_steps, own_steps(grid).dt)
+    if count > MOST_STEPS:
+        raise UsageError(f"dt {steps.dt} s would make more than {MOST_STEPS:,} steps")
+    return max(0, count)
+
+
 class Rebinned(Array):
     def __init__(self, grid: Grid, dt: float, rule: str) -> None:
         self.data, self.rule, self.steps, self.tick = grid.data, rule, Steps(dt), own_steps(grid).dt
-        count = self.steps.until_tick(grid.n_steps, self.tick)
-        if count > MOST_STEPS:
-            raise UsageError(f"dt {dt} s would make more than {MOST_STEPS:,} steps")
+        count = count_steps(grid, self.steps)
         dtype = reduced_dtype(self.data.dtype, rule)
         if rule == "sum" and self.data.dtype.kind in "bu" and self.data.dtype.itemsize < 4:
             dtype = count_dtype(most_in(self.data.dtype) * min(grid.n_steps, self.steps.first_tick(1, self.tick)))

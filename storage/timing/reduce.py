@@ -8,20 +8,25 @@ from numpy.typing import NDArray
 
 from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.timing.meaning import UnknownKindError
 
 _STRIP = 2**19
 _DENSE = 128  # cells for each event, up to which passes over the cells cost less than sorting the events
 
 RULES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+ALONE = "alone"
+"""Stands in for the rule where the kind of events is unknown. It asks for the kind only if two share a step."""
 
 
 class CountOverflow(DataError):
     """More events share a step than the grid's dtype can count."""
 
 
-def check_rule(rule: str) -> None:
-    if rule not in RULES:
-        raise UsageError(f"unknown rule {rule!r} for values that share a step; the rules are {', '.join(RULES)}")
+def check_rule(rule: str | None) -> None:
+    if rule not in (None, *RULES):
+        raise UsageError(
+            f"reduce: unknown rule {rule!r} for values that share a step; the rules are {', '.join(RULES)}"
+        )
 
 
 def reduced_dtype(dtype: np.dtype[Any], rule: str) -> np.dtype[Any]:
@@ -89,6 +94,11 @@ class Reduction:
 
     def add(self, cells: NDArray[np.int64], values: Values) -> None:
         values = values.astype(self.out.dtype, copy=False)
+        if self.seen is not None and self.rule == ALONE:
+            if self.seen[cells].any() or len(np.unique(cells)) < len(cells):
+                raise UnknownKindError.about_steps()
+            self.out[cells], self.seen[cells] = values, True
+            return
         if self.seen is not None and self.rule == "mean":
             np.add.at(self.seen, cells, np.uint32(1))
         elif self.seen is not None:

@@ -9,52 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage import regions
-from nirflow.storage.array import Allowance, Array, Flattened, InMemory, Values
+from nirflow.storage.array import Allowance, Array, Flattened, InMemory, Values, same_bits
 from nirflow.storage.errors import DataError
+from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
 from nirflow.storage.tiling import tile
 from nirflow.storage.timing.binned import Binned
+from nirflow.storage.timing.meaning import Tally, are_counts
 from nirflow.storage.timing.rebinned import own_steps
 from nirflow.storage.timing.steps import Steps, seconds
 from nirflow.storage.timing.survey import bounds_of
 
 _USUAL_CELLS = 2**21
-
-
-@dataclass
-class Tally:
-    """Decides whether a grid's cells are counts of events or values, from all that are not zero."""
-
-    wrong: Any = None
-    """The first that cannot be a count."""
-    most: float = 0.0
-    total: float = 0.0
-
-    def add(self, values: Values) -> None:
-        if self.wrong is None and values.size:
-            real = values.real.astype(np.float64)
-            wrong = ~((values == np.floor(real)) & (real > 0) & (real < 2**32))
-            self.wrong = values[wrong.argmax()] if wrong.any() else None
-            self.most, self.total = max(self.most, float(real.max())), self.total + float(real.sum())
-
-    def are_counts(self, asked: bool | None, dtype: np.dtype[Any], cells: int) -> bool:
-        """Unasked, whole numbers are counts unless they look like a signal: a float spike of height 1/dt,
-        or integer voltages, each of which would turn into thousands of events."""
-        if asked and self.wrong is not None:
-            raise DataError(f"the grid holds {self.wrong}, which is no count; counts=false takes it as a value")
-        if asked is not None and dtype.kind != "b":
-            return asked
-        return self.wrong is None and (dtype.kind in "biu" or self.most < 256) and self.total <= 4 * cells + 2**20
-
-
-def looks_like_spikes(values: Values) -> bool:
-    """Simulators also save spikes as floats: mostly zeros, and few heights otherwise."""
-    if values.dtype.kind == "b" or not values.size:
-        return True
-    heights = values[values != 0].real.astype(float)
-    return 2 * heights.size <= values.size and bool((heights > 0).all()) and len(np.unique(heights)) <= 64
 
 
 def occupied(values: Values) -> tuple[NDArray[np.int64], Values | None]:
@@ -63,6 +31,13 @@ def occupied(values: Values) -> tuple[NDArray[np.int64], Values | None]:
     if flat.dtype.kind == "b":
         return np.flatnonzero(flat), None
     cells = np.flatnonzero(flat != 0)
+    return cells, flat[cells]
+
+
+def occupied_by_signal(values: Values) -> tuple[NDArray[np.int64], Values | None]:
+    """Does as `occupied`, but keeps -0.0 too, and always gives the values."""
+    flat = values.reshape(-1)
+    cells = np.flatnonzero(~same_bits(flat, np.zeros((), flat.dtype)))
     return cells, flat[cells]
 
 
@@ -88,8 +63,8 @@ class _Found:
 class _Tiles:
     """Finds the events of a grid tile by tile. What the first pass found is kept while there is room."""
 
-    def __init__(self, grid: Grid, largest: int) -> None:
-        self.data = Flattened(grid.data)
+    def __init__(self, grid: Grid, largest: int, is_signal: bool) -> None:
+        self.data, self.is_signal = Flattened(grid.data), is_signal
         self.repeats = False
         """Whether a cell stands for as many events as it says."""
         _, steps, width = self.data.shape
@@ -115,14 +90,15 @@ class _Tiles:
             return self.kept[at]
         region = self.region(*at)
         samples, steps, _ = regions.extent(region)
-        cells, values = occupied(self.data.read(region))
+        cells, values = (occupied_by_signal if self.is_signal else occupied)(self.data.read(region))
         rows = np.searchsorted(cells, np.arange(samples + 1) * steps * self.width)
         return _Found(cells.astype(np.min_scalar_type(math.prod(self.tile))), values, rows)
 
 
 def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, room: Allowance) -> Events:
     """Reads the grid once to count. Times are the steps' numbers, which no rounding can move."""
-    steps, tiles, tally = own_steps(grid), _Tiles(grid, largest), Tally()
+    steps, tiles = own_steps(grid), _Tiles(grid, largest, grid.kind == "signal" and not counts)
+    tally = Tally(steps.dt)
     bands, stretches, _ = regions.count(tiles.data.shape, tiles.tile)
     cells, sums = np.zeros((2, grid.n_samples, max(1, stretches)), np.int64)
 
@@ -137,7 +113,11 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, roo
 
     places = ((band, stretch) for band in range(bands) for stretch in range(stretches))
     runner.each(functools.partial(_survey, tiles), places, take, 2 * tiles.atom)
-    valued = grid.data.dtype.kind not in "biufc" or not tally.are_counts(counts, grid.data.dtype, grid.data.size)
+    if counts:
+        tally.require_counts()
+    if counts and grid.dtype.kind not in "biufc":
+        raise DataError(f"counts cannot be of the type {grid.dtype}; cast them to another first")
+    valued = not are_counts(grid, counts, lambda _: tally)
     tiles.repeats = not valued and tally.most > 1
     sizes = sums if tiles.repeats else cells
     starts = np.append(0, sizes.cumsum())
@@ -154,8 +134,15 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, roo
         dt=steps.dt,
         grid_dtype=grid.data.dtype.name if grid.data.dtype.isnative else grid.data.dtype.str,
         neuron_shape=grid.neuron_shape,
-        kind=grid.kind,
+        kind=_kind_of_events(grid, valued),
     )
+
+
+def _kind_of_events(grid: Grid, valued: bool) -> ObservableKind | None:
+    """Values of which nothing is said would pass for graded spikes, and events without values are no signal."""
+    if valued:
+        return grid.kind or "unknown"
+    return "spikes" if grid.kind == "signal" else grid.kind
 
 
 def grid_of(events: Events, runner: Runner) -> Grid:

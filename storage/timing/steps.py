@@ -8,7 +8,9 @@ import functools
 import math
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -28,12 +30,24 @@ _INFINITE_HALF = 0x7C00
 
 def seconds(value: Any) -> float:
     """A float32 0.001 means 0.001, not the 0.0010000000474974513 that widening would make of it."""
-    if not isinstance(value, str):
+    if isinstance(value, np.ndarray) and not hasattr(value, "units") and not value.ndim:
+        value = value[()]
+    if isinstance(value, Real | Decimal) and not isinstance(value, bool | np.timedelta64):
         return float(str(value)) if isinstance(value, np.floating) else float(value)
+    if not isinstance(value, str):
+        raise UsageError(f"{value!r} is not a time; give a number of seconds, or text such as 250ms")
     match = re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)?\s*([a-zµμ]*)", value.strip().lower())
     if not match or not match[0] or (match[2] or "s") not in _UNITS:
         raise UsageError(f"{value!r} is not a time; write one such as 0.5, 250ms or 100us")
     return float(Fraction(match[1] or 1) / _UNITS[match[2] or "s"])
+
+
+def seconds_for(option: str, value: Any) -> float:
+    """Does as `seconds`, and names the option if its value is no time."""
+    try:
+        return seconds(value)
+    except UsageError as error:
+        raise UsageError(f"{option}: {error.cause}") from None
 
 
 def ordered(times: Values) -> Values:
@@ -70,8 +84,20 @@ class Steps:
     @functools.cached_property
     def first(self) -> int | None:
         """`t0` in steps, if it is a whole number of them."""
-        count = Steps(self.dt).until(self.t0) if self.t0 else 0
-        return count if not self.t0 or Steps(self.dt).of(np.array([self.t0]))[0] == count else None
+        return Steps(self.dt).edge_at(self.t0) if self.t0 else 0
+
+    def edge_at(self, time: float) -> int | None:
+        """Gives the step that starts at a time, if one does."""
+        step = self.until(time)
+        return step if self.of(np.array([time]))[0] == step else None
+
+    def positions(self, times: Values, tick: float | None = None) -> NDArray[np.float64]:
+        """Gives times as steps with a fraction, which is exactly 0 for a time on an edge."""
+        steps = self.of(times, tick)
+        negated = -times.astype(times.dtype if times.dtype.kind == "f" else np.int64)
+        is_on_edge = steps == -Steps(self.dt, -self.t0).of(negated, tick)
+        fractions = (times.astype(np.float64) * (tick or 1.0) - self.start(steps)) / self.dt
+        return np.asarray(steps + np.where(is_on_edge, 0, fractions.clip(0, 1)))
 
     def start(self, steps: Any) -> Any:
         """The time at which each of these steps starts."""
@@ -87,6 +113,15 @@ class Steps:
         """The least tick that is in `step` or later."""
         scale, offset, divisor = _ratio(self.dt, self.t0, tick)
         return -(-(step * divisor + offset) // scale)
+
+    def in_ticks(self, steps: Values, tick: float) -> NDArray[np.float64]:
+        """Gives the start of each of these steps in ticks, with a fraction where it falls inside one."""
+        scale, offset, divisor = _ratio(self.dt, self.t0, tick)
+        return np.asarray((steps * float(divisor) + float(offset)) / float(scale))
+
+    def spans_whole(self, tick: float) -> bool:
+        """Tells whether each step consists of whole ticks."""
+        return _ratio(self.dt, self.t0, tick)[0] == 1
 
     def resolves(self, dtype: np.dtype[Any], latest: float) -> bool:
         """Whether rounding a time to `dtype` always leaves it within the tolerance of its edge."""

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +18,11 @@ from nirflow.storage.tiling import tile
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.rebinned import Rebinned
+from nirflow.storage.timing.reduce import count_dtype
 
 _RUN = 2**13  # events per entry of `bounds`
+_BYTE = 255
+_BINS = 2**16  # neurons beyond these share a bin, which only loosens the bound
 
 
 @dataclass
@@ -38,24 +42,49 @@ class Survey:
         self.most = max(self.most, other.most)
 
 
-def survey_events(binned: Binned, runner: Runner) -> Survey:
+def survey_events(events: Events, dt: float, clip: bool, runner: Runner) -> Survey:
     """Short samples are counted several at a time. A long one is counted window by window."""
-    events = binned.events
-    assert isinstance(events, Events)
     total = Survey(bounds=bounds_of(events, runner))
-    binned = Binned(
-        replace(events, bounds=total.bounds, value=None), binned.timeline.steps.dt, "sum", binned.clip, "u1"
-    )
-    lengths, work, first = np.diff(events.starts), [], 0
+    binned = Binned(replace(events, bounds=total.bounds, value=None), dt, "sum", clip, "u1")
+    work, first = [], 0
     while first < events.n_samples:
         last = max(first + 1, int(np.searchsorted(events.starts, events.starts[first] + spans.AT_ONCE, "right")) - 1)
-        parts = max(1, min(-(-int(lengths[first]) // spans.AT_ONCE), binned.shape[1]))
-        edges = [binned.shape[1] * part // parts for part in range(parts + 1)]
-        work += [(range(first, last), slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+        length = int(events.starts[first + 1] - events.starts[first])
+        work += [(range(first, last), steps) for steps in _windows(length, binned.shape[1])]
         first = last
     runner.each(functools.partial(_count, binned), work, total.add, 2 * binned.atom)
     total.clipped -= total.events
     return total
+
+
+def counts_dtype(events: Events, dt: float, runner: Runner) -> np.dtype[Any]:
+    """Gives the least unsigned type that holds every count.
+
+    Only a sample in which one neuron has more events than fit in a byte needs its times read.
+    """
+    lengths = np.diff(events.starts)
+    suspects = [sample for sample in np.flatnonzero(lengths > _BYTE).tolist() if _has_busy_neuron(events, sample)]
+    total = Survey()
+    if suspects:
+        binned = Binned(replace(events, bounds=bounds_of(events, runner)), dt, "sum", True, "u1")
+        work = [(range(s, s + 1), steps) for s in suspects for steps in _windows(int(lengths[s]), binned.shape[1])]
+        runner.each(functools.partial(_count, binned), work, total.add, 2 * binned.atom)
+    return count_dtype(total.most)
+
+
+def _has_busy_neuron(events: Events, sample: int) -> bool:
+    totals = np.zeros(min(max(1, int(events.n_neurons)), _BINS), np.int64)
+    for group in spans.grouped(events, [sample], None):
+        idx = spans.read(events, group, ["idx"]).columns["idx"]
+        totals += np.bincount(idx.astype(np.int64) % len(totals), minlength=len(totals))
+    return bool(totals.max() > _BYTE)
+
+
+def _windows(n_events: int, n_steps: int) -> list[slice]:
+    """Cuts a sample's steps into windows that each have about as many events as are read at once."""
+    parts = max(1, min(-(-n_events // spans.AT_ONCE), n_steps))
+    edges = [n_steps * part // parts for part in range(parts + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def _count(binned: Binned, work: tuple[range, slice]) -> Survey:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from nirflow.storage.array import Array
 from nirflow.storage.deepmd.model import SCRIPT, VARIABLES, Model, is_checkpoint, is_model, nodes, section, tasks
 from nirflow.storage.document import Path
@@ -36,7 +38,7 @@ def _model(model: Model, path: Path) -> Iterator[Finding]:
         yield from (_missing((*path, part)) for part in ("descriptor", "fitting") if not section(model, part))
         yield from _joint(section(model, "descriptor"), section(model, "fitting"), (*path, "fitting"))
     for where, node in nodes(model, path):
-        if section(node).get("@class") == "Layer":
+        if str(section(node).get("@class")) == "Layer":
             needed = [name for name, flag in (("b", "bias"), ("idt", "use_timestep")) if node.get(flag) is True]
             yield from _layer(section(node, VARIABLES), needed, (*where, VARIABLES))
         elif isinstance(layers := section(node).get("layers"), list) and "Network" in str(
@@ -57,7 +59,7 @@ def _joint(descriptor: Model, fitting: Model, path: Path) -> Iterator[Finding]:
     names = ["numb_fparam", "dim_case_embd", *["numb_aparam"] * (not fitting.get("use_aparam_as_mask"))]
     width += sum(size for name in names if isinstance(size := fitting.get(name), int))
     for where, node in nodes(section(fitting, "nets"), (*path, "nets")):
-        if section(node).get("in_dim", width) != width:
+        if not np.array_equal(section(node).get("in_dim", width), width):
             yield _misfit(
                 (*where, "in_dim"), f"{node['in_dim']} inputs; expected {width}, as the fitting's settings say"
             )

@@ -1,16 +1,15 @@
 """Which observable of one recording goes with which of the other, in what order, and whether they are spikes."""
 
 import collections
-import fnmatch
 from collections.abc import Sequence
 from typing import Any
 
-from nirflow.storage.array import Flattened
 from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.nir_nodes import as_text, edges_of
-from nirflow.storage.observables import Grid, Observable
-from nirflow.storage.timing.sparse import looks_like_spikes
+from nirflow.storage.observables import Observable
+from nirflow.storage.timing.meaning import UnknownKindError, kind_of, stated_kind
 
 
 def observables(document: Document, name: str) -> dict[str, Observable]:
@@ -39,23 +38,16 @@ def paired(a: Sequence[str], b: Sequence[str], given: Sequence[str]) -> dict[str
     return {path: pairs[path] for path in a if path in pairs}
 
 
-def are_spikes(path: str, items: tuple[Observable, Observable], spikes: Sequence[str], signals: Sequence[str]) -> bool:
-    """As the user says; else by their form, by the name, and last by how their first values look."""
-    for patterns, answer in ((spikes, True), (signals, False)):
-        if any(fnmatch.fnmatchcase(path, form) for pattern in patterns for form in (pattern, f"*/{pattern}")):
-            return answer
-    grids = [Flattened(item.data) for item in items if isinstance(item, Grid) and item.data.dtype.kind != "b"]
-    name = path.rpartition("/")[2].lower()
-    starts = [grid[:4, :2048, :128] for grid in grids]
-    if len(grids) < 2 or "spik" in name or name == "spk":
-        if any((values.real < 0).any() for values in starts):
-            raise DataError(
-                "one has spikes, and the other negative values; say what they are with --spikes or --signal"
-            )
-        return True
-    if name in ("v", "u", "i") or any(word in name for word in ("volt", "mem", "curr", "potential")):
-        return False
-    return all(map(looks_like_spikes, starts))
+def common_kind(a: Observable, b: Observable) -> ObservableKind:
+    """What is stated of one serves for both. Failing that, it is enough that one is spikes by its form or values."""
+    kinds = [stated_kind(a), stated_kind(b)]
+    if {"spikes", "signal"} <= set(kinds):
+        raise DataError(f"it is of kind {kinds[0]} in A and {kinds[1]} in B; --spikes or --signal says which is right")
+    if stated := [kind for kind in kinds if kind != "unknown"]:
+        return stated[0]
+    if kind_of(a) == "spikes" or kind_of(b) == "spikes":
+        return "spikes"
+    raise UnknownKindError.about("the one is matched and the other fitted")
 
 
 def in_graph_order(paths: Sequence[str], graph: Document) -> list[str]:

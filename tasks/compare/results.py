@@ -35,6 +35,8 @@ class SpikeAgreement:
     """The steps by which B is later."""
     worst: dict[int, SpikeCounts]
     first: Divergence | None
+    outside: tuple[int, int] = (0, 0)
+    """The unmatched spikes of A and of B that the lag puts outside the other recording. They are not in `counts`."""
 
 
 @dataclass(frozen=True)

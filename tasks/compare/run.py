@@ -8,8 +8,12 @@ from typing import Any
 from nirflow.storage.array import Array
 from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, UsageError, naming
-from nirflow.storage.observables import Grid, Observable
-from nirflow.storage.timing.steps import Steps, seconds
+from nirflow.storage.hinting import described, refuse_unused
+from nirflow.storage.hints import Hints
+from nirflow.storage.observables import Grid, Observable, refuse_unknown
+from nirflow.storage.signature import mismatch, signature
+from nirflow.storage.timing.read_grid import cautions
+from nirflow.storage.timing.steps import Steps, seconds, seconds_for
 from nirflow.tasks.compare import pairs, signals, spikes
 from nirflow.tasks.compare.results import Compared, Comparison
 from nirflow.tasks.compare.sides import Side
@@ -17,6 +21,8 @@ from nirflow.tasks.conversion import Progress
 from nirflow.tasks.engine import Engine
 
 _REACH, _MOST_STEPS = 32, 10_000
+_BRIDGED = ("form", "dt", "steps", "time type", "start", "kind")
+"""What may differ between the two. `pairs.common_kind` sees to the kind."""
 
 Named = tuple[str, Document]
 
@@ -31,8 +37,8 @@ class Terms:
     step: float | None
     fail_under: float | None
     pairs: Sequence[str]
-    spikes: Sequence[str]
-    signals: Sequence[str]
+    kinds: Hints
+    """What a job says to be spikes or signals."""
 
     @classmethod
     def parse(
@@ -46,16 +52,20 @@ class Terms:
             raise UsageError(f"the tolerance is a number of steps from 0 to {_MOST_STEPS:,}, found {tolerance!r}")
         if fail_under is not None and not 0 <= fail_under <= 1:
             raise UsageError(f"a score is between 0 and 1, so it cannot be held against {fail_under}")
-        given = (lists.get(name) or () for name in ("pairs", "spikes", "signals"))
-        named = [[item] if isinstance(item, str) else list(item) for item in given]
-        dt = None if step is None else Steps(seconds(step)).dt
-        return cls(int(tolerance), int(match[1]) if match[1] else None, int(match[2] or _REACH), dt, fail_under, *named)
+        refuse_unknown(lists, ("pairs", "spikes", "signals"))
+        pairs = [given] if isinstance(given := lists.pop("pairs", None) or [], str) else list(given)
+        dt = None if step is None else Steps(seconds_for("step", step)).dt
+        lag_steps, reach = int(match[1]) if match[1] else None, int(match[2] or _REACH)
+        return cls(int(tolerance), lag_steps, reach, dt, fail_under, pairs, Hints(**lists))
 
 
 def compare(
     a: Named, b: Named, terms: Terms, graph: Document | None, usual_dt: float | None, engine: Engine, progress: Progress
 ) -> Comparison:
     """`usual_dt` is the step for two lists of events, which have none of their own."""
+    if terms.kinds.given():
+        a, b = ((name, described(document, terms.kinds.shared())) for name, document in (a, b))
+        refuse_unused([a[1], b[1]], terms.kinds)
     in_a, in_b = (pairs.observables(document, name) for name, document in (a, b))
     partner = pairs.paired(list(in_a), list(in_b), terms.pairs)
     notes = [f"only in A: {path}" for path in in_a if path not in partner]
@@ -72,9 +82,11 @@ def compare(
                 for (_, document), p in ((a, path), (b, partner[path]))
             )
             _same_things("neurons", *nodes)
-            is_spikes = pairs.are_spikes(path, items, terms.spikes, terms.signals)
+            steps, is_spikes = _steps(items, terms.step, usual_dt), pairs.common_kind(*items) == "spikes"
             notes += [f"{path}: {note}" for note in _differences(items, is_spikes)]
-            planned.append((path, items, is_spikes, _steps(items, terms.step, usual_dt)))
+            for side, item in zip("AB", items):
+                notes += [f"{path}: in {side}, {caution}" for caution in cautions(item, steps).values()]
+            planned.append((path, items, is_spikes, steps))
     if terms.fail_under is not None and not any(is_spikes for _, _, is_spikes, _ in planned):
         raise DataError("no spikes are in both recordings, so there is no score to hold against --fail-under")
     sizes = [sum(column.nbytes for item in items for column in item.columns.values()) for _, items, _, _ in planned]
@@ -92,6 +104,8 @@ def compare(
                     Side(items[0], steps, f"{a[0]}, at {path}"),
                     Side(items[1], steps, f"{b[0]}, at {partner[path]}"),
                 )
+                if not all(side.are_counts for side in sides):
+                    notes.append(f"{path}: each value is one spike, and the values are not compared")
                 found["spikes"] = spikes.match(sides, terms.tolerance, terms.lag, terms.reach, engine, done)
             else:
                 found["signal"] = signals.fit(items, steps, terms.lag, terms.reach, engine, done)
@@ -135,10 +149,9 @@ def _differences(items: tuple[Observable, Observable], is_spikes: bool) -> list[
     if spans[0] != spans[1]:
         effect = "all spikes count" if is_spikes else "only the time that both cover is compared"
         notes.append(f"A lasts from {spans[0]} and B from {spans[1]}; {effect}")
-    if min(len(a.neuron_shape), len(b.neuron_shape)) > 1 and a.neuron_shape != b.neuron_shape:
-        raise DataError(f"A's neurons have the shape {a.neuron_shape} and B's {b.neuron_shape}")
+    is_flat = min(len(a.neuron_shape), len(b.neuron_shape)) == 1
+    if found := mismatch(signature(b), signature(a), (*_BRIDGED, "neurons") if is_flat else _BRIDGED):
+        raise DataError(f"they do not fit in their {found.what}: A has {found.expected} and B has {found.found}")
     if any(column.dtype.kind == "c" for item in items for column in item.columns.values()):
         raise DataError("complex values cannot be compared")
-    if is_spikes and any(getattr(item, "value", None) is not None for item in items):
-        notes.append("the events' values are not compared")
     return notes

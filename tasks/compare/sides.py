@@ -3,42 +3,61 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage import regions
 from nirflow.storage.array import Flattened, Values
-from nirflow.storage.errors import naming
+from nirflow.storage.errors import DataError, naming
 from nirflow.storage.observables import Events, Grid, Observable
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Timeline
+from nirflow.storage.timing.meaning import are_counts, kind_of
 from nirflow.storage.timing.rebinned import own_steps
 from nirflow.storage.timing.sparse import occupied
-from nirflow.storage.timing.steps import Steps
+from nirflow.storage.timing.steps import Steps, seconds
 
 Spikes = tuple[NDArray[np.int64], Values, NDArray[np.int64]]
 """Each one's sample, counted from the first that was asked for, its neuron and its step."""
 
-_MOST_IN_A_CELL = 256
+
+def on_steps(grid: Grid, steps: Steps) -> Steps:
+    """Gives common steps with their `t0` counted from a grid's own start, which is no earlier.
+
+    Subtracting the two starts would round, and could so put every cell just under its edge.
+    """
+    own = own_steps(grid)
+    for unit in (own.dt, steps.dt):
+        if (late := Steps(unit, steps.t0).edge_at(own.t0)) is not None:
+            return Steps(steps.dt, float(-late * Fraction(repr(unit))))
+    return Steps(steps.dt, float(Fraction(repr(steps.t0)) - Fraction(repr(own.t0))))
 
 
 class Side:
-    """`name` is for errors."""
+    """It is taken for spikes, whatever it says of itself. `name` is for errors."""
 
     def __init__(self, item: Observable, steps: Steps, name: str) -> None:
         self.item, self.name = item, name
         with naming(name):
             if isinstance(item, Grid):
-                own = own_steps(item)
-                self.steps, self.tick = Steps(steps.dt, steps.t0 - own.t0), own.dt
-                self.n_steps = self.steps.until_tick(item.n_steps, own.dt)
+                self.steps, self.tick = on_steps(item, steps), own_steps(item).dt
+                self.n_steps = self.steps.until_tick(item.n_steps, self.tick)
+                self.first = int(self.steps.of(np.zeros(1, np.int64), self.tick)[0])
+                self.is_borrowed = kind_of(item) != "spikes"
+                """Whether only the other recording says that these are spikes."""
+                self.are_counts = are_counts(replace(item, kind="spikes"))
             else:
                 self.timeline = Timeline(replace(item, t0=steps.t0), steps.dt)
-                self.n_steps = self.timeline.count
+                self.first, self.n_steps = int(steps.of(np.array([seconds(item.t0)]))[0]), self.timeline.count
+                self.are_counts = item.value is None
         self.atom = max(column.atom for column in item.columns.values())
         self.band = 1 if isinstance(item, Events) else next(iter(item.columns.values())).block[0]
         """Samples that are best read together."""
+
+    def covers(self, steps: Values) -> NDArray[np.bool_]:
+        return (steps >= self.first) & (steps < self.n_steps)
 
     def weights(self) -> NDArray[np.int64]:
         """About how much work each sample is, in events."""
@@ -77,13 +96,7 @@ class Side:
                 yield rows + within[0].start, cells - lines * width + box[2].start, steps[lines - rows * length]
 
     def _counts(self, heights: Values) -> NDArray[np.int64]:
-        """A small whole number is a count, and so is such a multiple of 1/dt. Any other height is one spike."""
-        real = heights.real.astype(np.float64)
-        counts = np.ones(len(real), np.int64)
-        most = _MOST_IN_A_CELL if heights.dtype.kind == "f" else 2**16
-        for scaled in (real * self.tick, real):
-            whole = np.rint(scaled)
-            with np.errstate(invalid="ignore"):
-                fits = (whole >= 1) & (whole < most) & (np.abs(scaled - whole) <= 1e-5 * whole)
-            counts[fits] = whole[fits]
-        return counts
+        """Where the cells are no counts, each is one spike, as it is one event for `events`."""
+        if self.is_borrowed and (heights.real < 0).any():
+            raise DataError("it has negative values, and the other has spikes; --spikes or --signal says what they are")
+        return heights.real.astype(np.int64) if self.are_counts else np.ones(len(heights), np.int64)

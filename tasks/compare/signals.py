@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from nirflow.storage import regions
 from nirflow.storage.array import Array, Flattened, Values
-from nirflow.storage.observables import Observable
+from nirflow.storage.observables import Events, Grid, Observable
 from nirflow.storage.regions import Region
+from nirflow.storage.runner import Inline
 from nirflow.storage.tiling import tile
+from nirflow.storage.timing.averaged import Averaged
 from nirflow.storage.timing.read_grid import as_grid
-from nirflow.storage.timing.steps import Steps
+from nirflow.storage.timing.sparse import grid_of
+from nirflow.storage.timing.steps import Steps, seconds
 from nirflow.tasks.compare.results import WORST, SignalAgreement
+from nirflow.tasks.compare.sides import on_steps
 from nirflow.tasks.engine import Engine
 
 _CELLS = 2**18
@@ -23,8 +28,8 @@ class Overlap(Array):
     """The steps of A that B has too, `lag` steps later, as float64: A's values, or with `is_b` B's."""
 
     def __init__(self, items: tuple[Observable, Observable], steps: Steps, lag: int, is_b: bool) -> None:
-        grids = [as_grid(item, steps.dt, "mean", False, np.uint32) for item in items]
-        origins = [round((own.t0 - steps.t0) / steps.dt) - shift for (_, own), shift in zip(grids, (0, lag))]
+        grids = [_averaged(item, steps) for item in items]
+        origins = [first - shift for (_, first), shift in zip(grids, (0, lag))]
         self.start = max(origins)
         length = max(0, min(origin + grid.shape[1] for origin, (grid, _) in zip(origins, grids)) - self.start)
         self.data, self.skipped = Flattened(grids[is_b][0]), self.start - origins[is_b]
@@ -34,6 +39,20 @@ class Overlap(Array):
     def read_into(self, region: Region, out: Values) -> None:
         steps = slice(region[1].start + self.skipped, region[1].stop + self.skipped)
         out[...] = self.data.read((region[0], steps, region[2])).real
+
+
+def _averaged(item: Observable, steps: Steps) -> tuple[Array, int]:
+    """Gives a signal on the common steps from the first edge that it reaches, and the number of that step."""
+    item = replace(item, kind="signal")
+    if isinstance(item, Events) and item.dt and item.grid_dtype:
+        item = grid_of(item, Inline())
+    first = steps.until(seconds(item.t0))
+    if steps.edge_at(seconds(item.t0)) is not None:
+        return as_grid(item, steps.dt, "mean", False, np.uint32)[0], first
+    if isinstance(item, Grid):
+        skipped = first * Fraction(repr(steps.dt)) + Fraction(repr(on_steps(item, steps).t0))
+        return Averaged(item, Steps(steps.dt, float(skipped)), "mean"), first
+    return as_grid(replace(item, t0=steps.start(first - 1)), steps.dt, "mean", False, np.uint32)[0], first - 1
 
 
 @dataclass(frozen=True)

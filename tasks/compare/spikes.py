@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -22,10 +23,12 @@ from nirflow.tasks.engine import Engine
 from nirflow.tasks.heap import Heap
 
 _FOR_LAG = 30_000  # spikes of A from which a lag is found
+_SURE = 4  # standard deviations by which a lag has to beat none
 _PER_KEY = 96  # bytes, at the peak of matching
 
 _First = tuple[int, int, int, str]
 """The step, sample and neuron of an unmatched spike, and which recording has it."""
+_Counted = tuple[NDArray[np.int64], _First | None, int, list[int]]
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,12 @@ class Matcher:
             keys += self.margin - lag
             yield keys
 
-    def count(self, samples: range) -> tuple[NDArray[np.int64], _First | None, int]:
-        """For each neuron its spikes in A, missing and extra; the first that is unmatched; and how many samples."""
+    def count(self, samples: range) -> _Counted:
+        """For each neuron its spikes that are matched, missing and extra.
+
+        Then the first that is missing or extra, the number of samples, and how many of A and of B lie outside.
+        """
+        outside = [0, 0]
         counts, firsts, carried = np.zeros((3, self.neurons), np.int64), list[_First](), None
         for a, b, stop in self.ranges(samples):
             b = b if carried is None else np.concatenate([carried, b])
@@ -108,26 +115,47 @@ class Matcher:
             b = b[free]
             settled = np.count_nonzero(b < np.int64(stop - self.tolerance))
             carried = b[settled:]  # the next range of A may still reach these
-            for row, (keys, which) in enumerate([(a, ""), (a[~matched], "A"), (b[:settled], "B")]):
+            missing, only_a = self._split(a[~matched], self.b, 0, self.lag)
+            extra, only_b = self._split(b[:settled], self.a, self.lag, 0)
+            outside = [outside[0] + len(only_a), outside[1] + len(only_b)]
+            for row, (keys, which) in enumerate([(a[matched], ""), (missing, "A"), (extra, "B")]):
                 lines = keys // self.stride
                 counts[row] += np.bincount(lines - lines // self.neurons * self.neurons, minlength=self.neurons)
                 if which and len(keys):
                     at = (steps := keys - lines * self.stride).argmin()
                     sample, neuron = divmod(int(lines[at]), self.neurons)
                     firsts.append((int(steps[at]) - self.margin, samples[sample], neuron, which))
-        return counts, min(firsts, default=None), len(samples)
+        return counts, min(firsts, default=None), len(samples), outside
+
+    def _split(self, keys: Keys, other: Side, own_lag: int, other_lag: int) -> tuple[Keys, Keys]:
+        """Parts unmatched spikes from those whose partner the lag puts outside the other recording.
+
+        A recording that is simply shorter lacks its spikes, and so do two that the lag leaves no time in common.
+        """
+        common = range(max(self.a.first, self.b.first - self.lag), min(self.a.n_steps, self.b.n_steps - self.lag))
+        if not (self.lag and common):
+            return keys, keys[:0]
+        steps = keys % self.stride - self.margin
+        is_outside = other.covers(steps + own_lag) & ~other.covers(steps + other_lag)
+        return keys[~is_outside], keys[is_outside]
 
     def found_lag(self, reach: int) -> int:
-        """The shift that matches most of the first spikes; of equals the one that is most exact, then the least."""
-        lags = range(-reach, reach + 1)
-        scores, left = np.zeros((len(lags), 2), np.int64), _FOR_LAG
+        """Gives the shift that matches most of the first spikes, or 0 unless that beats it by more than chance.
+
+        An exact match counts twice, because within the tolerance several shifts match about as many.
+        """
+        lags, tolerances = range(-reach, reach + 1), {self.tolerance, 0}
+        scores, left = np.zeros(len(lags), np.int64), _FOR_LAG
         for a, b, _ in itertools.chain.from_iterable(map(self.ranges, self.units())):
             if len(a := a[:left]):
                 b = b[: b.searchsorted(a[-1] + self.margin, "right")]
-                scores += [[len(partners(a + lag, b, within)[1]) for within in (self.tolerance, 0)] for lag in lags]
+                scores += [sum(len(partners(a + lag, b, within)[1]) for within in tolerances) for lag in lags]
             if not (left := left - len(a)):
                 break
-        return max(lags, key=lambda lag: (*scores[lag + reach], -abs(lag)))
+        best = max(lags, key=lambda lag: (scores[lag + reach], -abs(lag)))
+        unmatched = (_FOR_LAG - left) * len(tolerances) - scores[best + reach]
+        chance = math.sqrt(min(max(scores[reach], np.median(scores)), unmatched))
+        return best if scores[best + reach] - scores[reach] > _SURE * chance else 0
 
 
 def match(
@@ -141,10 +169,11 @@ def match(
     if sides[0].item.n_samples < engine.workers and 2 * cost * sides[0].item.n_samples <= engine.room(engine.memory):
         matcher = replace(matcher, may_share=True)
     matcher = replace(matcher, lag=matcher.found_lag(reach) if lag is None else lag)
-    counts, firsts = np.zeros((3, matcher.neurons), np.int64), list[_First]()
+    counts, firsts, outside = np.zeros((3, matcher.neurons), np.int64), list[_First](), np.zeros(2, np.int64)
 
-    def take(result: tuple[NDArray[np.int64], _First | None, int]) -> None:
+    def take(result: _Counted) -> None:
         np.add(counts, result[0], out=counts)
+        np.add(outside, result[3], out=outside)
         if result[1]:
             firsts[:] = [min([*firsts, result[1]])]
         done(result[2])
@@ -153,9 +182,5 @@ def match(
     wrong = counts[1] + counts[2]
     worst = [int(neuron) for neuron in np.argsort(-wrong, kind="stable")[:WORST] if wrong[neuron]]
     first = next((Divergence(sample, neuron, step, which) for step, sample, neuron, which in firsts), None)
-    return SpikeAgreement(_counted(counts.sum(1)), matcher.lag, {n: _counted(counts[:, n]) for n in worst}, first)
-
-
-def _counted(counts: NDArray[np.int64]) -> SpikeCounts:
-    in_a, missing, extra = counts.tolist()
-    return SpikeCounts(in_a - missing, missing, extra)
+    total, by_neuron = SpikeCounts(*counts.sum(1).tolist()), {n: SpikeCounts(*counts[:, n].tolist()) for n in worst}
+    return SpikeAgreement(total, matcher.lag, by_neuron, first, (int(outside[0]), int(outside[1])))

@@ -30,6 +30,9 @@ def remarks(comparison: Comparison) -> list[str]:
     if item := comparison.first_divergence:
         lines.append(f"First divergence{' in graph order' * comparison.by_graph}: {item.name}, {divergence(item)}")
     for item in comparison.observables:
+        if item.spikes and any(outside := item.spikes.outside):
+            counted = f"{outside[0]:,} spikes of A and {outside[1]:,} of B"
+            lines.append(f"{item.name}: {counted} are left out, being outside the common time after the lag")
         if item.signal and item.signal.not_finite:
             lines.append(f"{item.name}: {item.signal.not_finite:,} cells are left out, being NaN or infinite")
     return lines + comparison.notes

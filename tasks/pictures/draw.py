@@ -16,6 +16,7 @@ from nirflow.tasks.pictures.labels import label
 from nirflow.tasks.pictures.recording import draw_recording
 
 _FORMATS = ("png", "svg", "pdf")
+_MARK = "drawn by nirflow"
 # Names come from files, so nothing in them may be taken for a formula.
 STYLE: Any = {
     "text.parse_math": False,
@@ -43,15 +44,19 @@ def picture(document: Document, name: str, format: str = "png", sample: int = 0)
 def encoded(figure: Figure, format: str) -> bytes:
     with warnings.catch_warnings(), io.BytesIO() as file:
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(file, format=format)
+        figure.savefig(file, format=format, metadata={"Software" if format == "png" else "Creator": _MARK})
         return file.getvalue()
 
 
 def save(document: Document, source: Location, target: Location, sample: int) -> None:
+    """It replaces only a picture that nirflow has drawn."""
     if (format := os.path.splitext(target.name)[1][1:].lower()) not in _FORMATS:
         raise UsageError(f"a picture's suffix is one of {', '.join(f'.{known}' for known in _FORMATS)}", target)
     if target.address == source.address:
         raise TargetError("this is the source; sources are never changed", target)
+    with naming(target):
+        if (present := target.read_if_there()) and _MARK.encode() not in present:
+            raise TargetError("this is no picture of nirflow's; remove it, or choose another name", target)
     with naming(source):
         data = picture(document, source.name, format, sample)
     with naming(target):

@@ -15,14 +15,14 @@ from nirflow.storage.encoded import CAST, WORKING_BYTES, Encoded, values_of, wit
 from nirflow.storage.errors import DataError
 from nirflow.storage.findings import Finding, merged
 from nirflow.storage.frames import Frame, frames_of, per_read, read_frames
-from nirflow.storage.observables import Observable, PaddedEvents
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region
 from nirflow.storage.store import blobs, blosc
 from nirflow.storage.writing import Piece, Probe
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.stages import chain
-from nirflow.tasks.stages.arithmetic import Cast
+from nirflow.tasks.stages.arithmetic import Cast, Scale
 from nirflow.tasks.stages.base import Applied, ArrayStage, Context, blaming
 from nirflow.tasks.stages.delta import Delta
 from nirflow.tasks.stages.foreign import Foreign
@@ -59,7 +59,10 @@ def run_chain(
         probe = probe_for(document, Piece(path, values, frames_of(values.shape), observable, "value"))
         own = [stages[i] for i in chosen]
         with blaming(" + ".join(item.name for item in own), show(path)):
-            changed, figures = _apply(own, values, show(path), probe, context)
+            _refuse_offset(own[0], leaf)
+            changed, figures, fills_zeros = _apply(own, values, show(path), probe, context)
+        if fills_zeros and isinstance(leaf, Grid) and leaf.kind == "spikes":
+            leaf = replace(leaf, kind="unknown")  # as spikes, every silent cell would now be one
         for i in chosen:
             applied[i][show(path)] = figures if i == chosen[-1] else {}
         return with_values(leaf, changed)
@@ -67,6 +70,11 @@ def run_chain(
     if isinstance(first := stages[0], Cast) and first.on is None:  # a format that has only this type may then round
         document = replace(document, provenance=document.provenance | {CAST: first.dtype})
     return document.mapped(change)
+
+
+def _refuse_offset(item: ArrayStage, leaf: Array | Observable) -> None:
+    if isinstance(item, Scale) and item.offset and isinstance(leaf, Events) and leaf.grid_dtype:
+        raise DataError("these events leave out their grid's zeros, which the offset would miss; scale the grid")
 
 
 def _takes(item: ArrayStage, document: Document, path: Path, leaf: Array | Observable) -> bool:
@@ -101,7 +109,8 @@ class _Source:
 
 def _apply(
     stages: list[ArrayStage], array: Array, path: str, probe: Probe | None, context: Context
-) -> tuple[Array, dict[str, Any]]:
+) -> tuple[Array, dict[str, Any], bool]:
+    """Gives the new array, the figures for the report, and whether any zero has become something else."""
     engine, count = context.engine, len(frames_of(array.shape))
     step = per_read(array, engine.largest_block)
     atom = array.atom + step * math.prod(frames_of(array.shape).block) * array.dtype.itemsize
@@ -129,10 +138,10 @@ def _apply(
         relative = math.sqrt(total.wrong / total.energy) if 0 < total.energy < math.inf else float(total.wrong > 0)
         figures |= {"max error": min(total.worst, float(np.finfo(float).max)), "relative error": min(relative, 1e300)}
     if not stored:
-        return _Edited(source, total.dtype), figures
+        return _Edited(source, total.dtype), figures, total.fills_zeros
     # A transformer's bytes may vary a little from call to call, as gzip's do with the clock.
     spare = total.longest // 64 + 64 if any(isinstance(item, Foreign) for item in source.stages) else 0
-    return _encoded(source, _Codes(source, total.longest + spare, step, atom, kept)), figures
+    return _encoded(source, _Codes(source, total.longest + spare, step, atom, kept)), figures, total.fills_zeros
 
 
 def _encoded(source: _Source, codes: Array) -> Encoded:
@@ -166,6 +175,7 @@ class _Measure:
     energy: float = 0.0
     dtype: Any = None
     """Of an edit's output."""
+    fills_zeros: bool = False
     blobs: dict[int, bytes] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     sums: list[tuple[float, float]] = field(default_factory=list)
@@ -173,7 +183,7 @@ class _Measure:
     def add(self, other: "_Measure") -> None:
         self.nbytes += other.nbytes
         self.longest, self.worst = max(self.longest, other.longest), max(self.worst, other.worst)
-        self.dtype = other.dtype
+        self.dtype, self.fills_zeros = other.dtype, self.fills_zeros or other.fills_zeros
         self.findings += other.findings
         for wrong, energy in other.sums:  # frame by frame, so that the rounding is the same in any memory
             self.wrong, self.energy = self.wrong + wrong, self.energy + energy
@@ -195,6 +205,8 @@ def _measure(source: _Source, reader: Encoded | None, probe: Probe | None, keep:
         if not lossy and values.tobytes() != restored.tobytes():
             raise DataError("the stages say that they are lossless, but a reader would not get these values back")
         if lossy:
+            result = np.asarray(output if reader is None else restored).reshape(values.shape)
+            measure.fills_zeros |= bool(result[values == 0].any())
             worst, *sums = _errors(values, restored)
             measure.worst = max(measure.worst, worst)
             measure.sums.append((sums[0], sums[1]))

@@ -13,11 +13,12 @@ from nirflow.storage import regions
 from nirflow.storage.array import Array, Values, is_numeric
 from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, NirflowError, UsageError
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Grid
 from nirflow.storage.regions import Region, Shape
 from nirflow.storage.timing.rebinned import own_steps
-from nirflow.storage.timing.steps import Seconds, Steps, seconds
+from nirflow.storage.timing.steps import Seconds, Steps, seconds, seconds_for
 from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
 from nirflow.tasks.stages.fingerprint import fingerprint, is_keras
 
@@ -52,7 +53,7 @@ class Function(LeafStage):
             settled: dict[str, Any] = sizes | {"dtype": self.dtype and np.dtype(self.dtype).name}
         except (TypeError, ValueError) as error:
             raise UsageError(f"function takes shapes such as 2x8x8 and a dtype such as float32: {error}") from None
-        settled["dt"] = None if self.dt is None else Steps(seconds(self.dt)).dt
+        settled["dt"] = None if self.dt is None else Steps(seconds_for("dt", self.dt)).dt
         settled["call"] = _loaded(self.call, self.folder) if isinstance(self.call, str) else self.call
         if not callable(settled["call"]):
             raise UsageError(f"function needs something to call, found {type(settled['call']).__name__}")
@@ -93,7 +94,9 @@ class Function(LeafStage):
         )
         output = _Output(calls, *calls.predicted(), context.engine.largest_block)
         figures.update(shape=list(output.shape), dtype=output.dtype.name)
-        return Grid(output, seconds(self.dt) if self.dt else leaf.dt, leaf.t0)
+        # The name of the input says nothing of what a function makes of it.
+        kind = kind_by_name(self.into) if self.into else "unknown"
+        return Grid(output, seconds(self.dt) if self.dt else leaf.dt, leaf.t0, kind)
 
     def _beside(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> dict[Any, Any]:
         joined = type(old)(old)

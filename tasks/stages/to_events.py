@@ -1,13 +1,14 @@
 """The stage `to-events`."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid
+from nirflow.storage.timing.meaning import UnknownKindError
 from nirflow.storage.timing.sparse import gives_back, to_events
-from nirflow.tasks.stages.base import Context, LeafStage
+from nirflow.tasks.stages.base import INTERNAL, Context, LeafStage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,15 +16,28 @@ class ToEvents(LeafStage):
     """Grids to events, at the start of each step. `counts` says whether cells are counts or values."""
 
     name = "to-events"
+    version = 2
     lossy = False
     counts: bool | None = None
+    is_replay: bool = field(default=False, repr=False, compare=False, metadata=INTERNAL)
+
+    @classmethod
+    def from_record(cls, options: dict[str, Any]) -> Self:
+        return cls(**options, is_replay=True)
 
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Grid)
 
     def apply(self, leaf: Grid, path: Path, context: Context, figures: dict[str, Any]) -> Events:
-        events = to_events(leaf, self.counts, context.engine, context.engine.largest_block, context.room)
+        engine = context.engine
+        try:
+            events = to_events(leaf, self.counts, engine, engine.largest_block, context.room)
+        except UnknownKindError:
+            if not self.is_replay:
+                raise
+            # Only version 1 can have made a store of such a grid, and it took the cells for counts.
+            events = to_events(leaf, True, engine, engine.largest_block, context.room)
         figures["events"] = events.idx.size
-        if context.thorough and not gives_back(events, leaf, context.engine, context.engine.largest_block):
+        if context.thorough and not gives_back(events, leaf, engine, engine.largest_block):
             raise DataError("the events do not give the grid back")
         return events

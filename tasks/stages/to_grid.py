@@ -1,69 +1,92 @@
 """The stage `to-grid`."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
-from nirflow.storage.array import Flattened
-from nirflow.storage.document import Path
+from nirflow.storage.document import Document, Path
 from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.storage.timing import read_grid
-from nirflow.storage.timing.binned import Binned
+from nirflow.storage.timing.meaning import kind_of
 from nirflow.storage.timing.rebinned import Rebinned
 from nirflow.storage.timing.reduce import check_rule, count_dtype
-from nirflow.storage.timing.sparse import looks_like_spikes
-from nirflow.storage.timing.steps import Seconds, Steps, seconds
+from nirflow.storage.timing.steps import Seconds, Steps, seconds_for
 from nirflow.storage.timing.survey import survey_events, survey_grid
 from nirflow.tasks.checks.codes import finding
-from nirflow.tasks.stages.base import Context, LeafStage
+from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToGrid(LeafStage):
     """Events to a grid with steps of `dt`, or a grid to another `dt`.
 
-    Events that share a step are counted, and values are combined by `reduce`. An event outside the
+    Spikes are counted and a signal is averaged by time, unless `reduce` says otherwise. An event outside the
     recording is an error, unless `clip` leaves it out.
     """
 
     name = "to-grid"
+    version = 2
     lossy = True
     dt: Seconds | None = None
-    reduce: str = "sum"
+    reduce: str | None = None
     clip: bool = False
+    is_replay: bool = field(default=False, repr=False, compare=False, metadata=INTERNAL)
 
     def __post_init__(self) -> None:
         check_rule(self.reduce)
         if self.dt is not None:
-            object.__setattr__(self, "dt", Steps(seconds(self.dt)).dt)
+            object.__setattr__(self, "dt", Steps(seconds_for("dt", self.dt)).dt)
+
+    @classmethod
+    def from_record(cls, options: dict[str, Any]) -> Self:
+        """What a store was made with is not refused afterwards."""
+        return cls(**options, is_replay=True)
 
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Events | PaddedEvents) or (isinstance(leaf, Grid) and self.dt is not None)
 
+    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+        aimed: list[Any] = [leaf for path, leaf in document.leaves() if self.takes(leaf) and self.aims_at(path)]
+        if not self.is_replay:
+            with _as_fault_of_data():
+                read_grid.refuse_unused_rule(aimed, self.reduce)
+        return super().run(document, context, applied)
+
     def apply(self, leaf: Observable, path: Path, context: Context, figures: dict[str, Any]) -> Grid:
         if isinstance(leaf, PaddedEvents):
             leaf = unpadded(leaf, context.engine)
-        try:
+        with _as_fault_of_data():
             array, steps = read_grid.as_grid(leaf, self.dt, self.reduce, self.clip, np.uint8)
-        except UsageError as error:
-            raise DataError(error.cause) from None
-        if problem := read_grid.coarse(leaf, steps):
-            context.findings.append(finding("coarse-time", path, problem))
-        if isinstance(array, Rebinned):
-            figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)
-            if (
-                figures["merged"]
-                and self.reduce == "sum"
-                and not looks_like_spikes(Flattened(array.data)[:4, :1024, :32])
-            ):
-                context.findings.append(finding("summed-signal", path, "the values that share a step are added up"))
-        elif isinstance(array, Binned) and isinstance(leaf, Events):
-            found = survey_events(array, context.engine)
+        if isinstance(leaf, Grid) and array is leaf.data:
+            return leaf
+        context.findings += [finding(code, path, text) for code, text in read_grid.cautions(leaf, steps).items()]
+        kind = self._kind_after(leaf)
+        if isinstance(leaf, Events):
+            found = survey_events(leaf, steps.dt, self.clip, context.engine)
             figures.update(events=found.events, merged=found.merged, clipped=found.clipped)
-            array = Binned(
-                replace(leaf, bounds=found.bounds), steps.dt, self.reduce, self.clip, count_dtype(found.most)
-            )
-        return leaf if isinstance(leaf, Grid) and array is leaf.data else Grid(array, steps.dt, steps.t0, leaf.kind)
+            leaf = replace(leaf, bounds=found.bounds)
+            array, _ = read_grid.as_grid(leaf, steps.dt, self.reduce, self.clip, count_dtype(found.most))
+        elif isinstance(array, Rebinned):
+            figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)
+        return Grid(array, steps.dt, steps.t0, kind)
+
+    def _kind_after(self, leaf: Observable) -> ObservableKind | None:
+        """Counts are still spikes, though they no longer hold only 0 and 1. The mean of spikes is a rate."""
+        if (kind := kind_of(leaf)) == "unknown":
+            return leaf.kind
+        return "signal" if self.reduce == "mean" and read_grid.takes_rule(leaf, self.reduce) else kind
+
+
+@contextmanager
+def _as_fault_of_data() -> Iterator[None]:
+    """An option that does not suit one file may suit the others of a folder."""
+    try:
+        yield
+    except UsageError as error:
+        raise DataError(error.cause) from None

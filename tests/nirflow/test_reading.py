@@ -123,7 +123,7 @@ def test_a_dataset_gives_items_and_batches(forms):
     assert [item[2] for item in dataset.__getitems__([7, 3])] == dataset[[7, 3]][2].tolist() == [14, 6]
     assert bits(nirflow.Dataset(forms["ticks.zarr.zip"])[2:4]) == bits(SPIKES[2:4])
     with pytest.raises(nirflow.DataError, match="400 does not fit in uint8"):
-        nirflow.Dataset(nirflow.Grid(np.full((1, 2, 1), 200, "u1"), 0.01), dt=0.02, dtype="u1")[0]
+        nirflow.Dataset(nirflow.Grid(np.full((1, 2, 1), 200, "u1"), 0.01, kind="spikes"), dt=0.02, dtype="u1")[0]
     with pytest.raises(nirflow.UsageError, match="one number of samples"):
         nirflow.Dataset(forms["grid.zarr"], labels=[1])
 

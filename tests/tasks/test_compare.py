@@ -17,8 +17,11 @@ from benchmarks.comparing import event_pair
 from benchmarks.race import peak_memory
 from nirflow.storage.timing.steps import Steps
 from nirflow.tasks.compare.matching import partners
+from nirflow.tasks.compare.run import Terms, compare
 from nirflow.tasks.compare.sides import Side
 from nirflow.tasks.compare.spikes import Matcher
+from nirflow.tasks.conversion import Progress
+from nirflow.tasks.engine import Engine
 from support import NIRFLOW, SOAK, cli, command
 
 DT = 1e-3
@@ -75,8 +78,13 @@ def test_recordings_match_neuron_by_neuron_in_either_form(seed, tolerance, lag, 
         found = nirflow.compare(
             recording(n={"spikes": a}), recording(n={"spikes": other}), tolerance=tolerance, lag=lag
         )
-        assert tuple(vars(found["n/spikes"].spikes.counts).values()) == (matched, a.sum() - matched, b.sum() - matched)
-        assert found.score == (matched / total if (total := a.sum() + b.sum() - matched) else 1)
+        counts, outside = found["n/spikes"].spikes.counts, found["n/spikes"].spikes.outside
+        assert (counts.matched, counts.missing + outside[0]) == (matched, a.sum() - matched)
+        assert counts.extra + outside[1] == b.sum() - matched
+        for number, (x, shift) in enumerate(zip(spikes, (lag, -lag))):
+            beyond = np.count_nonzero((x[:, 1] + shift < 0) | (x[:, 1] + shift >= 25))
+            assert outside[number] <= beyond and (tolerance or outside[number] == beyond)
+        assert found.score == (matched / total if (total := a.sum() + b.sum() - matched - sum(outside)) else 1)
 
 
 @pytest.mark.parametrize("tolerance", [0, 3])
@@ -172,7 +180,7 @@ def test_the_first_divergence_is_the_earliest_or_the_first_in_the_graph():
         (recording(n={"s": as_events(np.ones((1, 5, 3), int))}), {}, "give --step"),
         (recording(n={"s": np.zeros((1, 5, 3), bool)}), {"step": "1us"}, "cannot be compared in shorter ones"),
         (recording(n={"t": np.zeros((1, 5, 3)), "u": np.zeros((1, 5, 3))}), {}, "say which go together with --pair"),
-        (recording(n={"s": np.ones((1, 5, 3))}), {"signals": "s", "fail_under": 0.5}, "no score to hold against"),
+        (recording(n={"s": np.ones((1, 5, 3))}), {"signals": "s", "fail_under": 0.5}, "spikes in A and signal in B"),
         (recording(n={"s": np.ones((1, 5, 3))}), {"pairs": ["n=m"]}, "names no two nodes"),
         (recording(n={"s": np.ones((1, 5, 3))}), {"lag": "soon"}, "the lag is a number of steps"),
         ({"w": np.ones(3)}, {}, "not a recording"),
@@ -250,3 +258,63 @@ def test_signals_that_do_not_overlap_leave_the_spikes_compared():
     v, spikes = simulate.layer(1, 50, 8)
     found = nirflow.compare(*[recording(lif={"spikes": spikes, "v": v})] * 2, lag=100)
     assert [item.a for item in found.observables] == ["lif/spikes"] and "lif/v: not compared" in found.notes[0]
+
+
+@pytest.mark.parametrize(("first", "late"), [(0.1, 5), (2.0, 10), (60.0, 50), (-0.3, 7), (1.7e9, 3)])
+@pytest.mark.parametrize("step", [None, "4ms"])
+def test_grids_that_start_at_other_times_agree(first, late, step):
+    v, spikes = simulate.layer(1, 200, 8)
+    spikes[:, :late] = False
+    a, b = (
+        recording(n={"spikes": nirflow.Grid(spikes[:, k:], DT, t0), "v": nirflow.Grid(v[:, k:], DT, t0)})
+        for k, t0 in ((0, first), (late, first + late * DT))
+    )
+    for found in (nirflow.compare(a, b, step=step), nirflow.compare(b, a, step=step)):
+        assert found.score == 1 and found["n/v"].signal.error < 1e-6
+
+
+def test_what_a_lag_puts_outside_the_common_time_is_counted_apart():
+    spikes = simulate.layer(8, 100, 32)[1]
+    late = np.pad(spikes, ((0, 0), (2, 0), (0, 0)))[:, :-2]
+    late[tuple(np.argwhere(late & (np.arange(32) == 7))[:5].T)] = False
+    found = nirflow.compare(recording(n={"spikes": spikes}), recording(n={"spikes": late}), lag="auto")
+    agreement = found["n/spikes"].spikes
+    assert (agreement.lag, agreement.counts.missing, agreement.counts.extra, list(agreement.worst)) == (2, 5, 0, [7])
+    assert agreement.outside == (spikes[:, -2:].sum(), 0) != (0, 0)
+
+
+def test_a_recording_that_is_cut_short_or_shifted_away_lacks_its_spikes():
+    whole = recording(n={"spikes": np.ones((1, 10, 1), bool)})
+    assert nirflow.compare(whole, recording(n={"spikes": np.ones((1, 5, 1), bool)})).score == 0.5
+    assert nirflow.compare(whole, whole, lag=10).score == 0
+
+
+@pytest.mark.parametrize("jitter", [[0] * 8 + [1, 2], [-1, 0, 1], range(-99, 99)], ids=["skewed", "even", "unrelated"])
+def test_no_lag_is_found_where_there_is_none(jitter):
+    random = np.random.default_rng(0)
+    a = random.random((4, 500, 32)) < 0.03
+    b, (samples, steps, neurons) = np.zeros_like(a), np.nonzero(a)
+    b[samples, (steps + random.choice(jitter, len(steps))) % 500, neurons] = True
+    found = nirflow.compare(recording(n={"spikes": a}), recording(n={"spikes": b}), lag="auto", tolerance=1)
+    assert found["n/spikes"].spikes.lag == 0
+
+
+def test_the_kind_of_one_side_serves_for_both_and_is_otherwise_asked_for():
+    counts = np.array([0, 2, 3]).reshape(1, 3, 1)
+    unknown = recording(n={"x": counts})
+    with pytest.raises(nirflow.DataError, match="--spikes NAME or --signal NAME"):
+        nirflow.compare(unknown, unknown)
+    assert nirflow.compare(unknown, recording(n={"spikes": counts}))["n/x"].spikes.counts.matched == 5
+    assert nirflow.compare(recording(n={"x": counts * 0}), recording(n={"v": counts}))["n/x"].signal.largest == 3
+    with pytest.raises(nirflow.DataError, match="negative values"):
+        nirflow.compare(recording(n={"x": -counts}), recording(n={"spikes": counts}))
+    with pytest.raises(nirflow.DataError, match="no score to hold against"):
+        nirflow.compare(unknown, unknown, signal="x", fail_under=0.5)
+
+
+def test_a_jobs_terms_say_the_kind():
+    side = ("A", recording(n={"x": np.array([0, 2, 3]).reshape(1, 3, 1)}))
+    rest = None, None, Engine("1GiB", 1), Progress()
+    assert compare(side, side, Terms.parse(spikes=["x"], signals=[]), *rest)["n/x"].spikes.counts.matched == 5
+    with pytest.raises(nirflow.DataError, match="nothing is named y"):
+        compare(side, side, Terms.parse(signals="y"), *rest)

@@ -97,3 +97,19 @@ def test_inspect_saves_a_picture_or_says_why_not(recording_file, tmp_path):
     assert (tmp_path / "new/p.png").read_bytes().startswith(b"\x89PNG")
     assert "suffix is one of .png" in cli("inspect", recording_file, "--plot", tmp_path / "p.txt").output
     assert "has a sample 12" in cli("inspect", recording_file, "--plot", tmp_path / "p.png", "--sample", 12).output
+
+
+@pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
+def test_only_a_picture_of_ours_is_replaced(suffix, graph_file, tmp_path):
+    plot = tmp_path / f"figure.{suffix}"
+    assert [cli("inspect", graph_file, "--plot", plot).exit_code for _ in range(2)] == [0, 0]
+    plot.write_text("my own figure")
+    assert "no picture of nirflow's" in cli("inspect", graph_file, "--plot", plot).output
+    assert plot.read_text() == "my own figure"
+
+
+def test_a_picture_goes_by_the_kind_and_claims_none_that_is_unknown():
+    values = 2 * np.eye(8)[None]
+    observed = {str(kind): Grid(values, 1e-3, kind=kind) for kind in ("spikes", "signal", None)}
+    titles = ["spikes: 8 spikes", "signal: 5 traces (0 to 2)", "None: values (0 to 2)"]
+    assert {f"a/{title} of 8 neurons" for title in titles} <= set(texts(Document("recording", {"a": observed})))

@@ -89,29 +89,39 @@ def test_float16_is_widened_and_taken_at_face_value(tmp_path):
 
 def test_real_counts_come_back(samples, tmp_path):
     counts = np.load(samples / "npy/speck_activity.npy")
-    events, _ = staged(nirflow.Grid(counts, 1e-3), tmp_path, "to-events", name="events.zarr")
-    assert (events.idx.size, events.value, len(nirflow.Grid(counts, 1e-3).events().idx)) == (104_661, None, 104_661)
+    events, _ = staged(spikes := nirflow.Grid(counts, 1e-3, kind="spikes"), tmp_path, "to-events", name="events.zarr")
+    assert (events.idx.size, events.value, len(spikes.events().idx)) == (104_661, None, 104_661)
     assert bits(staged(events, tmp_path, "to-grid")[0].data) == bits(counts)
 
 
 @pytest.mark.parametrize(
-    ("values", "option", "count", "valued"),
+    ("values", "kind", "counts", "count", "valued"),
     [
-        ([2, 0, 300], "", 302, False),
-        ([2.0, 0, 1], "", 3, False),
-        ([1000.0, 0, 1000], "", 2, True),
-        ([-1, 0, 2], "", 2, True),
-        ([0.5, np.nan, 0], "", 2, True),
-        ([2, 0, 1], "counts=no", 2, True),
-        ([1000.0, 0, 0], "counts=yes", 1000, False),
-        ([10**9, 0, 1], "", 2, True),
+        ([2, 0, 300], "spikes", None, 302, False),
+        ([2.0, 0, 301], "spikes", None, 303, False),
+        ([1000.0, 0, 1000], "spikes", None, 2, True),
+        ([0.5, 0, 2], "spikes", None, 2, True),
+        ([0.0, 0, 0], "spikes", None, 0, False),
+        ([2, 0, 1], "signal", None, 2, True),
+        ([1.0, -0.0, 0], "signal", None, 2, True),
+        ([0, 0, 0], "signal", None, 0, True),
+        ([True, False, True], "signal", None, 2, True),
+        ([1.0, 0, 1], None, None, 2, False),
+        ([1000.0, 0, 1000], None, None, 2, True),
+        ([-1, 0, 2], None, None, 2, True),
+        ([0.5, np.nan, 0], None, None, 2, True),
+        ([10**9, 0, 1], None, None, 2, True),
+        ([2, 0, 1], None, False, 2, True),
+        ([1000.0, 0, 0], None, True, 1000, False),
     ],
 )
-def test_cells_are_counts_or_values(values, option, count, valued, tmp_path):
-    grid = np.array(values).reshape(1, 3, 1)
-    events, _ = staged(nirflow.Grid(grid, 0.1), tmp_path, f"to-events:{option}")
-    assert (events.idx.size, events.value is not None) == (count, valued)
+def test_cells_are_counts_or_values(values, kind, counts, count, valued, tmp_path):
+    grid = nirflow.Grid(np.array(values).reshape(1, 3, 1), 0.1, kind=kind)
+    events, _ = staged(grid, tmp_path, nirflow.stage("to-events", counts=counts))
+    for found in (events, grid.events(counts=counts)):
+        assert (found.idx.size, found.value is not None) == (count, valued)
     assert bits(events.grid()) == bits(grid)
+    assert events.kind == (kind or ("unknown" if valued else None))
 
 
 @settings(max_examples=30)
@@ -128,7 +138,7 @@ def test_grid_to_events_to_grid_is_identical_in_any_memory(tmp_path_factory, sha
     folder, random = tmp_path_factory.mktemp("time"), np.random.default_rng(0)
     values = random.integers(1, 4, shape) if dtype != "f4" else random.standard_normal(shape)
     grid = np.where(random.random(shape) < activity, values, 0).astype(dtype)
-    source, _ = staged(nirflow.Grid(grid, 1e-3, t0), folder, name="g.zarr")
+    source, _ = staged(nirflow.Grid(grid, 1e-3, t0, None if dtype == "f4" else "spikes"), folder, name="g.zarr")
     found = []
     for memory in ("256MiB", "1GiB"):
         events, _ = staged(source, folder / memory, "to-events", name=middle, memory=memory)
@@ -142,15 +152,16 @@ def test_grid_to_events_to_grid_is_identical_in_any_memory(tmp_path_factory, sha
 
 @pytest.mark.parametrize("rule", ["sum", "mean", "max", "min"])
 @pytest.mark.parametrize("dt", ["0.003", "0.0025", "0.0004", "7", "100"])
-def test_a_grid_takes_another_dt(rule, dt, tmp_path):
+def test_a_grid_of_spikes_takes_another_dt(rule, dt, tmp_path):
     grid = np.random.default_rng(0).integers(-3, 4, (2, 20_000, 40)).astype("f4")
     steps = np.array([math.floor(k * Fraction("0.001") / Fraction(dt)) for k in range(20_000)])
     expected = np.zeros((2, math.ceil(20 / Fraction(dt)), 40))
     for step, group in zip(np.unique(steps), np.split(grid, np.flatnonzero(np.diff(steps)) + 1, axis=1)):
         expected[:, step] = getattr(group, rule)(axis=1)
-    rebinned, result = staged(nirflow.Grid(grid, 1e-3), tmp_path, f"to-grid:dt={dt},reduce={rule}", memory="200MiB")
+    graded = nirflow.Grid(grid, 1e-3, kind="spikes")
+    rebinned, result = staged(graded, tmp_path, f"to-grid:dt={dt},reduce={rule}", memory="200MiB")
     assert np.allclose(rebinned.data.read(), expected, atol=1e-6)
-    assert bits(nirflow.Grid(grid, 1e-3).grid(dt, reduce=rule)) == bits(rebinned.data)
+    assert bits(graded.grid(dt, reduce=rule)) == bits(rebinned.data)
     cells = (
         {(s, steps[t], n) for s, t, n in zip(*(axis.tolist() for axis in np.nonzero(grid)))} if rule == "sum" else None
     )
@@ -173,7 +184,7 @@ def test_the_command_line_reports_what_stages_did_and_verify_replays_them(record
     assert result.output.splitlines()[1:] == [
         f"  to-events lif1/spikes: {spikes.sum():,} events",
         f"  to-grid output/spikes: {spikes.sum():,} events, {merged} merged, 0 clipped",
-        "  not a full copy: the source cannot be made again from this alone",
+        "  not a full copy: the stage to-grid does not keep all of its input",
     ]
     assert (
         cli("convert", recording_file, tmp_path / "t.zarr", *stages).output.splitlines()[1:]
