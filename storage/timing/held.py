@@ -12,6 +12,7 @@ from nirflow.storage.regions import Region
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Timeline
 from nirflow.storage.timing.reduce import RULES, reduced_dtype
+from nirflow.storage.timing.steps import seconds
 
 
 class Held(Array):
@@ -20,6 +21,7 @@ class Held(Array):
     def __init__(self, events: Events, dt: float, rule: str, clip: bool) -> None:
         assert events.value is not None
         self.events, self.rule, self.clip, self.timeline = events, rule, clip, Timeline(events, dt)
+        self.end = float(self.timeline.steps.positions(np.array([seconds(events.t_max)]))[0])
         shape = (events.n_samples, self.timeline.count, *events.neuron_shape)
         atom = 64 * spans.AT_ONCE + 8 * SLAB + max(column.atom for column in events.per_event.values())
         super().__init__(shape, reduced_dtype(events.value.dtype, "mean"), (1, 1, *events.neuron_shape), atom)
@@ -43,7 +45,7 @@ class Held(Array):
                 starts = self.timeline.steps.positions(times, self.timeline.tick)
                 cells.add(idx.astype(np.int64), starts, values)
             if not first or cells.has_begun.all():
-                return cells.finished()
+                return cells.finished(min(steps.stop, self.end))
             reach *= 8
 
 
@@ -75,9 +77,9 @@ class _Cells:
         ended = np.flatnonzero(~is_last)
         self._hold(idx[ended], starts[ended], starts[ended + 1], values[ended])
 
-    def finished(self) -> Values:
+    def finished(self, end: float) -> Values:
         going = np.flatnonzero(~np.isnan(self.latest_start))
-        self._hold(going, self.latest_start[going], np.full(len(going), self.steps.stop), self.latest_value[going])
+        self._hold(going, self.latest_start[going], np.full(len(going), end), self.latest_value[going])
         if self.rule == "mean":
             np.divide(self.values, self.covered, out=self.values, where=self.covered > 0)
         return np.where(self.covered > 0, self.values, np.nan)

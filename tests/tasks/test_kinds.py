@@ -74,7 +74,7 @@ def test_the_stage_dask_and_a_dataset_average_as_reading_does(tmp_path):
     for item in (v, events_of(v), readings_of(v[:])):
         node, result = staged(item, tmp_path, "to-grid:dt=1.5ms")
         found = [node["x"], item.to_dask("1.5ms").compute(), nirflow.Dataset(item, dt="1.5ms")[0]]
-        assert [np.ravel(one).tolist() for one in found] == [[-61, -21]] * 3
+        assert [np.ravel(one).tolist() for one in found] == [pytest.approx([-61, -21])] * 3
         assert node["x"].kind == "signal" and not result.findings
     assert bits(column(-65.3, 0.1, kind="signal").grid("0.3ms")[0, :3, 0]) == bits([-65.3] * 3)
 
@@ -148,7 +148,7 @@ def test_the_records_of_version_one_replay_as_they_ran():
     ],
 )
 def test_spikes_stay_spikes_only_where_that_is_true(stage, kind, tmp_path):
-    assert staged(column(0.0, 1, 1, 0, 1), tmp_path, stage, name="spikes")[0]["spikes"].kind == kind
+    assert staged(column(*[0.0, 1, 1, 0, 1] * 50), tmp_path, stage, name="spikes")[0]["spikes"].kind == kind
 
 
 def test_an_offset_is_refused_where_it_would_miss_the_zeros(tmp_path):

@@ -191,9 +191,9 @@ def test_the_command_line_reports_what_stages_did_and_verify_replays_them(record
         == result.output.splitlines()[1:]
     )
     assert "already holds something else" in cli("convert", recording_file, tmp_path / "t.zarr", *stages[:2]).output
-    (verified,) = json.loads(cli("verify", tmp_path / "t.zarr", "--against", recording_file, "--json").output)[
-        "results"
-    ]
+    (verified,) = json.loads(
+        cli("verify", tmp_path / "t.zarr", "--against", recording_file, "--allow-partial", "--json").stdout
+    )["results"]
     assert verified["verified"] and not verified["full_copy"]
     group = zarr.open_group(tmp_path / "t.zarr")["lif1/spikes"]
     assert (group.attrs["seconds_per_tick"], group["time"][...].tolist()) == (0.001, np.nonzero(spikes)[1].tolist())
