@@ -17,8 +17,8 @@ ATOM = LIBRARY // 4
 """Of arrays that are read through it. A plan leaves room for four atoms, and so for the library."""
 
 
-def arrow(values: Values) -> Any:
-    """Of flat numbers in this machine's byte order, or of text."""
+def arrow(values: Values, missing: Values | None = None) -> Any:
+    """Of flat numbers in this machine's byte order, which are null where `missing`, or of text."""
     import pyarrow as pa
 
     if values.dtype.kind == "O":
@@ -28,11 +28,18 @@ def arrow(values: Values) -> Any:
             pa.string(), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
         )
     data = np.packbits(values, bitorder="little") if values.dtype.kind == "b" else np.ascontiguousarray(values)
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+    valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [valid, pa.py_buffer(data)])
 
 
 def numpy(column: Any) -> Values:
     """Of Arrow's integers or floats. Nulls are NaN, which makes floats of integers."""
+    values, missing = masked(column)
+    return np.where(missing, np.nan, values) if column.null_count else values
+
+
+def masked(column: Any) -> tuple[Values, Values]:
+    """Gives Arrow's integers or floats in their own type, and tells which are null. Those are NaN, or 0."""
     import pyarrow as pa
 
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
@@ -41,8 +48,9 @@ def numpy(column: Any) -> Values:
     span = slice(column.offset, column.offset + len(column))
     values = np.frombuffer(data or b"", f"{kind}{column.type.bit_width // 8}", span.stop)[span]
     if not column.null_count:
-        return values
-    return np.where(np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[span], values, np.nan)
+        return values, np.zeros(len(values), bool)
+    missing = np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[span] == 0
+    return np.where(missing, np.nan if kind == "f" else 0, values), missing
 
 
 @contextmanager

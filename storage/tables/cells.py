@@ -8,16 +8,38 @@ import numpy as np
 
 from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError
-from nirflow.storage.tables.table import EXACT, Rows
+from nirflow.storage.tables.table import Rows
 
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_INTEGER = re.compile(r"[-+]?\d{1,99}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_WORDS = dict.fromkeys(("na", "n/a", "#n/a", "#na", "<na>", "null", "none"), math.nan) | {"true": 1.0, "false": 0.0}
+"""What pandas, R and spreadsheets write in a column of numbers, in lower case."""
 # A spreadsheet that is set to another separator starts a new cell after these, even within quotes.
 _CELL_START, _FORMULA = r"(^|[;\t\r\n])", r"""(?=[\s"]*[-=+@'＝＋－＠])"""
 
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def is_integer(cell: str) -> bool:
+    return bool(_INTEGER.fullmatch(cell.strip()))
+
+
+def is_value(cell: str) -> bool:
+    """Tells whether a cell is a number, or a word that stands in the place of one."""
+    return is_number(cell) or cell.strip().lower() in _WORDS
+
+
+def is_missing(cell: str) -> bool:
+    return not cell.strip() or (is_value(cell) and math.isnan(value_of(cell)))
+
+
+def value_of(cell: str) -> float:
+    """Reads a cell that is a value or is empty."""
+    cell = cell.strip().lower()
+    return _WORDS[cell] if cell in _WORDS else float(cell.replace(",", ".") or "nan")
 
 
 def guarded(text: str) -> str:
@@ -47,12 +69,9 @@ class Decimals:
                 raise ValueError
             values = np.fromiter(map(float, plain), np.float64, len(plain))
         except ValueError:
-            wrong = np.array([bool(cell.strip()) and not is_number(cell) for cell in cells])
+            wrong = np.array([bool(cell.strip()) and not is_value(cell) for cell in cells])
             rows.refuse(wrong, column, "a number, without a unit or grouped digits")
-            values = np.array([float(cell) if cell.strip() else math.nan for cell in plain])
-        for row in np.flatnonzero(np.abs(values) >= EXACT).tolist():
-            if re.fullmatch(r"[-+]?\d{,99}", cell := cells[row].strip()) and int(cell) != int(values[row]):
-                raise rows.fault(row, column, "a float64 cannot hold that exactly, but a Parquet file's integers can")
+            values = np.array(list(map(value_of, cells)))
         for mark in (mark for mark in ".," if mark in joined):
             self._note(mark, cells, rows, column)
         return values

@@ -9,6 +9,8 @@ import numpy as np
 from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.limits import MIB
 from nirflow.storage.runner import Runner
+from nirflow.storage.tables import about
+from nirflow.storage.tables.arrow import arrow
 from nirflow.storage.tables.cells import guarded
 from nirflow.storage.tables.layout import Columns, Layout, Part
 from nirflow.storage.tables.target import Batches, Differs, TableDraft
@@ -39,27 +41,39 @@ class CsvDraft(TableDraft):
                 raise Differs(line + expected[:at].count(b"\n"))
             line += expected.count(b"\n")
 
+        # A table from before there was a column `about` holds the same rows.
+        has_about = target.read(0, len(self._header(False))) != self._header(False)
         try:
-            compare(self._header())
+            compare(self._header(has_about))
             for part in self.layout.parts:
-                self.layout.each(part, runner, self._printer(batches, part, compare))
+                self.layout.each(part, runner, self._printer(batches, part, compare, has_about))
         except Differs as where:
             return f"line {where} is not what the recording gives"
         return f"it goes on after line {line - 1}" if file.read(1) else None
 
-    def _header(self) -> bytes:
+    def _header(self, has_about: bool = True) -> bytes:
         names = ["sample", *map(guarded, self.layout.labels), "node", "observable", *self.dtypes]
+        names += [about.COLUMN] * has_about
         csv.writer(text := io.StringIO()).writerow(names)
         return text.getvalue().removesuffix("\r\n").encode() + b"\n"
 
-    def _printer(self, batches: Batches, part: Part, emit: Callable[[bytes], object]) -> Callable[[Columns], None]:
+    def _printer(
+        self, batches: Batches, part: Part, emit: Callable[[bytes], object], has_about: bool = True
+    ) -> Callable[[Columns], None]:
         """Each number is the shortest text that gives it back in its observable's own type."""
         import pyarrow.csv
 
+        texts, is_first = arrow(np.array([about.SAME, about.describe(part.item, self.layout.labels)], object)), True
+
         def take(rows: Columns) -> None:
+            nonlocal is_first
             if part.item.dt:
                 rows = rows | {"dt": np.full(len(rows["sample"]), seconds(part.item.dt))}
             batch, text = batches.of(part, rows, self.dtypes | part.dtypes), io.BytesIO()
+            if has_about:
+                picks = np.zeros(len(batch), np.int8)
+                picks[0], is_first = is_first, False
+                batch = batch.append_column(about.COLUMN, texts.take(arrow(picks)))
             pyarrow.csv.write_csv(batch, text, pyarrow.csv.WriteOptions(include_header=False))
             emit(text.getvalue())
 

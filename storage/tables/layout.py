@@ -17,6 +17,7 @@ from nirflow.storage.observables import Events, Grid, PaddedEvents
 from nirflow.storage.padding import unpadded
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
+from nirflow.storage.tables import about
 from nirflow.storage.tables.arrow import LIBRARY
 from nirflow.storage.timing.steps import Steps, seconds
 from nirflow.storage.timing.units import in_seconds
@@ -25,7 +26,7 @@ from nirflow.storage.writing import Piece, Probe
 ROWS = 2**15
 """The most that are made at a time."""
 OWN = ("sample", "node", "observable", "neuron", "time_s", "step", "tick", "value", "dt")
-_TAKEN = (*OWN, "time")
+_TAKEN = (*OWN, "time", about.COLUMN)
 
 Columns = dict[str, Values]
 

@@ -1,210 +1,184 @@
-"""A table with a row for each event, or for each neuron, as events. Rows keep their order within a sample."""
+"""A table that lists times as events. They keep the file's order within a sample."""
 
-import collections
-import itertools
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import InMemory, Values
+from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
-from nirflow.storage.errors import DataError
 from nirflow.storage.hints import Hints
 from nirflow.storage.observables import Events
+from nirflow.storage.tables.event_rows import Found, event_rows
+from nirflow.storage.tables.meanings import EventRows
+from nirflow.storage.tables.neurons import Neurons, named_codes
 from nirflow.storage.tables.roles import Roles
-from nirflow.storage.tables.samples import Samples, natural
+from nirflow.storage.tables.samples import Samples
 from nirflow.storage.tables.spill import Spill, Spilled, Tape, tape
-from nirflow.storage.tables.table import NODE, Codes, Rows, Table
+from nirflow.storage.tables.table import EXACT, NODE, Codes, Rows, Table
+from nirflow.storage.tables.tally import Tally
+from nirflow.storage.tables.times import Times
 from nirflow.storage.timing.steps import just_past
-from nirflow.storage.timing.units import in_seconds
 
 
-@dataclass
-class _Observable:
-    node: str
-    name: str
-    counts: collections.Counter[int] = field(default_factory=collections.Counter)
-    """Of events, by the code of their sample."""
-    has_values: bool = False
-    dt: float | None = None
-    columns: dict[str, Spilled] = field(default_factory=dict)
-
-
-def read_long(table: Table, roles: Roles, hints: Hints, spill: Spill) -> Document:
-    reader = _Reader(table, roles, hints)
+def read_long(table: Table, roles: Roles, meaning: EventRows, hints: Hints, spill: Spill) -> Document:
     with tape() as parts:
-        for rows in reader.rows:
-            reader.take(rows, parts)
-        return reader.document(parts, spill)
+        reader = _Reader(table, roles, meaning, hints, parts)
+        for found in reader.layout:
+            reader.take(found)
+        return reader.document(spill)
 
 
 class _Reader:
-    def __init__(self, table: Table, roles: Roles, hints: Hints) -> None:
-        self.table, self.hints, self.at = table, hints, dict(roles.at)
-        self.is_ragged = roles.rest == "time" or table.listed is not None
-        self.in_steps = "time" not in self.at
-        if self.in_steps:
-            hints.need("this table of steps", "dt")
-        self.unit = (hints.dt or 1.0) if self.in_steps else roles.time_unit(hints)
-        self.clock = self.at["step" if self.in_steps else "time"]
-        self.names = None if "neuron" not in self.at or table.is_numeric(self.at["neuron"]) else Codes()
-        self.rows = table.unrolled(self.clock, "neuron" not in self.at) if self.is_ragged else table.rows()
-        self.at.setdefault("neuron", table.width if table.listed is not None else self.clock + 1)
-        self.samples = Samples(table, self.at.get("sample"), roles.others)
-        self.left_out = roles.skipped + ["the column of steps"] * ("step" in self.at and not self.in_steps)
-        self.nodes, self.kinds = Codes(), Codes()
-        self.observables: dict[int, _Observable] = {}
-        """By the codes of its node and its name, in one number."""
-        self.neurons: dict[str, set[int]] = collections.defaultdict(set)
-        """By node: the codes of their names, or the highest index."""
-        self.dtypes: dict[str, Any] = {"idx": np.int64, "time": np.float64, "value": np.float64}
-        self.latest = self.past = -np.inf
+    def __init__(self, table: Table, roles: Roles, meaning: EventRows, hints: Hints, parts: Tape) -> None:
+        self.roles, self.meaning, self.hints, self.parts = roles, meaning, hints, parts
+        self.times = Times(table, roles, hints)
+        self.neurons = Neurons(table, roles.at.get("neuron"), meaning.synapse)
+        self.layout = event_rows(table, roles, hints, self.times, self.neurons)
+        labels = {at: name for at, name in roles.others.items() if at not in (meaning.value, *meaning.synapse)}
+        self.samples = Samples(table, roles.at.get("sample"), labels)
+        self.nodes, self.names = Codes(), Codes()
+        self.observables = Tally()
+        """Its keys are the codes of a node and of a name."""
+        self.runs = Tally()
+        """Counts the events of each observable in each sample."""
+        self.valued: set[int] = set()
+        self.steps: dict[int, float] = {}
+        """The observables that have values, and the dt of those that state one."""
+        self.highest: dict[int, int] = {}
+        """The highest key of a neuron in each node."""
 
-    def take(self, rows: Rows, parts: Tape) -> None:
-        times = rows.numbers(self.clock)
-        timed, named = ~np.isnan(times), np.ones(len(rows), bool)
-        if not timed.all():  # a row with neither a time nor a neuron stands for a silent sample
-            named = np.array(rows.texts(self.at["neuron"]), object) != ""
-            empty = np.array(rows.texts(self.clock), object) == ""
-            rows.refuse(~timed & ~(empty if self.is_ragged else empty & ~named), self.clock, "a time")
-        rows.refuse(np.isinf(times), self.clock, "a time")
-        columns = {"idx": self._neurons(rows, named), "time": self._times(rows, times, timed)}
-        if "value" in self.at:
-            columns["value"] = rows.numbers(self.at["value"])
-        self.dtypes |= {name: values.dtype for name, values in columns.items()}
-        samples = self.samples.of(rows)
-        keys = self._codes(rows, "node", self.nodes) << 32 | self._codes(rows, "observable", self.kinds)
-        valued = np.zeros(len(rows), bool) if "value" not in self.at else ~np.isnan(columns["value"])
-        if "value" in self.at and not valued.all():
-            valued = np.array(rows.texts(self.at["value"]), object) != ""
-        steps = rows.numbers(self.at["dt"]) if "dt" in self.at else None
-        for key in dict.fromkeys(keys.tolist()):
-            own, item = keys == key, self._observable(key)
-            found, counts = np.unique(samples[own & timed], return_counts=True)
-            item.counts.update(dict(zip(found.tolist(), counts.tolist())))
-            item.has_values |= bool(valued[own].any())
-            if steps is not None and not np.isnan(steps[own]).all():
-                item.dt = item.dt or float(steps[own][0])
-                rows.refuse(own & ~((steps == item.dt) & (steps > 0)), self.at["dt"], "one positive dt in all rows")
-            if (idx := columns["idx"][own & named]).size:
-                known = self.neurons[item.node]
-                self.neurons[item.node] = (
-                    {max(int(idx.max()), *known, 0)} if self.names is None else known | {*idx.tolist()}
-                )
-        parts.add(key=keys[timed], sample=samples[timed], **{name: values[timed] for name, values in columns.items()})
+    def take(self, found: Found) -> None:
+        rows, at = found.rows, self.roles.at
+        nodes = named_codes(rows, at.get("node"), self.nodes, NODE)
+        items, _ = self.observables.add(nodes, named_codes(rows, at.get("observable"), self.names, self.meaning.name))
+        columns = {"item": items.astype(np.int32), "sample": self.samples.of(rows).astype(np.int32)}
+        if (column := self.meaning.value) is not None:
+            columns["value"] = rows.numbers(column)
+            has_value = ~np.isnan(columns["value"])
+            has_value = has_value if has_value.all() else np.array(rows.texts(column), object) != ""
+            self.valued.update(np.unique(items[has_value]).tolist())
+        if "dt" in at:
+            self._note_steps(rows, items)
+        columns = {name: values[found.origin] for name, values in columns.items()}
+        self._note_highest(found, nodes[found.origin])
+        self.runs.add(columns["item"][found.timed], columns["sample"][found.timed])
+        self.parts.add(**columns, key=found.key, time=found.time, timed=found.timed, named=found.named)
 
-    def _neurons(self, rows: Rows, named: Values) -> Values:
-        column = self.at["neuron"]
-        if self.names is not None:
-            idx = self.names.of(rows.texts(column))
-            rows.refuse(named & (idx == self.names.get("", -1)), column, "a neuron")
-            return idx
-        idx = rows.counts(column, named, "a neuron's number")
-        if self.hints.neurons:
-            rows.refuse(idx >= self.hints.neurons, column, f"a number below --neurons {self.hints.neurons}")
-        return idx
+    def _note_steps(self, rows: Rows, items: Values) -> None:
+        steps, (found, firsts, own) = rows.numbers(self.roles.at["dt"]), np.unique(items, True, True)
+        stated = np.array([self.steps.setdefault(*pair) for pair in zip(found.tolist(), steps[firsts].tolist())])[own]
+        agrees = np.where(np.isnan(stated), np.isnan(steps), (steps == stated) & (steps > 0))
+        rows.refuse(~agrees, self.roles.at["dt"], "one positive dt in all rows")
 
-    def _times(self, rows: Rows, times: Values, timed: Values) -> Values:
-        """In seconds, unless they are whole numbers by their type: those stay ticks."""
-        if self.in_steps:
-            times = rows.counts(self.clock, timed, "a step")
-        elif times.dtype.kind == "f":
-            times = in_seconds(times, self.unit)
-        if timed.any():
-            end = times[timed].max(keepdims=True)
-            end = end if times.dtype.kind == "f" else in_seconds(end + self.in_steps, self.unit)
-            self.latest = max(self.latest, float(end[0]))
-            self.past = just_past(self.latest, end.dtype)
-        return times
+    def _note_highest(self, found: Found, nodes: Values) -> None:
+        keys, (codes, own) = found.key[found.named], np.unique(nodes[found.named], return_inverse=True)
+        highest = np.zeros(len(codes), np.uint64)
+        np.maximum.at(highest, own, keys)
+        for node, key in zip(codes.tolist(), highest.tolist()):
+            self.highest[node] = max(key, self.highest.get(node, 0))
+        if self.hints.neurons and self.neurons.names is None and self.neurons.column is not None:
+            beyond = (found.key >= self.hints.neurons) & (found.key < EXACT)
+            found.rows.refuse(beyond, self.neurons.column, f"a number below --neurons {self.hints.neurons}")
 
-    def _codes(self, rows: Rows, role: str, codes: Codes) -> Values:
-        if role not in self.at:
-            return np.zeros(len(rows), np.int64)
-        found = codes.of(rows.texts(self.at[role]))
-        rows.refuse(found == codes.get("", -1), self.at[role], f"the name of its {role}")
-        return found
-
-    def _observable(self, key: int) -> _Observable:
-        if key not in self.observables:
-            node = list(self.nodes)[key >> 32] if self.nodes else NODE
-            name = list(self.kinds)[key % 2**32] if self.kinds else "values" if "value" in self.at else "spikes"
-            self.observables[key] = _Observable(node, name)
-        return self.observables[key]
-
-    def document(self, parts: Tape, spill: Spill) -> Document:
+    def document(self, spill: Spill) -> Document:
         if not self.observables:
-            self._observable(0)
-        document = Document("recording", {}, assumed=list(self.table.assumed))
-        t0, t_max = self._span(document.assumed)
-        order, ranks, places = self.samples.order(), {}, {}
-        sizes = {item.node: 0 for item in self.observables.values()}
-        for node in sizes:
-            sizes[node], ranks[node] = self._size(node, document)
-        for key, item in self.observables.items():
-            offsets = np.array([0, *itertools.accumulate(item.counts[code] for code in order.tolist())], np.int64)
-            places[key] = offsets[:-1][np.argsort(order)]
-            names = ("idx", "time", "value")[: 2 + item.has_values]
-            item.columns = {name: spill.allot((int(offsets[-1]),), self.dtypes[name]) for name in names}
-            columns: dict[str, Any] = item.columns
-            document.tree.setdefault(item.node, {})[item.name] = Events(
-                **columns,
+            self.observables.add(np.array([self.nodes[NODE]]), np.array([self.names[self.meaning.name]]))
+        document = Document("recording", {})
+        counts = np.zeros((len(self.observables), len(order := self.samples.order())), np.int64)
+        runs = self.runs.keys(0), np.argsort(order)[self.runs.keys(1)]
+        counts[runs] = self.runs.counts
+        sizes, known, indices = self._number_neurons(document)
+        columns, latest = self._store(spill, counts.cumsum().reshape(counts.shape)[runs] - counts[runs], known, indices)
+        t0, t_max = self._span(latest, document.assumed)
+        nodes, names, start = list(self.nodes), list(self.names), 0
+        for (node, name), item in self.observables.groups.items():
+            offsets = np.append(0, counts[item].cumsum())
+            own: dict[str, Any] = {part: array.section(start, (int(offsets[-1]),)) for part, array in columns.items()}
+            if item not in self.valued and "observable" in self.roles.at:
+                own.pop("value", None)
+            document.tree.setdefault(nodes[node], {})[names[name]] = Events(
+                **own,
                 offsets=InMemory(offsets),
-                n_neurons=sizes[item.node],
+                n_neurons=sizes[node],
                 t0=t0,
                 t_max=t_max,
-                time_unit=None if columns["time"].dtype.kind == "f" else self.unit,
-                dt=item.dt or (self.unit if self.in_steps else None),
+                kind=self.meaning.kind,
+                time_unit=self.times.tick,
+                dt=self._step(item),
             )
-        for part in parts:
-            for key in np.unique(part["key"]).tolist():
-                item = self.observables[key]
-                own = {name: values[part["key"] == key] for name, values in part.items()}
-                if (rank := ranks[item.node]) is not None:
-                    own["idx"] = rank[own["idx"]]
-                _scatter(own, item.columns, places[key], spill)
+            start += int(offsets[-1])
         if labels := self.samples.columns():
             document.extras[SAMPLE_COLUMNS] = labels
-        document.left_out = self.table.left_out + self.left_out + self.samples.left_out()
+        document.left_out = self.samples.left_out()
         return document
 
-    def _span(self, assumed: list[str]) -> tuple[float, float]:
+    def _step(self, item: int) -> float | None:
+        stated = self.steps.get(item, np.nan)
+        return stated if stated > 0 else self.times.unit if self.times.in_steps else None
+
+    def _entries(self, which: str) -> Iterator[dict[str, Values]]:
+        """Gives the entries that are `timed` or `named`, with the code of each one's node."""
+        nodes = self.observables.keys(0)
+        for part in self.parts:
+            if part[which].any():
+                own = {name: values[part[which]] for name, values in part.items()}
+                yield own | {"node": nodes[own["item"]]}
+
+    def _number_neurons(self, document: Document) -> tuple[list[int], Tally | None, Values]:
+        """Gives the size of each node. If the keys are not the indices, it also gives them, and the index of each."""
+        known, columns = None, dict[int, dict[str, Array]]()
+        if self.neurons.names is not None or max(self.highest.values(), default=0) >= EXACT:  # too long for an index
+            known = Tally()
+            for part in self._entries("named"):
+                known.add(part["node"], part["key"])
+            indices, columns = self.neurons.numbered(known)
+            sizes = np.bincount(known.keys(0), minlength=len(self.nodes)).tolist()
+        else:
+            indices, sizes = np.zeros(0, np.int64), [self.highest.get(code, -1) + 1 for code in self.nodes.values()]
+            if self.layout.is_complete:
+                sizes = [size or self.layout.least for size in sizes]
+            if labels := self.layout.neuron_columns():
+                columns = dict.fromkeys(self.nodes.values(), labels)
+            elif self.hints.neurons:
+                sizes = [max(size, self.hints.neurons) for size in sizes]
+            elif not self.layout.is_complete:
+                shown = ", ".join(f"{size} for {node}" for node, size in zip(self.nodes, sizes[:10]))
+                document.assumed.append(f"--neurons is {shown}, by its highest index")
+        if columns:
+            document.extras[NEURON_COLUMNS] = {n: columns[code] for n, code in self.nodes.items() if code in columns}
+        return sizes, known, indices
+
+    def _store(
+        self, spill: Spill, starts: Values, known: Tally | None, indices: Values
+    ) -> tuple[dict[str, Spilled], Values | None]:
+        """Writes the events of all observables end to end, each run from its start on. It also gives the last time."""
+        written = np.zeros(0, self.parts.parts[0]["time"][1] if self.parts.parts else np.float64)
+        dtypes = {"idx": np.dtype(np.int64), "time": self.times.stored(written).dtype}
+        dtypes |= {} if self.meaning.value is None else {"value": self.parts.dtype("value")}
+        columns = {name: spill.allot((int(self.runs.counts.sum()),), dtype) for name, dtype in dtypes.items()}
+        self.runs.restart()
+        latest = None
+        for part in self._entries("timed"):
+            runs, before = self.runs.add(part["item"], part["sample"])
+            part["idx"] = part["key"] if known is None else indices[known.add(part["node"], part["key"])[0]]
+            part["time"] = self.times.stored(part["time"])
+            last = part["time"].max(keepdims=True)
+            latest = last if latest is None or last[0] > latest[0] else latest
+            spill.scatter(starts[runs] + before, {array: part[name] for name, array in columns.items()})
+        return columns, latest
+
+    def _span(self, latest: Values | None, assumed: list[str]) -> tuple[float, float]:
         t0, t_max = self.hints.t0, self.hints.t_max
         if t0 is None:
             t0 = 0.0
             assumed.append("--t0 is 0 s")
         if t_max is None:
-            step = max(item.dt or 0.0 for item in self.observables.values())  # a time with a dt starts a step
-            end = float(f"{self.latest + step:.15g}") if step else self.past
-            t_max = max(t0, self.latest if self.in_steps else end)
+            t_max = t0
+            if latest is not None:
+                last = self.times.seconds(latest)
+                step = max(self._step(item) or 0.0 for item in range(len(self.observables)))
+                # A time with a dt starts a step.
+                t_max = max(t0, float(f"{last[0] + step:.15g}") if step else just_past(float(last[0]), last.dtype))
             assumed.append(f"--t-max is {t_max} s, where the data ends")
         return t0, t_max
-
-    def _size(self, node: str, document: Document) -> tuple[int, Values | None]:
-        """How many neurons a node has, and if they have names, the index of each name's code."""
-        if self.names is None:
-            if not self.hints.neurons:
-                size = max(self.neurons[node], default=-1) + 1
-                document.assumed.append(f"--neurons is {size} for {node}, by its highest index")
-            return self.hints.neurons or size, None
-        names = list(self.names)
-        codes = sorted(self.neurons[node], key=lambda code: natural(names[code]))
-        if self.hints.neurons not in (None, len(codes)):
-            raise DataError(f"--neurons is {self.hints.neurons}, but the table names {len(codes)} neurons of {node}")
-        rank = np.zeros(len(names), np.int64)
-        rank[codes] = np.arange(len(codes))
-        column = InMemory(np.array([names[code] for code in codes], object))
-        document.extras.setdefault(NEURON_COLUMNS, {})[node] = {"name": column}
-        return len(codes), rank
-
-
-def _scatter(part: dict[str, Values], columns: dict[str, Spilled], places: Values, spill: Spill) -> None:
-    """Write each sample's rows at its entry of `places`, and move that on."""
-    order = np.argsort(part["sample"], kind="stable")
-    samples, firsts, counts = np.unique(part["sample"][order], return_index=True, return_counts=True)
-    starts = places[samples]
-    places[samples] += counts
-    apart = np.append(True, starts[1:] != starts[:-1] + counts[:-1])
-    for name, column in columns.items():
-        for start, values in zip(starts[apart].tolist(), np.split(part[name][order], firsts[apart][1:])):
-            spill.put(column, start, values)

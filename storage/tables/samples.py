@@ -1,19 +1,9 @@
 """The samples of a table: which rows belong to which, in what order they stand, and their labels."""
 
-import re
-
 import numpy as np
 
 from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.tables.table import Codes, Rows, Table
-
-
-def natural(text: str) -> list[tuple[int, str]]:
-    """Sorts n2 before n10."""
-    return [
-        (len(part.lstrip("0")), part.lstrip("0")) if part.isdecimal() else (0, part)
-        for part in re.split(r"(\d+)", text)
-    ]
 
 
 class Samples:
@@ -40,7 +30,7 @@ class Samples:
         return codes
 
     def ids(self) -> Values:
-        return self._typed(self.column, list(self.codes))
+        return np.zeros(1, np.int64) if self.column is None else self.table.typed(self.column, list(self.codes))
 
     def order(self) -> Values:
         """The codes in the order of the result: numbers rise, and names stay as they appear."""
@@ -54,12 +44,8 @@ class Samples:
             if self.names[position] in columns:
                 del self.labels[position]
             else:
-                columns[self.names[position]] = self._typed(position, cells)
+                columns[self.names[position]] = self.table.typed(position, cells)
         return {name: InMemory(values[order]) for name, values in columns.items()}
 
     def left_out(self) -> list[str]:
         return [f"the column {name}" for position, name in self.names.items() if position not in self.labels]
-
-    def _typed(self, column: int | None, cells: list[str]) -> Values:
-        numbers = np.zeros(1, np.int64) if column is None else self.table.as_numbers(column, cells)
-        return np.array(cells, object) if numbers is None else numbers

@@ -1,6 +1,7 @@
 """A table has to be parsed from its start, so its columns are parsed once and kept in a temporary file."""
 
 import functools
+import itertools
 import math
 import os
 import tempfile
@@ -25,10 +26,13 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
 from nirflow.storage.limits import KIB, MIB
 from nirflow.storage.regions import Region, Shape, grown
+from nirflow.storage.tables.table import check_held
 
 Parse = Callable[[Source, "Spill"], Document]
 """Allots the same arrays in the same order each time that it is given one source."""
 
+_CLOSE, _SPAN = 2**10, 2**17
+"""The widest gap between values that are written at once, and the most values that such a write covers."""
 _KEPT = 4
 _again: dict[str, "_File"] = {}
 """The last few that this process had to parse again, by their source's token."""
@@ -39,7 +43,7 @@ def parsed(source: Source, parse: Parse) -> Document:
     """A small table is held in memory, unless the source is `frugal`."""
     spill = Spill(source, parse)
     document = spill.fill()
-    if source.frugal or spill.size > min(MIB, 64 * KIB + source.stat.size):
+    if source.frugal or document.nbytes > min(MIB, 64 * KIB + source.stat.size):
         return document
 
     def loaded(_: object, item: Any) -> Any:
@@ -47,7 +51,7 @@ def parsed(source: Source, parse: Parse) -> Document:
             return InMemory(item.read())
         return replace(item, **{name: InMemory(column.read()) for name, column in item.columns.items()})
 
-    document.tree = mapped(document.tree, loaded)
+    document.tree, document.extras = mapped(document.tree, loaded), mapped(document.extras, loaded)
     return document
 
 
@@ -78,6 +82,23 @@ class Spill:
         with naming(self.path):
             self._writer.seek(array.offset + position * array.dtype.itemsize)
             self._writer.write(np.ascontiguousarray(values, array.dtype).data)
+
+    def scatter(self, positions: Values, columns: dict["Spilled", Values]) -> None:
+        """Writes values at row-major positions in any order. Those that lie close together are written at once."""
+        order = np.argsort(positions, kind="stable")
+        positions = positions[order]
+        apart = np.flatnonzero((np.diff(positions) > _CLOSE) | (np.diff(positions // _SPAN) > 0)) + 1
+        for start, stop in itertools.pairwise([0, *apart.tolist(), len(order)] if len(order) else []):
+            first, length = int(positions[start]), int(positions[stop - 1] - positions[start]) + 1
+            for array, values in columns.items():
+                span = own = values[order[start:stop]]
+                if length > len(own):
+                    span = np.zeros(length, array.dtype)
+                    with naming(self.path):
+                        self._writer.seek(array.offset + first * array.dtype.itemsize)
+                        self._writer.readinto(span.data)
+                    span[positions[start:stop] - first] = own
+                self.put(array, first, span)
 
     def read_into(self, array: "Spilled", region: Region, out: Values) -> None:
         try:
@@ -116,6 +137,10 @@ class Spilled(Array):
     def read_into(self, region: Region, out: Values) -> None:
         self.spill.read_into(self, region, out)
 
+    def section(self, start: int, shape: Shape) -> "Spilled":
+        """Gives the values from a row-major position on as an array of their own."""
+        return Spilled(self.spill, self.offset + start * self.dtype.itemsize, shape, self.dtype)
+
 
 class Tape:
     """Holds parsed parts until it is known where they belong."""
@@ -131,12 +156,24 @@ class Tape:
                 self.file.write(values.tobytes())
 
     def __iter__(self) -> Iterator[dict[str, Values]]:
-        self.file.seek(0)
+        position = 0
         for part in self.parts:
-            yield {
+            self.file.seek(position)
+            columns = {
                 name: np.frombuffer(self.file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
                 for name, (shape, dtype) in part.items()
             }
+            position = self.file.tell()
+            yield columns
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """Gives the type that holds a column of all parts. Integers are floats in the parts where some are missing."""
+        dtypes = {part[name][1] for part in self.parts} or {np.dtype(np.float64)}
+        dtype = np.result_type(*dtypes)
+        if dtype.kind == "f" and len(dtypes) > 1:
+            for part in self:
+                check_held(part[name], dtype)
+        return dtype
 
 
 @contextmanager

@@ -62,16 +62,25 @@ class StoredColumn(_Stored):
 
 class StoredCells(_Stored):
     def read_into(self, region: Region, out: Values) -> None:
-        strides = regions.strides(self.shape)
-        first = sum(part.start * stride for part, stride in zip(region, strides))
-        last = sum((part.stop - 1) * stride for part, stride in zip(region, strides))
+        first, last = span_of(region, self.shape)
         out[...] = 0
         for _, (sample, neuron, step, values) in self._tables(first, last, ["sample", "neuron", "step", "value"]):
             if not 0 <= neuron.min() <= neuron.max() < math.prod(self.shape[2:]):
                 raise misfit()
-            index = (sample, step, *np.unravel_index(neuron, self.shape[2:]))
-            inside = np.logical_and.reduce([(at >= part.start) & (at < part.stop) for at, part in zip(index, region)])
-            out[tuple(at[inside] - part.start for at, part in zip(index, region))] = values[inside].astype(self.dtype)
+            put_cells(out, region, (sample, step, *np.unravel_index(neuron, self.shape[2:])), values)
+
+
+def span_of(region: Region, shape: Shape) -> tuple[int, int]:
+    """Gives the row-major positions of the first and the last cell of a region."""
+    strides = regions.strides(shape)
+    first = sum(part.start * stride for part, stride in zip(region, strides))
+    return first, sum((part.stop - 1) * stride for part, stride in zip(region, strides))
+
+
+def put_cells(out: Values, region: Region, index: tuple[Values, ...], values: Values) -> None:
+    """Writes those of the cells at `index` that lie in `region`, which `out` covers."""
+    inside = np.logical_and.reduce([(at >= part.start) & (at < part.stop) for at, part in zip(index, region)])
+    out[tuple(at[inside] - part.start for at, part in zip(index, region))] = values[inside].astype(out.dtype)
 
 
 @functools.lru_cache(4)

@@ -4,6 +4,7 @@ import csv
 import gc
 import pickle
 import tempfile
+from dataclasses import replace
 from fractions import Fraction
 
 import fsspec
@@ -18,11 +19,13 @@ from hypothesis import strategies as st
 import nirflow
 from benchmarks.race import peak_memory
 from nirflow.storage.array import InMemory
-from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
+from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, leaves
 from nirflow.storage.files.location import locate
 from nirflow.storage.formats import base
 from nirflow.storage.hints import Hints
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.observables import Events, Grid
+from nirflow.storage.signature import signature
 from nirflow.storage.tables import cells, layout, parquet_draft, text
 from nirflow.storage.timing.steps import Steps
 from nirflow.storage.timing.units import in_seconds
@@ -133,7 +136,7 @@ def test_a_table_is_the_same_however_it_was_saved(content, name, read):
         (SPIKES + "140,1.5\n", {}, "line 5, column 2 has '1.5'"),
         (SPIKES + '140,"1\n', {}, "line 5 cannot be split"),
         (SPIKES, {"neurons": 11}, "line 4.*--neurons 11"),
-        ("time_ns,neuron\n1700000000000000001,1\n", {}, "line 2.*exactly"),
+        ("time_s,neuron\n1700000000.000000001,1\n", {}, "line 2.*exactly"),
         (SPIKES.encode("utf-16"), {}, "not UTF-8"),
         ("0.1,0.2\n\n0.3\n", {"columns": "time...", "time_unit": "s"}, "line 2 is empty.*--neurons 3.*--neurons 2"),
         ("trial,v\n0,1\n1,1\n0,2\n", {"dt": 1}, "line 4.*together"),
@@ -208,8 +211,13 @@ def test_a_header_that_is_replaced_is_reported(read):
     assert "'when,who'" in read("when,who\n1,2\n", columns="time_s,neuron").left_out[0]
 
 
-def test_a_header_outranks_options_meant_for_other_files(read):
-    spikes = read(SPIKES, columns="neuron,time", time_unit="s", t_max=1, neurons=20)["neurons"]["spikes"]
+def test_a_header_outranks_options_meant_for_other_files(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "headed.csv").write_text(SPIKES)
+    (folder / "bare.csv").write_text("2,0.5\n")
+    report = nirflow.convert(folder, tmp_path, columns="neuron,time", time_unit="s", t_max=1, neurons=20)
+    assert ["option-unused" in {f.code for f in result.findings} for result in report.results] == [False, True]
+    spikes = nirflow.open(tmp_path / "headed.csv.zarr")["neurons"]["spikes"]
     assert (listed(spikes)[0], spikes.t_max, spikes.n_neurons) == ((2, 0.0005), 1, 20)
 
 
@@ -344,14 +352,58 @@ def test_exported_rows_make_sense_without_nirflow(suffix, tmp_path, small_parts)
     assert {row["node"] for row in valued} == {"in/sub"} and spikes[0].get("dt", 0.1) == 0.1
 
 
-def test_a_csv_reads_back_as_events_with_its_silent_samples_and_labels(tmp_path):
+def test_a_csv_reads_back_with_its_shapes_silent_samples_and_labels(tmp_path, small_parts):
     result = nirflow.write(document := mixed(), tmp_path / "t.csv")
     assert not result.full_copy and {"sample_columns/box", "neuron_columns"} <= {f.path for f in result.findings}
-    back = nirflow.open(tmp_path / "t.csv", t_max=1.1)
-    assert np.array_equal(back["=lif"]["spikes"].grid(), document["=lif"]["spikes"].grid())
-    assert back["in/sub"]["ticks"].value is None
+    back = nirflow.open(tmp_path / "t.csv")
+    for path, item in leaves(document.tree):
+        found = back["/".join(path[:-1])][path[-1]]
+        assert signature(found) == signature(item) | {"kind": kind_by_name(path[-1])}
+        for name, column in item.columns.items():
+            assert found.columns[name].read().tobytes() == column.read().tobytes()
+    assert back["in/sub"]["ticks"].t_max == 2
+    assert np.array_equal(back["=lif"]["v"].data[2, 1:4, 1:], document["=lif"]["v"].data[2, 1:4, 1:])
     for name in ("source_file", "-pose"):
         assert np.array_equal(back.sample_columns[name], document.sample_columns[name])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_exported_table_states_its_kinds_and_shapes_and_refuses_other_options(suffix, tmp_path):
+    events = Events(idx=[5], time=np.float32([0.7]), offsets=[0, 1], n_neurons=12, neuron_shape=(2, 2, 3), t_max=1.0)
+    grid = Grid(np.full((1, 2, 3), 2**60 + 1), 0.5, kind="signal")
+    nirflow.write({"n": {"a": replace(events, kind="spikes"), "b": grid}}, path := tmp_path / f"t.{suffix}")
+    node = nirflow.open(path, neurons=12, t_max=1)["n"]
+    assert (node["a"].kind, node["a"].neuron_shape, node["a"].time.dtype) == ("spikes", (2, 2, 3), "f4")
+    assert node["b"].kind == "signal" and node["b"].data.read().tolist() == [[[2**60 + 1] * 3] * 2]
+    for name, value in {"neurons": 20, "t_max": 3, "t0": 0.1, "time_unit": "ms", "columns": "time,neuron"}.items():
+        with pytest.raises(nirflow.DataError, match=f"--{name.replace('_', '-')} is not used"):
+            nirflow.open(path, **{name: value})
+
+
+def test_the_csv_parts_of_an_export_are_read_alone_and_together(tmp_path):
+    spikes = np.zeros((3, 5, 4), "u1")
+    spikes[0, 1, 2] = spikes[2, 4, 0] = 2
+    for label, sample in zip(["7", "silent", "x"], spikes):
+        nirflow.write({"l": {"spikes": Grid(sample[None], 1e-3)}}, tmp_path / "in" / f"{label}.h5")
+    nirflow.export(tmp_path / "in" / "{label}.h5", tmp_path / "parts", to="csv", part_samples=1)
+    alone = [nirflow.open(part)["l"]["spikes"].data.read()[0] for part in sorted(tmp_path.glob("parts/*.csv"))]
+    assert np.array_equal(alone, spikes)
+    together = nirflow.open(tmp_path / "parts")
+    assert np.array_equal(together["l"]["spikes"].data, spikes)
+    assert together.sample_columns["label"].read().tolist() == ["7", "silent", "x"]
+
+
+@pytest.mark.parametrize("edit", ["reversed", "doubled", "without about"])
+def test_an_edited_or_older_csv_is_read_by_its_rows(edit, tmp_path):
+    nirflow.write({"l": {"v": Grid(np.array([[[1.0, 2.0], [0.0, 3.0]]]), 1.0)}}, source := tmp_path / "a.zarr")
+    nirflow.convert(source, path := tmp_path / "t.csv")
+    header, *rows = path.read_text().splitlines()
+    lines = [header, *(rows[::-1] if edit == "reversed" else rows * 2 if edit == "doubled" else rows)]
+    path.write_text("".join(f"{line.rpartition(',')[0] if edit == 'without about' else line}\n" for line in lines))
+    found = nirflow.open(path)["l"]["v"]
+    assert sorted(found.value.read().tolist()) == sorted([1, 2, 3] * (1 + (edit == "doubled")))
+    if edit == "without about":
+        assert nirflow.convert(source, path).counts == {"unchanged": 1}
 
 
 def test_no_cell_of_a_csv_is_a_formula(tmp_path):
@@ -386,7 +438,7 @@ def test_a_rerun_finds_a_table_unchanged_and_verify_finds_it_changed(suffix, pla
     for outcome, memory in (("converted", "1GiB"), ("unchanged", "400MiB")):
         (result,) = nirflow.convert(source, target, verify=True, memory=memory).results
         assert (result.outcome, result.verified, result.full_copy) == (outcome, True, suffix == "parquet")
-    output = cli("verify", target, "--against", source)
+    output = cli("verify", target, "--against", source, "--allow-partial")
     assert output.exit_code == 0 and ("not a full copy" in output.output) == (suffix == "csv")
     with pytest.raises(nirflow.NirflowError, match=r"differs from its source: (line|row) \d"):
         nirflow.verify(target, tmp_path / "1.zarr")
@@ -398,7 +450,7 @@ def test_a_rerun_finds_a_table_unchanged_and_verify_finds_it_changed(suffix, pla
     for changed in changes + [content.replace(b'"rows":', b'"rowz":')] * (suffix == "parquet"):
         with fsspec.open(target, "wb") as file:
             file.write(changed)
-        assert cli("verify", target, "--against", source).exit_code == 1
+        assert cli("verify", target, "--against", source, "--allow-partial").exit_code == 1
     assert nirflow.convert(source, target, overwrite=True, verify=True).counts == {"converted": 1}
 
 

@@ -1,0 +1,81 @@
+"""What the rows of a long table stand for, by the names of its further columns. Without any, they are spikes."""
+
+from dataclasses import dataclass, field
+
+from nirflow.storage.hints import Hints
+from nirflow.storage.kinds import ObservableKind, kind_by_name
+from nirflow.storage.tables.names import counts_spikes, plain
+from nirflow.storage.tables.roles import Roles
+from nirflow.storage.tables.table import NODE, Table
+
+_SYNAPSE = ("target", "receptor", "port", "rport")
+"""With the sender, these tell the synapses of NEST's weight recorder apart."""
+
+
+@dataclass(frozen=True)
+class EventRows:
+    """Each row is an event."""
+
+    name: str = "spikes"
+    kind: ObservableKind | None = "spikes"
+    value: int | None = None
+    """The column of their values."""
+    synapse: dict[int, str] = field(default_factory=dict)
+    """The columns that say, with that of the neurons, whose value it is."""
+
+
+@dataclass(frozen=True)
+class TraceRows:
+    """Each row is a step of one neuron."""
+
+    columns: dict[int, tuple[str, ObservableKind | None]]
+    """The name and the kind of the observable in each column."""
+
+
+def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
+    value = roles.at.get("value")
+    usual = EventRows() if value is None else EventRows("values", "unknown", value)
+    if "observable" in roles.at:  # the other columns of an exported table are labels
+        return EventRows(kind=None, value=value)
+    numeric = {at: name for at, name in roles.others.items() if table.is_numeric(at) and at not in table.index}
+    if roles.rest or table.listed is not None or not numeric:
+        return usual
+    singular = {plain(name).removesuffix("s"): column for column, name in numeric.items()}
+    if {"weight", "target"} <= singular.keys():
+        synapse = {singular[name]: name for name in _SYNAPSE if name in singular}
+        return EventRows(numeric[singular["weight"]], "signal", singular["weight"], synapse)
+    is_nest = _is_nest(table, roles)
+    if is_nest and list(numeric.values()) == ["state"]:  # a spin detector notes only the changes
+        return EventRows("state", "signal", singular["state"])
+    kinds: dict[int, ObservableKind | None] = {}
+    are_spikes = _are_spikes(roles, hints)
+    for column, name in numeric.items():
+        if said := hints.kind_of(f"{NODE}/{name}") if hints.kind_of(NODE) is None else None:
+            kinds[column] = said
+        elif are_spikes:
+            continue
+        elif counts_spikes(name):
+            kinds[column] = "spikes"
+        elif is_nest or kind_by_name(name) == "signal":
+            kinds[column] = "signal"
+        elif column in roles.chosen and "sample" not in roles.at:
+            kinds[column] = None
+    if not kinds:
+        return usual
+    if list(kinds.values()) == ["spikes"] and value is None:
+        return EventRows(value=next(iter(kinds)), name=numeric[next(iter(kinds))])
+    # Beside a signal, the other numbers of a row were measured too, unless they may label its sample.
+    columns = {at: (name, kinds.get(at)) for at, name in numeric.items() if at in kinds or "sample" not in roles.at}
+    return TraceRows(columns | ({} if value is None else {value: ("values", "unknown")}))
+
+
+def _is_nest(table: Table, roles: Roles) -> bool:
+    """Tells whether the header is that of NEST's ASCII backend, whose further columns are what a device recorded."""
+    names = [plain(name) for name in (table.header or ())[:2]]
+    return names in (["sender", "time_ms"], ["sender", "time_step"]) and "sample" not in roles.at
+
+
+def _are_spikes(roles: Roles, hints: Hints) -> bool:
+    """Tells whether the name of the times, or `--spikes spikes`, says that the rows are spikes in any case."""
+    is_said = hints.kind_of(f"{NODE}/spikes") == "spikes" and "spikes" not in roles.others.values()
+    return is_said or ("time" in roles.at and "spike" in plain(roles.names[roles.at["time"]]))
