@@ -12,6 +12,7 @@ from nirflow.storage.tables.table import Rows
 
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _INTEGER = re.compile(r"[-+]?\d{1,99}")
+_MISWRITTEN = re.compile(r"[-+−–－(]?\d[\d.,．'\s]*[-)%]?|#[A-Z/0]+[!?]")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WORDS = dict.fromkeys(("na", "n/a", "#n/a", "#na", "<na>", "null", "none"), math.nan) | {"true": 1.0, "false": 0.0}
 """What pandas, R and spreadsheets write in a column of numbers, in lower case."""
@@ -30,6 +31,11 @@ def is_integer(cell: str) -> bool:
 def is_value(cell: str) -> bool:
     """Tells whether a cell is a number, or a word that stands in the place of one."""
     return is_number(cell) or cell.strip().lower() in _WORDS
+
+
+def is_meant_as_value(cell: str) -> bool:
+    """Also takes in what is refused when it is read, such as (70.5) or #DIV/0!, so that it passes for no name."""
+    return is_value(cell) or bool(_MISWRITTEN.fullmatch(cell.strip()))
 
 
 def is_missing(cell: str) -> bool:

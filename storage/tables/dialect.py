@@ -3,17 +3,19 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.limits import KIB, MIB
-from nirflow.storage.tables.cells import is_integer, is_missing, is_number, is_value
+from nirflow.storage.tables.cells import is_integer, is_meant_as_value, is_missing, is_number, is_value
 from nirflow.storage.tables.compressed import unpacked
 from nirflow.storage.tables.names import role_of
 
 _SEPARATORS = "\t;,| "
+_UNIT = re.compile(r"-?|\(.*\)|\[.*\]|[kmµμunp]?(s|V|A|S|Hz)")
 _LONGEST_LINE = 4 * MIB
 _FIRST_CELLS = 50
 _HEAD_LINES, _HEAD_CHARACTERS = 60, 64 * KIB
@@ -51,11 +53,14 @@ def lines(source: Source) -> Iterator[str]:
             raise DataError("this table is not UTF-8 text; save it as CSV UTF-8") from None
 
 
-def split(text: Iterable[str], separator: str, strict: bool = True) -> Iterator[Line]:
-    """Gives all rows. An empty line has no cells, and a space as the separator stands for any run of blanks."""
+def split(text: Iterable[str], separator: str, strict: bool = True, padded: bool = True) -> Iterator[Line]:
+    """Gives all rows. An empty line has no cells, and a space as the separator stands for any run of blanks.
+
+    If the cells may be `padded`, the spaces before them are dropped.
+    """
     if separator == " ":
         text = (line.strip().replace("\t", " ") or line for line in text)
-    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=padded, strict=strict)
     try:
         for cells in reader:
             yield reader.line_num, cells
@@ -95,7 +100,8 @@ def dialect(source: Source) -> Dialect:
         start = max(start, int(len(rows[0][1]) + 1 == len(rows[1][1])))  # pandas' numbers above an index
     body = [cells for _, cells in rows[start:] if not is_comment(cells)]
     above = [(number, _uncommented(cells, separator)) for number, cells in rows[:start]]
-    widths = {len(cells) for cells in body}
+    titles = {line + passed: head[line - 1].strip() for line, _ in above}
+    above, widths = _with_units(above), {len(cells) for cells in body}
     named = [row for row in above if _has_roles(row[1]) and len(row[1]) >= min(widths, default=0)]
     if body:  # a comment that mentions the time names no columns
         comments = {number for number, cells in rows[:start] if is_comment(cells)}
@@ -104,7 +110,7 @@ def dialect(source: Source) -> Dialect:
     fitting = [row for row in above[-1:] if not is_comment(rows[start - 1][1]) and _fits(row, head, widths, separator)]
     number, header = (named or fitting)[-1] if named or fitting else (0, None)
     last = max([number, *(line for line, cells in rows[:start] if not header or not is_comment(cells))])
-    titles = {line + passed: head[line - 1].strip() for line, _ in above if line != number and line <= last}
+    titles = {line: title for line, title in titles.items() if line - passed != number and line - passed <= last}
     is_nested = any(cells[-1].endswith(("[", "(", "{")) for _, cells in rows[:start] if not is_comment(cells))
     is_indented = bool(header) and separator == " " and _is_indented(head, number)
     return Dialect(separator, header, titles, last + passed, body, head[last:], is_nested, is_indented)
@@ -129,18 +135,29 @@ def _filled_rows(head: list[str], separator: str) -> list[Line]:
     return [(number, trimmed(cells)) for number, cells in split(head, separator, strict=False) if is_filled(cells)]
 
 
-def _fit(head: list[str], separator: str) -> tuple[bool, bool, bool, int]:
+def _fit(head: list[str], separator: str) -> tuple[bool, bool, bool, int, bool]:
     """The right separator leaves numbers and known names in cells of their own. Of equals, the first one counts."""
     try:
         rows = [cells[:_FIRST_CELLS] for _, cells in split(head, separator, strict=False) if is_filled(cells)]
     except DataError:
-        return False, False, False, 0
+        return False, False, False, 0, False
     data = [cells for cells in rows if not is_comment(cells)]
     numbers = sum(is_value(cell) for cells in data for cell in cells)
     above = itertools.takewhile(lambda cells: not all(map(is_value, cells)), rows)
     # A comma may be a decimal mark, and a space may be part of a label, so those two also split what they should not.
     splits_all = separator not in ", " and len(data) > 1 and all(len(cells) > 1 for cells in data)
-    return numbers > 0, any(map(names_spikes, above)), splits_all, numbers
+    return numbers > 0, any(map(names_spikes, above)), splits_all, numbers, any(len(cells) > 1 for cells in data[-1:])
+
+
+def _with_units(above: list[Line]) -> list[Line]:
+    """Takes a row of units from under the header, and adds that of the times to their name."""
+    if len(above) < 2 or len(above[-1][1]) > len(above[-2][1]) or not all(map(_UNIT.fullmatch, above[-1][1])):
+        return above
+    (number, names), (_, units) = above[-2:]
+    for column, (name, unit) in enumerate(zip(names, units)):
+        if role_of(name) == ("time", None) and role_of(f"{name} {unit}")[1]:
+            names[column] = f"{name} {unit}"
+    return [*above[:-2], (number, names)]
 
 
 def _fits(row: Line, head: list[str], widths: set[int], separator: str) -> bool:
@@ -169,15 +186,16 @@ def _is_mostly_roles(cells: list[str]) -> bool:
 def _is_data(rows: list[Line], last: list[str]) -> bool:
     """Whether the first of `rows` is like the `last` row. One with a bad cell is, and fails when it is read."""
     cells = rows[0][1]
-    if is_comment(cells) or not any(map(is_value, cells)):
+    if is_comment(cells) or not any(map(is_meant_as_value, cells)):
         return False
-    odd = [cell for cell, below in zip(cells, last) if is_value(below) and not is_value(cell)]
+    odd = [cell for cell, below in zip(cells, last) if is_value(below) and not is_meant_as_value(cell)]
     if _has_roles(odd) or _heads_an_index([cells for _, cells in rows]):
         return False
     if not odd and len(cells) == len(last):
         return True
     before_header = len(rows) > 1 and _has_roles(rows[1][1]) and not _is_data(rows[1:3], last)
-    return not (before_header or (odd[:1] == cells[:1] and cells[0][:1].isalpha() and len(cells) != len(last)))
+    is_title = odd[:1] == cells[:1] and cells[0][:1].isalpha() and all(len(cells) != len(row) for _, row in rows[1:])
+    return not (before_header or (is_title and len(cells) != len(last)))
 
 
 def _heads_an_index(rows: list[list[str]]) -> bool:

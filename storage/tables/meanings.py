@@ -37,7 +37,12 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
     usual = EventRows() if value is None else EventRows("values", "unknown", value)
     if "observable" in roles.at:  # the other columns of an exported table are labels
         return EventRows(kind=None, value=value)
-    numeric = {at: name for at, name in roles.others.items() if table.is_numeric(at) and at not in table.index}
+    may_label = "sample" in roles.at
+    numeric = {
+        column: name
+        for column, name in roles.others.items()
+        if column not in table.index and (table.is_numeric(column) or (_is_signal(name) and not may_label))
+    }
     if roles.rest or table.listed is not None or not numeric:
         return usual
     singular = {plain(name).removesuffix("s"): column for column, name in numeric.items()}
@@ -50,23 +55,28 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
     kinds: dict[int, ObservableKind | None] = {}
     are_spikes = _are_spikes(roles, hints)
     for column, name in numeric.items():
-        if said := hints.kind_of(f"{NODE}/{name}") if hints.kind_of(NODE) is None else None:
+        said = hints.kind_of(f"{NODE}/{name}")
+        if said == "signal" or (said and not hints.kind_of(NODE)):
             kinds[column] = said
         elif are_spikes:
             continue
         elif counts_spikes(name):
             kinds[column] = "spikes"
-        elif is_nest or kind_by_name(name) == "signal":
+        elif is_nest or _is_signal(name):
             kinds[column] = "signal"
-        elif column in roles.chosen and "sample" not in roles.at:
+        elif column in roles.chosen and not may_label:
             kinds[column] = None
     if not kinds:
         return usual
     if list(kinds.values()) == ["spikes"] and value is None:
         return EventRows(value=next(iter(kinds)), name=numeric[next(iter(kinds))])
     # Beside a signal, the other numbers of a row were measured too, unless they may label its sample.
-    columns = {at: (name, kinds.get(at)) for at, name in numeric.items() if at in kinds or "sample" not in roles.at}
+    columns = {at: (name, kinds.get(at)) for at, name in numeric.items() if at in kinds or not may_label}
     return TraceRows(columns | ({} if value is None else {value: ("values", "unknown")}))
+
+
+def _is_signal(name: str) -> bool:
+    return kind_by_name(name) == "signal"
 
 
 def _is_nest(table: Table, roles: Roles) -> bool:

@@ -10,7 +10,15 @@ from nirflow.storage.array import Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.tables import first_row
-from nirflow.storage.tables.cells import Decimals, is_integer, is_missing, is_number, is_value, unguarded, value_of
+from nirflow.storage.tables.cells import (
+    Decimals,
+    is_integer,
+    is_meant_as_value,
+    is_missing,
+    is_number,
+    unguarded,
+    value_of,
+)
 from nirflow.storage.tables.dialect import Line, dialect, is_comment, is_filled, lines, split, trimmed
 from nirflow.storage.tables.roles import REST
 from nirflow.storage.tables.table import CELLS, Rows, Table, is_large
@@ -32,6 +40,7 @@ class TextTable(Table):
             if not source.hints.columns or not all(title[0] == "#" for title in self.dialect.titles.values()):
                 raise DataError("this table has no rows of numbers; if it is a run without spikes, give --columns")
             self.width = len(source.hints.columns)
+            self.assumed.append("the file has no rows because its run had no spikes")
             return
         self.width = len(self.header) if self.header else self._widest()
         if self.header:
@@ -75,7 +84,7 @@ class TextTable(Table):
 
     def is_numeric(self, column: int) -> bool:
         cells = [row[column] for row in self.body if column < len(row) and not is_missing(row[column])]
-        return not cells or any(map(is_value, cells))
+        return not cells or any(map(is_meant_as_value, cells))
 
     def as_numbers(self, column: int, cells: Sequence[str]) -> Values | None:
         if all(map(is_missing, cells)) or not all(is_number(cell) or is_missing(cell) for cell in cells):
@@ -108,7 +117,7 @@ class TextTable(Table):
                 is_blank = bool(cells) and self.dialect.separator == " " and self.width > 1
                 if len(cells) < 2 <= self.width and not is_blank:
                     continue
-                if not cells or is_under_title or is_blank:
+                if is_under_title or is_blank or (self.width == 1 and cells != [""]):
                     doubtful.append(number)
                     continue
             yield from ((line, [], True) for line in doubtful)
@@ -162,7 +171,7 @@ class TextTable(Table):
     def _lines(self, empty: bool = False) -> Iterator[Line]:
         """Gives the rows below the header that are no comments. A name in the first column may start with #."""
         self.comments = 0
-        for line in split(lines(self.source), self.dialect.separator):
+        for line in split(lines(self.source), self.dialect.separator, padded=self.width > 1):
             number, cells = line
             if number <= self.above or not (empty or is_filled(cells)):
                 continue
