@@ -92,28 +92,36 @@ def dialect(source: Source) -> Dialect:
         return Dialect(",", names, {}, 1, [cells for _, cells in own], head[1:])
     separator = max(_SEPARATORS, key=lambda separator: _fit(head[-4 * _HEAD_LINES :], separator))
     rows = _filled_rows(head, separator)
-    data = [cells for _, cells in rows if not is_comment(cells) and any(map(is_value, cells))]
-    start = next(
-        (i for i in range(len(rows)) if _is_data(rows[i : i + _HEAD_LINES], data[-1] if data else [])), len(rows)
-    )
-    if separator == " " and len(rows) > 1 and counts_up(rows[0][1]) and _is_indented(head, rows[0][0]):
-        start = max(start, int(len(rows[0][1]) + 1 == len(rows[1][1])))  # pandas' numbers above an index
+    start = _start(rows, head, separator)
     body = [cells for _, cells in rows[start:] if not is_comment(cells)]
-    above = [(number, _uncommented(cells, separator)) for number, cells in rows[:start]]
-    titles = {line + passed: head[line - 1].strip() for line, _ in above}
-    above, widths = _with_units(above), {len(cells) for cells in body}
-    named = [row for row in above if _has_roles(row[1]) and len(row[1]) >= min(widths, default=0)]
-    if body:  # a comment that mentions the time names no columns
-        comments = {number for number, cells in rows[:start] if is_comment(cells)}
-        named = [row for row in named if row[0] not in comments or _is_mostly_roles(row[1]) or len(row[1]) in widths]
-    named = [row for row in above if names_spikes(row[1])] or named
-    fitting = [row for row in above[-1:] if not is_comment(rows[start - 1][1]) and _fits(row, head, widths, separator)]
-    number, header = (named or fitting)[-1] if named or fitting else (0, None)
+    number, header = _header(rows[:start], {len(cells) for cells in body}, head, separator) or (0, None)
     last = max([number, *(line for line, cells in rows[:start] if not header or not is_comment(cells))])
-    titles = {line: title for line, title in titles.items() if line - passed != number and line - passed <= last}
+    titles = {line + passed: head[line - 1].strip() for line, _ in rows[:start] if line != number and line <= last}
     is_nested = any(cells[-1].endswith(("[", "(", "{")) for _, cells in rows[:start] if not is_comment(cells))
     is_indented = bool(header) and separator == " " and _is_indented(head, number)
     return Dialect(separator, header, titles, last + passed, body, head[last:], is_nested, is_indented)
+
+
+def _start(rows: list[Line], head: list[str], separator: str) -> int:
+    """Gives the position of the first row of data."""
+    is_indented = separator == " " and len(rows) > 1 and _is_indented(head, rows[0][0])
+    if is_indented and counts_up(rows[0][1]) and len(rows[0][1]) + 1 == len(rows[1][1]):
+        return 1  # below pandas' numbers, which stand above all but the index
+    data = [cells for _, cells in rows if not is_comment(cells) and any(map(is_value, cells))]
+    last = data[-1] if data else []
+    return next((at for at in range(len(rows)) if _is_data(rows[at : at + _HEAD_LINES], last)), len(rows))
+
+
+def _header(rows: list[Line], widths: set[int], head: list[str], separator: str) -> Line | None:
+    """Picks from the rows above the data the last with known names, or else the last of all if it fits the data."""
+    comments = {number for number, cells in rows if is_comment(cells)}
+    above = _with_units([(number, _uncommented(cells, separator)) for number, cells in rows])
+    named = [row for row in above if _has_roles(row[1]) and len(row[1]) >= min(widths, default=0)]
+    # A comment that mentions the time names no columns.
+    named = [row for row in named if row[0] not in comments or _is_mostly_roles(row[1]) or len(row[1]) in widths]
+    named = [row for row in above if names_spikes(row[1])] or named
+    fitting = [row for row in above[-1:] if row[0] not in comments and _fits(row, head, widths, separator)]
+    return next(reversed(named or fitting), None)
 
 
 def _head(source: Source) -> tuple[int, list[str]]:
@@ -154,6 +162,8 @@ def _with_units(above: list[Line]) -> list[Line]:
     if len(above) < 2 or len(above[-1][1]) > len(above[-2][1]) or not all(map(_UNIT.fullmatch, above[-1][1])):
         return above
     (number, names), (_, units) = above[-2:]
+    if not _has_roles(names) and all(len(unit) < 2 and unit != "-" for unit in units):  # V may be a name
+        return above
     for column, (name, unit) in enumerate(zip(names, units)):
         if role_of(name) == ("time", None) and role_of(f"{name} {unit}")[1]:
             names[column] = f"{name} {unit}"
@@ -163,7 +173,9 @@ def _with_units(above: list[Line]) -> list[Line]:
 def _fits(row: Line, head: list[str], widths: set[int], separator: str) -> bool:
     """Tells whether a row has a name for each column but an index. The last columns of the data may be empty."""
     number, names = row
-    if len(names) + 1 in widths and (head[number].startswith('"') or (separator == " " and _is_indented(head, number))):
+    if len(names) + 1 in widths and (
+        "".join(head[number:]).startswith('"') or (separator == " " and _is_indented(head, number))
+    ):
         return True
     below = {len(cells) for _, cells in split(head[number:], separator, strict=False)}
     return len(names) in widths or (len(names) in below and len(names) >= max(widths, default=0))

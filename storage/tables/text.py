@@ -1,5 +1,6 @@
 """A table in a text file, read a bounded number of cells at a time."""
 
+import collections
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -184,15 +185,18 @@ class TextTable(Table):
         return self.has_names_first and len(cells) == self.width and any(map(is_number, cells[1:]))
 
     def _grouped(self, rows: Iterable[Line], width: int) -> Iterator[TextRows]:
-        numbers, held, size = list[int](), list[str](), 0
+        numbers, held, size, number, short = list[int](), list[str](), 0, 0, list[int]()
         for number, cells in rows:
             if len(cells) != width:
+                short = [*short[:1], number] if len(cells) < width else short
                 cells = self._fitted(number, cells, width)
             numbers.append(number)
             held += cells
             if (size := size + width) >= CELLS:
                 yield TextRows(np.array(numbers), held, width, self.decimals)
                 numbers, held, size = [], [], 0
+        if short:
+            self._note_short(short[0], number if short[-1] == number else None)
         if numbers:
             yield TextRows(np.array(numbers), held, width, self.decimals)
         self.decimals.finish()
@@ -205,6 +209,10 @@ class TextTable(Table):
         if len(cells) < least or len(trimmed(cells)) > width:
             found = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
             raise DataError(f"line {number} has {found}, but the table has {width} columns")
-        if len(cells) < width and not any(note.endswith("ends early are empty") for note in self.assumed):
-            self.assumed.append(f"the last cells of line {number} and of any other that ends early are empty")
         return cells[:width] + [""] * (width - len(cells))
+
+    def _note_short(self, first: int, last: int | None) -> None:
+        """Tells of rows that end early. If the `last` of all does, and has no line end, the file was cut off."""
+        if last and not collections.deque(lines(self.source), 1)[0].endswith(("\n", "\r")):
+            raise DataError(f"line {last} has too few cells and no end, so the file seems to be cut short")
+        self.assumed.append(f"the last cells of line {first}, and of any other that ends early, are empty")

@@ -80,6 +80,7 @@ def test_every_step_of_a_trace_keeps_its_place(content, hints, expected, read):
         ("n0,n1\n(1.5),1\n(2.5),2\n", {"dt": 1}, "line 2, column 1"),
         ("time_s,neuron,v\n0,1,-70 mV\n", {}, "line 2, column 3"),
         ("time,v\nms,mV\n0,1\n1,2\n", {"time_unit": "s"}, "--time-unit is not used"),
+        ("a,b\n1.5,2\n1.", {"dt": 1}, "line 3.*cut short"),
         ("a b\n1 2\n \n3 4\n", {"dt": 1}, "line 3 is empty"),
         ("0,1,2\n0,1,1\n", {"dt": 1, "columns": "neuron..."}, r"--columns 0,1,\.\.\..*--t-max 2s"),
         ("0,1\n0.5,1.0\n", {"columns": "time_s,neuron"}, "may number the columns or be data"),
@@ -125,6 +126,10 @@ def test_an_option_agrees_with_the_table_or_is_refused(content, name, taken, ref
     assert not read(content, **{name: taken}).unused
     with pytest.raises(nirflow.DataError, match=f"--{name.replace('_', '-')} is not used"):
         read(content, **{name: refused})
+
+
+def test_a_name_under_a_title_is_no_unit(read):
+    assert cells(read("Run 1\nV\n0.5\n", dt=1), "V").tolist() == [[0.5]]
 
 
 def test_the_unit_of_a_sonata_table_is_only_assumed(read):
