@@ -153,7 +153,7 @@ def _fit(head: list[str], separator: str) -> tuple[bool, bool, bool, int, bool]:
     numbers = sum(is_value(cell) for cells in data for cell in cells)
     above = itertools.takewhile(lambda cells: not all(map(is_value, cells)), rows)
     # A comma may be a decimal mark, and a space may be part of a label, so those two also split what they should not.
-    splits_all = separator not in ", " and len(data) > 1 and all(len(cells) > 1 for cells in data)
+    splits_all = separator not in ", " and all(len(cells) > 1 for cells in data)
     return numbers > 0, any(map(names_spikes, above)), splits_all, numbers, any(len(cells) > 1 for cells in data[-1:])
 
 
