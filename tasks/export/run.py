@@ -124,31 +124,8 @@ class _Export:
         run.progress.expect(len(results) + len(outputs), sum(output.expected for output in outputs))
         for item in results:
             run.progress.finish(item.result)
-        is_listed = bool(outputs) and run.is_folder and not run.settings.dry_run
-        earlier = None
-        for output in outputs:
-            with naming(run.target):
-                if (
-                    is_listed
-                    and earlier is None
-                    and (run.settings.overwrite or not output.format.occupies(output.target))
-                ):
-                    earlier = parts.withdraw_list(run.target)
-            self._write(output, perform)
-            if output.reference:
-                output.result.findings, notes = [*output.result.findings, *notes], []
-            run.progress.advance(output.expected - output.reported)
-            run.progress.finish(output.result)
-            results.append(output)
-            if output.result.outcome == "failed":
-                if earlier is not None and not output.result.problems:
-                    parts.reinstate_list(run.target, earlier)
-                return results
-        if is_listed:
-            with naming(run.target):
-                names = [output.target.name for output in outputs if output.reference]
-                parts.write_list(run.target, parts.measured(run.target, names))
-        return results
+        with naming(run.target):
+            return results + self._write_all(outputs, notes, perform)
 
     def ingest(self, batch: Batch, run: Run) -> None:
         share_files(batch, run, _open_all)
@@ -205,6 +182,27 @@ class _Export:
             place = run.target / f"part-{number:05}{run.format.suffixes[0]}" if run.is_folder else run.target
             outputs.append(_aimed(item, place, run.format))
         self._refuse_strays({output.target.name for output in outputs})
+        return outputs
+
+    def _write_all(self, outputs: Batch, notes: list[Finding], perform: pipeline.Perform) -> Batch:
+        """Gives the outputs up to the first that fails. The `notes` on the whole export go with the first part."""
+        run, earlier = self.run, None
+        is_listed = bool(outputs) and run.is_folder and not run.settings.dry_run
+        for number, output in enumerate(outputs):
+            if is_listed and earlier is None and (run.settings.overwrite or not output.format.occupies(output.target)):
+                earlier = parts.withdraw_list(run.target)
+            self._write(output, perform)
+            if output.reference:
+                output.result.findings, notes = [*output.result.findings, *notes], []
+            run.progress.advance(output.expected - output.reported)
+            run.progress.finish(output.result)
+            if output.result.outcome == "failed":
+                if earlier is not None and not output.result.problems:
+                    parts.reinstate_list(run.target, earlier)
+                return outputs[: number + 1]
+        if is_listed:
+            names = [output.target.name for output in outputs if output.reference]
+            parts.write_list(run.target, parts.measured(run.target, names))
         return outputs
 
     def _write(self, output: Conversion, perform: pipeline.Perform) -> None:

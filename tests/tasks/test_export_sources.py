@@ -62,7 +62,7 @@ def test_a_join_keeps_a_kind_only_if_all_have_it(kinds, joined, tmp_path):
         assert [nirflow.open(result.target)["lif"]["x"].kind for result in report.results] == [joined] * 2
 
 
-@pytest.mark.parametrize("to", ["zarr", "h5"])
+@pytest.mark.parametrize("to", ["zarr", "h5", "csv"])
 def test_silent_counted_and_valued_sources_join_exactly_through_to_events(to, tmp_path):
     grids = np.zeros((3, 5, 3))
     grids[1, 1, 1], grids[2, 3, 2], grids[2, 4, 0] = 2, 0.5, 7
