@@ -61,7 +61,3 @@ def applied(document: Document, stages: Sequence[Stage], context: Context) -> tu
 def keeps_source(stage: Stage, target: Format) -> bool:
     """A stored difference is no copy without its base."""
     return stage.keeps_source and not (stage.name == "delta" and target.is_store)
-
-
-def keeps_all(record: dict[str, Any], is_store: bool) -> bool:
-    return not (record["lossy"] and "into" not in record["options"] and record["applied"])

@@ -104,6 +104,9 @@ def _try_proof(item: Conversion, copy: Copy, run: Run, runner: Runner) -> Proof 
     original, result = item.original, item.result
     if original is None or not result.full_copy:
         return None
+    if isinstance(copy.format, WriteOnly):
+        result.falls_short(f"a {copy.format.name} cannot be read back")
+        return None
     if original.format.is_store and not result.stages:
         return None  # `_compare` is the proof: it holds the copy as it is against what zarr-python reads
     try:

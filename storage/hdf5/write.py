@@ -92,12 +92,12 @@ class Hdf5Draft(FileDraft):
             if piece := pieces.get(where):
                 settings |= {"shape": item.shape, "dtype": _for_h5py(item.dtype)} | _filters(self.compression, piece)
             else:
-                settings["data"] = _loaded(item)
+                settings["data"] = as_written(item)
             self._annotate(group.create_dataset(raw, **settings), where)
 
     def _annotate(self, item: Any, path: str) -> None:
         for name, value in self.tree.attributes.get(path, {}).items():
-            item.attrs.create(name if name.isprintable() else _raw(name), _loaded(value))
+            item.attrs.create(name if name.isprintable() else _raw(name), as_written(value))
 
 
 def _datasets(group: dict[str, Any], path: str) -> Iterator[tuple[str, Array]]:
@@ -109,7 +109,8 @@ def _raw(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def _loaded(array: Array) -> Values:
+def as_written(array: Array) -> Values:
+    """Reads an array as it is handed to h5py, which takes text as bytes."""
     values = array.read()
     if not array.is_text:
         return np.asarray(values.view(_for_h5py(values.dtype)))

@@ -9,7 +9,7 @@ from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.files.source import Source
 from nirflow.storage.hdf5 import sandbox
 from nirflow.storage.hdf5.chunked import Hdf5Array
-from nirflow.storage.hdf5.layout import Tree, child
+from nirflow.storage.hdf5.layout import MOST_TEXT, Tree, child
 from nirflow.storage.regions import Region
 from nirflow.storage.writing import Draft
 
@@ -69,14 +69,15 @@ def _of_tree(tree: Tree) -> Contents:
 
 
 def _as_written(array: Array) -> Array:
-    from nirflow.storage.hdf5.write import _loaded
+    from nirflow.storage.hdf5.write import as_written
 
-    return InMemory(_loaded(array)) if array.is_text else array
+    return InMemory(as_written(array)) if array.is_text else array
 
 
 def _by_h5py(source: Source) -> Contents:
     with source.steady():
-        found: Listing = sandbox.call(source, "nirflow.storage.proof.h5py_listing:listing")
+        operation = "nirflow.storage.proof.h5py_listing:listing"
+        found: Listing = sandbox.call(source, operation, nbytes=min(source.stat.size, MOST_TEXT))
     contents = Contents("h5py", groups=found.groups, others=found.others)
     for path, item in found.datasets.items():
         contents.arrays[path] = InMemory(item) if isinstance(item, np.ndarray) else Hdf5Array(source, item, None)

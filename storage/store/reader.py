@@ -14,6 +14,7 @@ from nirflow.storage.errors import DamageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Range
 from nirflow.storage.findings import Severity
+from nirflow.storage.hints import Hints
 from nirflow.storage.regions import Region
 from nirflow.storage.store import dtypes, shard
 from nirflow.storage.store.description import restore
@@ -65,6 +66,9 @@ class Store:
             for name, kind in _PROVENANCE.items():
                 if not isinstance(document.provenance[name], kind):
                     raise ValueError(f"its {name} has the wrong type")
+            Hints(**document.provenance.get("hints", {}))
+            if not all(isinstance(fields, dict) for fields in document.provenance.get("declared", {}).values()):
+                raise ValueError("what it says was declared has the wrong type")
             return document
 
 
