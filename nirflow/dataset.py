@@ -78,11 +78,8 @@ class Dataset:
         array, steps = read_grid.as_grid(item, self.options.get("dt"), rule, bool(self.options.get("clip")), np.uint8)
         if isinstance(item, Grid):
             is_summed = array is not item.data and rule in (None, "sum") and array.dtype.kind in "iu"
-            return (
-                _least_dtype(array)
-                if is_summed and array.dtype != np.uint8 and kind_of(item) == "spikes"
-                else array.dtype
-            )
+            may_shrink = is_summed and array.dtype != np.uint8 and kind_of(item) == "spikes"
+            return _least_dtype(array) if may_shrink else array.dtype
         if item.value is not None or getattr(array, "is_own_grid", False):
             return array.dtype
         if isinstance(item, PaddedEvents):

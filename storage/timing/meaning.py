@@ -39,13 +39,20 @@ def stated_kind(item: Observable) -> ObservableKind:
     return item.kind or "unknown"
 
 
-def kind_of(item: Observable) -> ObservableKind:
-    """Where nothing states the kind, events are spikes, and so is an array of only 0 and 1. This may read it once."""
+def evident_kind(item: Observable) -> ObservableKind:
+    """Where nothing states the kind, booleans are spikes, and so are events that were not made from a grid."""
     if (stated := stated_kind(item)) != "unknown":
         return stated
+    if isinstance(item, Grid):
+        return "spikes" if item.dtype.kind == "b" else "unknown"
+    return "spikes" if item.kind is None and not getattr(item, "grid_dtype", None) else "unknown"
+
+
+def kind_of(item: Observable) -> ObservableKind:
+    """Failing all else, an array of only 0 and 1 is spikes. To see that, it is read once, up to any other value."""
     values = item.data if isinstance(item, Grid) else item.value
-    if values is None or values.dtype.kind == "b" or (item.kind is None and not isinstance(item, Grid)):
-        return "spikes"
+    if (evident := evident_kind(item)) != "unknown" or values is None:
+        return evident
     if "is_binary" not in item.learnt:
         item.learnt["is_binary"] = all(((slab == 0) | (slab == 1)).all() for slab in _slabs(values))
     return "spikes" if item.learnt["is_binary"] else "unknown"
@@ -100,7 +107,7 @@ def are_counts(grid: Grid, asked: bool | None = None, tallied: Callable[[Grid], 
         return asked
     if grid.kind == "signal" or dtype.kind not in "iufc":
         return False
-    if grid.kind == "spikes" and dtype.kind == "u" and dtype.itemsize <= 4:
+    if grid.learnt.get("is_binary") or (grid.kind == "spikes" and dtype.kind == "u" and dtype.itemsize <= 4):
         return True
     tally = tallied(grid)
     if tally.wrong is not None or tally.most <= 1:

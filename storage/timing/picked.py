@@ -103,6 +103,8 @@ def of_events(
     changed |= {} if neurons is None else {"n_neurons": len(neurons), "neuron_shape": ()}
     t0 = max(start, events.t0)
     changed |= {"t0": t0, "t_max": max(t0, min(stop, events.t_max)), "width": None, "fills": None, "bounds": None}
+    if events.width is not None and events.value is not None:  # they remain NIR's rows, which leave out zeros
+        changed["width"] = int(lengths.max(initial=0))
     return replace(events, offsets=InMemory(np.append(0, lengths.cumsum())), **changed)
 
 

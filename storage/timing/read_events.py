@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,8 +41,8 @@ class Spikes:
 
 def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: Seconds, counts: bool | None) -> Spikes:
     picked = chosen(samples, item.n_samples, "sample")
-    window, tick = in_seconds(time), seconds_for("unit", unit)
-    if not 0 < tick < math.inf:
+    window, unit_length = in_seconds(time), seconds_for("unit", unit)
+    if not 0 < unit_length < math.inf:
         raise UsageError(f"unit must be a positive time, found {unit!r}")
     if counts not in (None, True, False):
         raise UsageError(f"counts is True, False or None, found {counts!r}")
@@ -50,7 +51,11 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
         read = functools.partial(_cells, item, window, counts)
         size = item.data.nbytes // max(1, item.n_samples)
     else:
-        read = functools.partial(_listed, item, window)
+        factor = float(item.time_unit or 1)
+        if item.time_unit and not getattr(item, "grid_dtype", None):
+            # By way of seconds, whole microseconds would no longer be whole.
+            factor, unit_length = float(Fraction(repr(factor)) / Fraction(repr(unit_length))), 1.0
+        read = functools.partial(_listed, item, window, factor)
         size = 16 * item.idx.size // max(1, item.n_samples)
     parts = shared(lambda part: read(picked[part]), len(picked), size)
     idx, times, *value = (np.concatenate(column) for column in zip(*(part for _, some in parts for part in some)))
@@ -64,7 +69,7 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
         keep = np.isin(idx, chosen(neurons, int(item.n_neurons), "neuron"))
         offsets = np.append(0, keep.cumsum())[offsets]
         idx, times, value = idx[keep], times[keep], [column[keep] for column in value]
-    if (per_second := 1 / tick) != 1:
+    if (per_second := 1 / unit_length) != 1:
         times *= round(per_second) if math.isclose(per_second, round(per_second)) else per_second
     return Spikes(idx, times, value[0] if value else None, offsets)
 
@@ -93,8 +98,7 @@ def _cells(item: Grid, window: spans.Window, counts: bool, samples: Sequence[int
     return lengths, parts
 
 
-def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence[int]) -> _Parts:
-    tick = item.time_unit
+def _listed(item: Events | PaddedEvents, window: spans.Window, factor: float, samples: Sequence[int]) -> _Parts:
     lengths = np.zeros(len(samples), np.int64)
     values = [] if item.value is None else [np.empty(0, item.value.dtype)]
     parts: list[tuple[Values, ...]] = [(np.empty(0, np.int64), np.empty(0), *values)]
@@ -103,7 +107,7 @@ def _listed(item: Events | PaddedEvents, window: spans.Window, samples: Sequence
         lengths += np.bincount(stretch.rows()[keep], minlength=len(samples))
         wide = times[keep].astype(np.float64)
         values = [] if item.value is None else [stretch.columns["value"][keep]]
-        parts.append((idx[keep].astype(np.int64), wide * tick if tick else wide, *values))
+        parts.append((idx[keep].astype(np.int64), wide if factor == 1 else wide * factor, *values))
     return lengths, parts
 
 

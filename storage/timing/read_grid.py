@@ -65,9 +65,9 @@ def _rebinned(grid: Grid, dt: float, rule: str) -> Array:
 
 
 def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) -> Array:
-    """A cell that a grid's events, or those in NIR's layout, leave out is 0. Other values of a signal hold on."""
-    if isinstance(events, Events) and events.dt and events.grid_dtype and kind_of(events) != "spikes":
-        cells = Binned(events, seconds(events.dt), "sum", clip, np.uint32)
+    """A step that events with a dt, or those in NIR's layout, leave out is 0. Other values of a signal hold on."""
+    if isinstance(events, Events) and events.dt and kind_of(events) != "spikes":
+        cells = Binned(events, seconds(events.dt), rule, clip, np.uint32)
         return _rebinned(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
     if isinstance(events, Events) and not _is_nirs(events) and events.kind == "signal":
         return Held(events, dt, rule, clip)
@@ -76,7 +76,7 @@ def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) ->
 
 def _is_nirs(events: Events | PaddedEvents) -> bool:
     """Tells whether they are, or were, rows of a NIR file. Those stand for a grid, but do not say its step."""
-    return isinstance(events, PaddedEvents) or (events.width is not None and not events.grid_dtype)
+    return isinstance(events, PaddedEvents) or (events.width is not None and not events.dt)
 
 
 def takes_rule(item: Observable, rule: str | None) -> bool:

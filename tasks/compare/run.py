@@ -16,7 +16,7 @@ from nirflow.storage.timing.read_grid import cautions
 from nirflow.storage.timing.steps import Steps, seconds, seconds_for
 from nirflow.tasks.compare import pairs, signals, spikes
 from nirflow.tasks.compare.results import Compared, Comparison
-from nirflow.tasks.compare.sides import Side
+from nirflow.tasks.compare.sides import Side, end_of
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.engine import Engine
 
@@ -144,8 +144,7 @@ def _differences(items: tuple[Observable, Observable], is_spikes: bool) -> list[
         notes.append(f"A has {a.n_neurons} neurons and B has {b.n_neurons}")
         if not is_spikes or isinstance(min(items, key=lambda item: item.n_neurons), Grid):
             raise DataError(notes[0])
-    ends = [seconds(x.t0) + x.n_steps * seconds(x.dt) if isinstance(x, Grid) else seconds(x.t_max) for x in items]
-    spans = [f"{seconds(item.t0):.6g} to {end:.6g} s" for item, end in zip(items, ends)]
+    spans = [f"{seconds(item.t0):.6g} to {end_of(item):.6g} s" for item in items]
     if spans[0] != spans[1]:
         effect = "all spikes count" if is_spikes else "only the time that both cover is compared"
         notes.append(f"A lasts from {spans[0]} and B from {spans[1]}; {effect}")

@@ -23,6 +23,10 @@ Spikes = tuple[NDArray[np.int64], Values, NDArray[np.int64]]
 """Each one's sample, counted from the first that was asked for, its neuron and its step."""
 
 
+def end_of(item: Observable) -> float:
+    return float(own_steps(item).start(item.n_steps)) if isinstance(item, Grid) else seconds(item.t_max)
+
+
 def on_steps(grid: Grid, steps: Steps) -> Steps:
     """Gives common steps with their `t0` counted from a grid's own start, which is no earlier.
 
@@ -47,7 +51,7 @@ class Side:
                 self.first = int(self.steps.of(np.zeros(1, np.int64), self.tick)[0])
                 self.is_borrowed = kind_of(item) != "spikes"
                 """Whether only the other recording says that these are spikes."""
-                self.are_counts = are_counts(replace(item, kind="spikes"))
+                self.are_counts = are_counts(replace(item, kind="spikes") if self.is_borrowed else item)
             else:
                 self.timeline = Timeline(replace(item, t0=steps.t0), steps.dt)
                 self.first, self.n_steps = int(steps.of(np.array([seconds(item.t0)]))[0]), self.timeline.count

@@ -18,7 +18,7 @@ from nirflow.storage.timing.read_grid import as_grid
 from nirflow.storage.timing.sparse import grid_of
 from nirflow.storage.timing.steps import Steps, seconds
 from nirflow.tasks.compare.results import WORST, SignalAgreement
-from nirflow.tasks.compare.sides import on_steps
+from nirflow.tasks.compare.sides import end_of, on_steps
 from nirflow.tasks.engine import Engine
 
 _CELLS = 2**18
@@ -31,7 +31,11 @@ class Overlap(Array):
         grids = [_averaged(item, steps) for item in items]
         origins = [first - shift for (_, first), shift in zip(grids, (0, lag))]
         self.start = max(origins)
-        length = max(0, min(origin + grid.shape[1] for origin, (grid, _) in zip(origins, grids)) - self.start)
+        stop = min(origin + grid.shape[1] for origin, (grid, _) in zip(origins, grids))
+        ends = steps.positions(np.array([end_of(item) for item in items])) - (0, lag)
+        if not math.isclose(*ends):  # a step in which only one of them ends would be averaged over two spans
+            stop = min(stop, math.floor(ends.min()))
+        length = max(0, stop - self.start)
         self.data, self.skipped = Flattened(grids[is_b][0]), self.start - origins[is_b]
         block = tuple(map(max, *(Flattened(grid).block for grid, _ in grids)))
         super().__init__((self.data.shape[0], length, self.data.shape[2]), np.float64, block, self.data.atom)
@@ -44,7 +48,7 @@ class Overlap(Array):
 def _averaged(item: Observable, steps: Steps) -> tuple[Array, int]:
     """Gives a signal on the common steps from the first edge that it reaches, and the number of that step."""
     item = replace(item, kind="signal")
-    if isinstance(item, Events) and item.dt and item.grid_dtype:
+    if isinstance(item, Events) and item.dt:
         item = grid_of(item, Inline())
     first = steps.until(seconds(item.t0))
     if steps.edge_at(seconds(item.t0)) is not None:

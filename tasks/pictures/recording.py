@@ -14,7 +14,7 @@ from nirflow.storage.kinds import ObservableKind
 from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Grid, Observable
 from nirflow.storage.timing import spans
-from nirflow.storage.timing.meaning import kind_of, stated_kind
+from nirflow.storage.timing.meaning import evident_kind, kind_of
 from nirflow.tasks.pictures.labels import label
 
 # Little enough to read at once, and to tell apart in a panel.
@@ -58,9 +58,8 @@ def draw_recording(figure: Figure, document: Document, sample: int) -> str:
 
 
 def _kind(item: Observable) -> ObservableKind:
-    values = item.data if isinstance(item, Grid) else item.value
-    is_quick = values is None or values.dtype.kind == "b" or values.nbytes <= _SCANNED
-    return kind_of(item) if is_quick or (item.kind is None and not isinstance(item, Grid)) else stated_kind(item)
+    is_small = sum(column.nbytes for column in item.columns.values()) <= _SCANNED
+    return kind_of(item) if is_small else evident_kind(item)
 
 
 def excerpt(item: Observable, sample: int) -> Excerpt:

@@ -171,3 +171,9 @@ def test_pytorchs_own_loader(method, forms):
         batches = list(loader)
         assert sum(len(labels) for _, labels in batches) == 20
         assert all(np.array_equal(spikes.numpy(), SPIKES[labels.numpy()]) for spikes, labels in batches)
+
+
+def test_ticks_stay_whole_in_their_own_unit():
+    ticks = np.arange(2000)
+    events = nirflow.Events(idx=ticks * 0, time=ticks, time_unit=1e-6, offsets=[0, 2000], n_neurons=1, t_max=1.0)
+    assert events.events(unit="us").time.tolist() == ticks.tolist()

@@ -318,3 +318,8 @@ def test_a_jobs_terms_say_the_kind():
     assert compare(side, side, Terms.parse(spikes=["x"], signals=[]), *rest)["n/x"].spikes.counts.matched == 5
     with pytest.raises(nirflow.DataError, match="nothing is named y"):
         compare(side, side, Terms.parse(signals="y"), *rest)
+
+
+def test_a_step_in_which_only_one_signal_ends_is_not_compared():
+    v = np.arange(20.0).reshape(1, -1, 1)
+    assert nirflow.compare(recording(n={"v": v}), recording(n={"v": v[:, :13]}), step="5ms")["n/v"].signal.error == 0

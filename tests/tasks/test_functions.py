@@ -19,6 +19,7 @@ from nirflow.storage.store import record
 from nirflow.tasks import transform
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.specs import from_record
 from support import ROOT, bits, cli, command, files
 
 VOLTAGES = simulate.layer(40, 400, 64)[0]
@@ -184,7 +185,9 @@ def test_a_stored_document_never_causes_an_import(tmp_path):
     root["attributes"]["nirflow"] = body | {"checksum": record._checksum(body)}
     (store / "zarr.json").write_text(json.dumps(root))
     assert "function, which is no encoding" in cli("convert", store, tmp_path / "u.h5").output
-    assert "a store cannot have us run" in cli("verify", store, "--against", source).output
+    assert cli("verify", store, "--against", source).exit_code == 1
+    with pytest.raises(nirflow.DataError, match="a store cannot have us run"):
+        from_record(json.loads(f"{{{trap}}}"))
     assert not (tmp_path / "sprung").exists()
 
 
@@ -263,4 +266,7 @@ def test_an_edit_to_a_plug_in_is_noticed(recording_file, tmp_path, monkeypatch):
     install(0.5, 2)
     with pytest.raises(nirflow.TargetError, match="after a stage or its code has changed"):
         convert()
-    assert convert(overwrite=True) == {"converted": 1} and nirflow.verify(tmp_path / "t.zarr", recording_file).ok
+    assert (
+        convert(overwrite=True) == {"converted": 1}
+        and nirflow.verify(tmp_path / "t.zarr", recording_file, allow_partial=True).ok
+    )

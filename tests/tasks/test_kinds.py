@@ -84,15 +84,23 @@ def test_a_signal_has_no_value_before_its_first_reading():
     np.testing.assert_array_equal(late.grid("1ms").ravel(), [np.nan, np.nan, -70, -70])
 
 
-def test_a_signals_zeros_come_back_from_a_nir_file(tmp_path):
-    nirflow.write({"n": {"v": column(0.5, 0, 2)}}, tmp_path / "t.h5", stages=["to-events"])
-    assert nirflow.open(tmp_path / "t.h5")["n"]["v"].grid("1ms").ravel().tolist() == [0.5, 0, 2]
+@pytest.mark.parametrize("name", ["t.h5", "t.csv", "t.parquet", "t.npz"])
+def test_a_signals_zeros_come_back_from_any_format(name, tmp_path):
+    nirflow.write({"n": {"v": column(0.5, 0, 2)}}, tmp_path / name, stages=["to-events"])
+    v = nirflow.open(tmp_path / name)["n"]["v"]
+    for item in (v, staged(v, tmp_path, "select:samples=0", name="v")[0]["v"]):
+        assert item.grid("1ms").ravel().tolist() == [0.5, 0, 2]
 
 
 def test_what_is_unknown_is_asked_for_only_where_it_matters(tmp_path):
     unknown = column(0.5, 1.5)
     nirflow.write({"n": {"x": unknown}}, tmp_path / "t.h5", stages=["to-events"])
-    for item in (unknown, events_of(unknown), nirflow.open(tmp_path / "t.h5")["n"]["x"]):
+    for item in (
+        unknown,
+        events_of(unknown),
+        replace(events_of(unknown), kind=None),
+        nirflow.open(tmp_path / "t.h5")["n"]["x"],
+    ):
         assert item.grid("1ms").ravel().tolist() == item.events().value.tolist() == [0.5, 1.5]
         assert [item.grid("2ms", reduce=rule).item() for rule in ("sum", "mean")] == [2, 1]
         with pytest.raises(nirflow.DataError, match=f"{ASKS}.*kind=.*reduce="):

@@ -8,7 +8,7 @@ import pytest
 
 import nirflow
 import simulate
-from nirflow.storage.hdf5.chunked import Hdf5Array
+from nirflow.storage.hdf5 import filters
 from nirflow.tasks.checks.codes import CODES
 from nirflow.tasks.checks.graph import check_graph
 from support import ROOT, cli, files
@@ -311,10 +311,8 @@ def test_warnings_pass(graph_file, tmp_path):
 @pytest.mark.parametrize("call", ["convert", "validate"])
 def test_large_data_is_read_once(call, tmp_path, monkeypatch):
     nir.write_data(tmp_path / "in.h5", simulate.recording(200, 1000, 200), compression_opts=1)
-    decoded, original = [], Hdf5Array._decoded
-    monkeypatch.setattr(
-        Hdf5Array, "_decoded", lambda *arguments: decoded.append(len(data := original(*arguments))) or data
-    )
+    decoded, original = [], filters.undone
+    monkeypatch.setattr(filters, "undone", lambda *arguments: decoded.append(len(data := original(*arguments))) or data)
     nirflow.convert(tmp_path / "in.h5", tmp_path / "t.zarr") if call == "convert" else nirflow.validate(
         tmp_path / "in.h5"
     )
