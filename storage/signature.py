@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nirflow.storage.kinds import ObservableKind
-from nirflow.storage.observables import Grid, Observable
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.timing.steps import seconds
 
 
@@ -46,14 +46,35 @@ class Agreement:
     known: dict[str, Any] = field(default_factory=dict)
     kind: ObservableKind | None = None
     """What is true of them all. Where only some are known to be spikes, or a signal, it is unknown."""
-    are_bare: bool = True
-    """Whether all are events without values, which are spikes even if nothing says so."""
+    gaps: tuple[str, ...] = ()
+    """For events: the ways in which they treat the time between two values."""
+    are_spikes: bool = True
+    """Whether all are events that count as spikes, as they do unless something says otherwise."""
+
+    def other_gaps(self, item: Observable) -> Mismatch | None:
+        """Finds fault with events between which a signal would be another than between those before."""
+        if isinstance(item, Grid) or (self.are_spikes and _are_spikes(item)):
+            return None
+        ways = list(dict.fromkeys([*self.gaps, _gaps(item)]))
+        return Mismatch("values", ways[-1], ways[0]) if len(ways) > 1 else None
 
     def add(self, item: Observable) -> None:
-        """Takes in one in which `mismatch` finds no fault."""
+        """Takes in one in which `mismatch` and `other_gaps` find no fault."""
         kinds = {item.kind, self.kind} if self.known else {item.kind}
-        self.are_bare &= not isinstance(item, Grid) and item.value is None
-        if kinds == {None, "spikes"} and self.are_bare:
+        self.are_spikes &= _are_spikes(item)
+        if not isinstance(item, Grid):
+            self.gaps = tuple(dict.fromkeys([*self.gaps, _gaps(item)]))
+        if kinds == {None, "spikes"} and self.are_spikes:
             kinds = {"spikes"}
         self.kind = kinds.pop() if len(kinds) == 1 else "unknown"
         self.known = {what: value for what, value in signature(item).items() if value is not None} | self.known
+
+
+def _are_spikes(item: Observable) -> bool:
+    return not isinstance(item, Grid) and (item.value is None or item.kind in (None, "spikes"))
+
+
+def _gaps(item: Events | PaddedEvents) -> str:
+    if isinstance(item, Events) and item.dt and item.grid_dtype:
+        return f"of a grid with steps of {seconds(item.dt)} s"
+    return "of readings that hold on" if isinstance(item, Events) and item.width is None else "of NIR's rows"

@@ -36,6 +36,8 @@ class Batches:
         self.forms: dict[Path, dict[str, Any]] = {}
         """What every batch has in common: each observable's fields other than arrays."""
         self.agreed: dict[Path, Agreement] = collections.defaultdict(Agreement)
+        self.widths: dict[Path, int] = {}
+        """Of the signals that came as NIR's rows, which says that they are 0 between their values."""
         self.left_out: dict[str, None] = {}
         """In order, what batches have held that the recording does not."""
         self.types: dict[Key, tuple[np.dtype[Any], tuple[int, ...]]] = {}
@@ -108,6 +110,8 @@ class Batches:
         """What is held, with enough about the whole that the last segment describes the recording."""
         tiles = [[key, [list(tile) for tile in merged(held)]] for key, held in self.held.items()]
         forms = {path: form | {"kind": self.agreed[path].kind} for path, form in self.forms.items()}
+        for path, width in self.widths.items():
+            forms[path]["width"] = width
         state = {"forms": forms, "rows": self.rows, "first": self.first, "steps": self.steps, "full": self.full}
         state["left_out"] = list(self.left_out)
         return Document("tensors", {"tiles": tiles, "state": state})
@@ -118,7 +122,8 @@ class Batches:
     def _check_fit(self, observed: Observed, ignoring: list[str]) -> None:
         _check_names("observables", set(map(show, observed)), set(map(show, self.forms)))
         for path, item in observed.items():
-            if wrong := mismatch(signature(item), self.agreed[path].known, ignoring):
+            agreed = self.agreed[path]
+            if wrong := mismatch(signature(item), agreed.known, ignoring) or agreed.other_gaps(item):
                 what = "neuron shape" if wrong.what == "neurons" else wrong.what
                 raise DataError(f"{show(path)} has the {what} {wrong.found}, but had {wrong.expected} before")
 
@@ -132,6 +137,8 @@ class Batches:
     def _take_note(self, batch: Document, observed: Observed) -> None:
         for path, item in observed.items():
             self.agreed[path].add(item)
+            if isinstance(item, Events) and item.width is not None and not self.agreed[path].are_spikes:
+                self.widths[path] = max(item.width, self.widths.get(path, 0))
         by_neuron = [f"the neuron columns of {node}" for node in batch.neuron_columns]
         self.left_out |= dict.fromkeys([*batch.left_out, *by_neuron, *beside_columns(batch)])
 

@@ -36,18 +36,24 @@ class _Shared:
     end: float = -np.inf
     ends_differ: bool = False
     clock: dict[str, Any] = field(default_factory=dict)
-    """For events: the `dt` and `grid_dtype` that all have, or None for each."""
+    """For events: the `dt` that all have, and a `grid_dtype` that holds the grids of all; or None."""
     time_unit: float | None = None
+    has_bare: bool = False
 
     def add(self, item: Grid | Events) -> None:
         if isinstance(item, Events):
             if item.time.size or "time type" not in self.agreement.known:
                 self.time_unit = item.time_unit
+            self.has_bare |= item.value is None
             self.ends_differ |= bool(self.clock) and item.t_max != self.end
             self.end = max(self.end, item.t_max)
             own = {"dt": item.dt, "grid_dtype": item.grid_dtype}
-            self.clock = {name: value if self.clock.get(name, value) == value else None for name, value in own.items()}
-            self.clock["grid_dtype"] = self.clock["grid_dtype"] if self.clock["dt"] else None
+            before = self.clock or own
+            if before["dt"] != item.dt or not (before["grid_dtype"] and item.grid_dtype):
+                own = {"dt": item.dt if before["dt"] == item.dt else None, "grid_dtype": None}
+            elif before["grid_dtype"] != item.grid_dtype:
+                own["grid_dtype"] = np.result_type(before["grid_dtype"], item.grid_dtype).name
+            self.clock = own
         self.agreement.add(item)
 
 
@@ -71,6 +77,9 @@ class Common:
         for path, shared in self.observables.items():
             if wrong := mismatch(_bridged(signature(observables[path])), _bridged(shared.agreement.known)):
                 raise self._misfit(path, *wrong)
+            if wrong := shared.agreement.other_gaps(observables[path]):
+                cause = f"{show(path)} has the values {wrong.found}, but others have those {wrong.expected}"
+                raise DataError(f"{cause}; give them one form with --stage to-grid:dt=...")
         self.facts = facts
         said = list(facts)
         for path, item in observables.items():
@@ -122,6 +131,8 @@ class Common:
         shared, changed = self.observables[path], dict[str, Any]()
         for name in ("idx", "time", "value"):
             if (dtype := self.dtypes.get((path, name))) is not None:
+                if name == "value" and shared.has_bare and shared.clock["grid_dtype"] and dtype.itemsize < 8:
+                    dtype = np.result_type(dtype, shared.clock["grid_dtype"])  # it must hold their counts too
                 parts = [item.per_event.get(name, Repeated(1, item.idx.size, dtype)) for item in items]
                 changed[name] = _end_to_end(parts, dtype)
         widths = [item.width for item in items if item.width is not None]

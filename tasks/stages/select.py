@@ -144,7 +144,10 @@ class Select(Stage):
         if isinstance(item, Grid):
             return picked.of_grid(item, samples, self._window(), neurons)
         events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
-        return picked.of_events(events, samples, self._window(), neurons, context.engine)
+        cut = picked.of_events(events, samples, self._window(), neurons, context.engine)
+        # That they were NIR's rows is what says that such values are 0 in between, and do not hold on.
+        may_be_signal = events.value is not None and events.kind in ("signal", "unknown")
+        return replace(cut, width=cut.longest) if may_be_signal and events.width is not None else cut
 
     def _whole_steps(self, document: Document) -> choice.Window:
         """If the grids share their steps, events are cut where they are, so that all keep one origin."""

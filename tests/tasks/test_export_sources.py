@@ -72,6 +72,34 @@ def test_silent_counted_and_valued_sources_join_exactly_through_to_events(to, tm
     assert np.array_equal(nirflow.open(tmp_path / "out")["lif"]["spikes"].grid(1e-3), grids)
 
 
+def test_a_signals_events_stay_the_cells_of_their_grids_and_are_not_joined_to_readings(tmp_path):
+    grids = np.array([[0, 2.5, 0, 1], [0, 0, 0, 0], [1, 0, 0, 1]]).reshape(3, 1, 4, 1)
+    for number, dtype in enumerate(("f8", "f4", "u1")):
+        save(tmp_path / f"in/{number}.zarr", Grid(grids[number].astype(dtype), 1e-3), "v")
+    nirflow.export(tmp_path / "in", tmp_path / "all.zarr", stages=["to-events"])
+    assert np.array_equal(nirflow.open(tmp_path / "all.zarr")["lif"]["v"].grid(1e-3), grids[:, 0])
+    save(tmp_path / "in/3.zarr", events([1], 4e-3, value=[2.0], time_unit=1e-3), "v")
+    with pytest.raises(nirflow.DataError, match="3.zarr: lif/v has the values of readings that hold on"):
+        nirflow.export(tmp_path / "in", tmp_path / "other.zarr", stages=["to-events"])
+
+
+def test_counts_keep_their_size_beside_values_of_a_narrow_type(tmp_path):
+    for number, cell in enumerate((np.uint16(3001), np.float16(0.5))):
+        save(tmp_path / f"in/{number}.zarr", Grid(np.full((1, 1, 1), cell), 1e-3), "spikes")
+    nirflow.export(tmp_path / "in", tmp_path / "all.zarr", stages=["to-events"])
+    assert nirflow.open(tmp_path / "all.zarr")["lif"]["spikes"].grid(1e-3).ravel().tolist() == [3001, 0.5]
+
+
+def test_a_signal_in_nirs_rows_stays_zero_between_its_values_in_parts_and_in_a_recording(tmp_path):
+    grid = np.array([[0, 2.5, 0, 1], [1, 0, 0, 1]]).reshape(2, 4, 1)
+    nirflow.write({"lif": {"v": Grid(grid, 1e-3)}}, tmp_path / "in.h5", stages=["to-events"])
+    nirflow.export(tmp_path / "in.h5", tmp_path / "parts", part_samples=1)
+    with nirflow.record(tmp_path / "live.zarr") as recorder:
+        recorder.append(nirflow.open(tmp_path / "in.h5"))
+    for name in ("live.zarr", "parts"):
+        assert np.array_equal(nirflow.open(tmp_path / name)["lif"]["v"].grid(1e-3), grid)
+
+
 def test_csv_parts_open_as_one_whatever_their_own_rows_look_like(tmp_path):
     spikes = Events(
         idx=[0, 4, 1], time=[1.0, 0.25, 2.0], value=[3.0, 0.5, 1.0], offsets=[0, 0, 1, 3], n_neurons=5, t_max=3.0
