@@ -70,7 +70,7 @@ def as_one(parts: Sequence[tuple[str, Document]]) -> Document:
 def _made_alike(pieces: list[Piece], are_text: bool) -> list[Piece]:
     """Gives back to the parts what they had in common when they were written.
 
-    CSV has no types and no sizes, so each part shows only those that its own rows need. Parts of events that were
+    A CSV without the column `about` shows only the types and sizes that its own rows need. Parts of events that were
     written before all had to share their neurons' shape may differ in that, and are then flat.
     """
     events: dict[Path, list[Events]] = {}

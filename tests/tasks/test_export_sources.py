@@ -1,5 +1,6 @@
 """What an export makes of sources that differ, of its choices, and of a reader that is wrong."""
 
+import json
 import os
 
 import numpy as np
@@ -100,13 +101,18 @@ def test_a_signal_in_nirs_rows_stays_zero_between_its_values_in_parts_and_in_a_r
         assert np.array_equal(nirflow.open(tmp_path / name)["lif"]["v"].grid(1e-3), grid)
 
 
-def test_csv_parts_open_as_one_whatever_their_own_rows_look_like(tmp_path):
+@pytest.mark.parametrize("is_described", [True, False])
+def test_csv_parts_open_as_one_whatever_their_own_rows_look_like(is_described, tmp_path):
     spikes = Events(
         idx=[0, 4, 1], time=[1.0, 0.25, 2.0], value=[3.0, 0.5, 1.0], offsets=[0, 0, 1, 3], n_neurons=5, t_max=3.0
     )
     columns = {"name": InMemory(np.array(["007", "7", "x"], object)), "gain": InMemory(np.array([1.0, 2.0, 2.5]))}
     save(tmp_path / "in.zarr", spikes, sample_columns=columns)
     nirflow.export(tmp_path / "in.zarr", tmp_path / "out", to="csv", part_samples=1)
+    if not is_described:  # as the first release wrote them
+        for part in (paths := sorted((tmp_path / "out").glob("*.csv"))):
+            part.write_text("".join(f"{line.rpartition(',')[0]}\n" for line in part.read_text().splitlines()))
+        (tmp_path / "out/_SUCCESS").write_text(json.dumps([part.name for part in paths]))
     whole = nirflow.open(tmp_path / "out")
     assert np.array_equal(whole["lif"]["x"].grid(0.25)[:, :9], spikes.grid(0.25)[:, :9])
     assert {name: whole.sample_columns[name].read().tolist() for name in columns} == {
