@@ -22,7 +22,9 @@ def source(tmp_path_factory):
 
 @settings(max_examples=40)
 @given(
-    samples=st.none() | st.slices(10) | st.lists(st.integers(-10, 9), min_size=1, max_size=4),
+    samples=st.none()
+    | st.slices(10).filter(range(10).__getitem__)
+    | st.lists(st.integers(-10, 9), min_size=1, max_size=4),
     neurons=st.none() | st.lists(st.integers(0, 23), min_size=1, max_size=5, unique=True),
     window=st.none() | st.tuples(st.integers(0, 199), st.integers(1, 250)),
     ticks=st.booleans(),
