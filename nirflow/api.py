@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
 from nirflow.storage.document import Document
-from nirflow.storage.encoded import Base, with_bases
-from nirflow.storage.errors import UnknownFormatError, UsageError
+from nirflow.storage.encoded import Base
+from nirflow.storage.errors import UsageError
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base as formats
 from nirflow.storage.hinting import described, refuse_unused
@@ -20,6 +20,7 @@ from nirflow.tasks.checks.graph import Outline, outline_of
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.diff import Difference, differences
 from nirflow.tasks.engine import MEMORY, Engine
+from nirflow.tasks.export.reading import open_dataset
 from nirflow.tasks.report import Report, Result
 from nirflow.tasks.settings import Settings
 from nirflow.tasks.stages import specs
@@ -41,21 +42,10 @@ def open(url: Place, base: Any = None, **hints: Any) -> Document:
     `base` is what a store made by the stage `delta` was taken against. `hints`, here and in the other functions, are
     what a file does not say about itself: dt, axes, time_unit, columns, t0, t_max, neurons, sensor, spikes and signal.
     """
-    document = _open(locate(url), _bases(base), Hints.parse(hints))
+    document = open_dataset(locate(url), _bases(base), Hints.parse(hints))
     for message in document.unused.values():
         warnings.warn(message, stacklevel=2)
     return document
-
-
-def _open(location: Location, bases: list[Base], hints: Hints) -> Document:
-    try:
-        return with_bases(formats.read(*formats.find(location, None, hints)), bases)
-    except UnknownFormatError:
-        from nirflow.tasks.export.reading import open_parts
-
-        if (dataset := open_parts(location, bases, hints)) is None:
-            raise
-        return dataset
 
 
 def stage(spec: Any, **options: Any) -> Stage:
@@ -245,7 +235,7 @@ def diff(
 ) -> list[Difference]:
     """How two documents differ in structure or in any bit of a value, whatever their formats."""
     engine, bases = _engine(memory, workers, locate(a), locate(b)), _bases(base)
-    documents = [_open(locate(side), bases, Hints.parse(hints).shared()) for side in (a, b)]
+    documents = [open_dataset(locate(side), bases, Hints.parse(hints).shared()) for side in (a, b)]
     refuse_unused(documents, Hints.parse(hints))
     return differences(documents[0], documents[1], engine, engine)
 
@@ -339,7 +329,7 @@ def _is_place(given: Any) -> TypeGuard[Place]:
 
 def _named(given: Any, otherwise: str, base: Any, hints: Hints) -> tuple[str, Document]:
     if _is_place(given):
-        return str(locate(given)), _open(locate(given), _bases(base), hints)
+        return str(locate(given)), open_dataset(locate(given), _bases(base), hints)
     return otherwise, described(_document(given), hints)
 
 

@@ -2,6 +2,7 @@
 
 from nirflow.storage.document import Document
 from nirflow.storage.files.source import Source
+from nirflow.storage.npy.record import KEY as NUMPY
 from nirflow.storage.runner import Runner
 from nirflow.storage.tables import notes
 from nirflow.storage.tables.arrow import ATOM, opened
@@ -24,6 +25,9 @@ class Parquet(TableFormat):
         with opened(source) as file:
             found = notes.found_in(file.metadata)
         return parsed(source, _parse) if found is None else notes.restored(source, found)
+
+    def dropped(self, document: Document) -> list[str]:
+        return [f"{NUMPY}/{name}" for name in document.extras.get(NUMPY, {})]
 
     def draft(self, document: Document, options: WriteOptions, runner: Runner) -> ParquetDraft:
         return ParquetDraft(Layout(document, options.largest_block, runner))

@@ -38,6 +38,8 @@ def describe(item: Grid | Events, labels: dict[str, Values]) -> str:
         words[name] = array.dtype.name if array.dtype.kind in "biuf" and array.dtype.isbuiltin != 2 else "float32"
     words |= {name: seconds(time) for name in _TIMES if (time := getattr(item, name, None)) is not None}
     words["kind"] = item.kind
+    if isinstance(item, Events) and item.value is not None:  # these say that a signal is 0 between its events
+        words |= {"cells": "true" if item.grid_dtype else None, "width": item.width}
     words["labels"] = "+".join(TEXT if one.dtype.kind == "O" else one.dtype.name for one in labels.values()) or None
     return " ".join(f"{name}={value}" for name, value in words.items() if value is not None)
 
@@ -48,6 +50,8 @@ def parse(text: str) -> About:
     steps = int(words["steps"]) if "steps" in words else None
     arrays = ["data"] if steps is not None else ["idx", "time", *["value"] * ("value" in words)]
     fields = {name: float(words[name]) for name in _TIMES if name in words} | {"kind": words.get("kind")}
+    fields |= {"grid_dtype": words["value"]} if "cells" in words else {}
+    fields |= {"width": int(words["width"])} if "width" in words else {}
     about = About(
         int(words["samples"]),
         steps,

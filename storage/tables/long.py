@@ -106,6 +106,8 @@ class _Reader:
                 kind=self.meaning.kind,
                 time_unit=self.times.tick,
                 dt=self._step(item),
+                # Rows with a dt of their own are an export's, which leaves out the cells that are 0.
+                grid_dtype=own["value"].dtype.name if "value" in own and self.steps.get(item, 0) > 0 else None,
             )
             start += int(offsets[-1])
         if labels := self.samples.columns():

@@ -13,6 +13,8 @@ from nirflow.storage.array import Array, Converted, InMemory
 from nirflow.storage.document import EXTRAS, Document
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
+from nirflow.storage.npy.record import KEY as NUMPY
+from nirflow.storage.npy.record import without_notes
 from nirflow.storage.store import dtypes
 from nirflow.storage.store.description import Describer, restore
 from nirflow.storage.tables.layout import Layout
@@ -33,7 +35,8 @@ def describe(layout: Layout) -> dict[str, Any]:
 
     describer, document = Describer(), layout.document
     tree = describer.describe(document.mapped(plain).tree, (), "")
-    extras = describer.describe(document.extras, (EXTRAS,), "")
+    kept = {key: part for key, part in without_notes(document).extras.items() if key != NUMPY}
+    extras = describer.describe(kept, (EXTRAS,), "")
     numbers, arrays, held = {part.path: number for number, part in enumerate(layout.parts)}, [], 0
     for placed in describer.placed:
         entry = {"shape": list(placed.array.shape), "dtype": dtypes.to_json(placed.array.dtype)}
