@@ -38,7 +38,10 @@ def unpadded(events: PaddedEvents, runner: Runner) -> Events:
 def padded(events: Events) -> PaddedEvents:
     """As NIR has them: in seconds, and with 64-bit indices unless a file had others."""
     if events.time_unit is not None:
-        events = replace(events, time=InSeconds(events.time, events.time_unit), time_unit=None)
+        ticks, unit = events.time, events.time_unit
+        # A grid's steps start at k·dt, in `nir` too.
+        time = Converted(ticks, np.float64, unit) if events.grid_dtype else InSeconds(ticks, unit)
+        events = replace(events, time=time, time_unit=None)
     if events.width is None and events.idx.dtype.kind in "iu":
         events = replace(events, idx=Converted(events.idx, np.int64))
     width = max(events.width or 0, events.longest)

@@ -59,6 +59,10 @@ def _unfinished(file: Tree) -> str | None:
     nodes = root.get("nodes")
     observed = isinstance(nodes, dict) and any(isinstance(n, dict) and "observables" in n for n in nodes.values())
     types = {text(named.get("__type__")) for path, named in file.attributes.items() if path.startswith("/nodes/")}
-    if observed or types & {"NIRNodeData", "NIRGraphData"} or (bare and len(root) == 1 and nodes == {}):
+    if (
+        observed
+        or types & {"NIRNodeData", "NIRGraphData"}
+        or (bare and len(root) == 1 and isinstance(nodes, dict) and not nodes)
+    ):
         return "the recording is half-written or damaged: it has /nodes, but its root has no __type__ NIRGraphData"
     return None

@@ -46,7 +46,7 @@ class _Column:
         if rows is None and self.array.shape:
             part = self.array.entry.tiling.region(number)[0]
             rows = part.start, part.stop
-        if rows and self.encoded:
+        if rows and self.encoded is not None:
             first, last = (self.encoded.frames.region(row) for row in (rows[0], rows[1] - 1))
             rows = (first[0].start, last[0].stop) if first else None
         unit = "rows" if self.observable is None else "samples"

@@ -42,7 +42,8 @@ def adapt(document: Document) -> Document:
             continue
         is_lossy = bool((own := asked[name]) and own.lossy)
         if pipeline.layout == EDEN and isinstance(array, Encoded) and is_lossy:
-            array = array.original or array  # OpenFL's rotation takes the place of the stage's
+            # OpenFL's rotation takes the place of the stage's.
+            array = array if array.original is None else array.original
         elif pipeline.layout == EDEN and array.size >= SMALLEST:
             raise packing.left_alone(name)
         array = _float32(name, array, is_lossy or document.provenance.get(CAST) == FLOAT.name, lost)
