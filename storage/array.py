@@ -49,7 +49,9 @@ class LikeNumPy(NDArrayOperatorsMixin, ABC):
         return _loaded(value) in self._array.read()
 
     def __bool__(self) -> bool:
-        return True
+        if (size := self._array.size) != 1:
+            raise ValueError(f"the truth value of an array of {size} elements is ambiguous; use np.any or np.all")
+        return bool(self._array.read())
 
     def __len__(self) -> int:
         if not self._array.ndim:

@@ -61,6 +61,7 @@ def test_indexing_gives_what_numpy_gives(data, shape, block):
 
 USES = [
     *(len, list, np.asarray, np.shape, np.ndim, np.size, np.mean, np.unique, np.flatnonzero, np.isnan, np.add.reduce),
+    lambda x: x.size and bool(x),
     *(operator.neg, operator.invert, abs, lambda x: x.dtype.str, lambda x: 1 in x, lambda x: list(reversed(x))),
     *(lambda x: x == 1, lambda x: x != "a", lambda x: x == x, lambda x: np.ones(x.shape) <= x, lambda x: 2 - x * x),
     *(
