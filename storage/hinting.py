@@ -136,5 +136,5 @@ def _is_bare(leaf: Observable) -> bool:
 
 
 def _has_only_free_events(document: Document) -> bool:
-    steps = [getattr(leaf, "dt", None) for _, leaf in document.leaves() if isinstance(leaf, Observable)]
+    steps = [leaf.dt for _, leaf in document.leaves() if isinstance(leaf, Observable)]
     return bool(steps) and all(dt is None for dt in steps)

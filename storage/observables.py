@@ -197,6 +197,8 @@ class EventList(_Readable):
     """If nothing says, its name does once it is in a document. Otherwise events are spikes."""
     neuron_shape: Shape = ()
     """The shape whose row-major positions `idx` counts. It is (n_neurons,) unless it is given with several axes."""
+    dt: float | None = None
+    """The step of their clock, or of the grid that they were made from."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -212,6 +214,11 @@ class EventList(_Readable):
     @property
     def per_event(self) -> dict[str, Array]:
         return {"idx": self.idx, "time": self.time} | ({} if self.value is None else {"value": self.value})
+
+    @property
+    def are_cells(self) -> bool:
+        """Tells whether they stand for a grid with steps of `dt`, whose other cells are 0, as NIR's rows do."""
+        return bool(self.dt)
 
     @property
     def no_event(self) -> Any:
@@ -256,9 +263,8 @@ class Events(EventList):
     fills: dict[str, Any] | None = None
     time_unit: float | None = None
     """The seconds in one tick, if `time` counts ticks."""
-    dt: float | None = None
     grid_dtype: str | None = None
-    """`dt` is the step of their clock, and with `grid_dtype` that of the grid that they were made from."""
+    """That of the grid that they were made from, if they were."""
     grid_neurons: InitVar[Shape | None] = None
     """The name under which stores and journals keep `neuron_shape`."""
     bounds: tuple[int, NDArray[np.float64]] | None = field(default=None, repr=False, metadata=DERIVED)
@@ -280,6 +286,10 @@ class Events(EventList):
     @property
     def n_samples(self) -> int:
         return self.offsets.shape[0] - 1
+
+    @property
+    def are_cells(self) -> bool:
+        return bool(self.dt) and (self.grid_dtype is not None or self.width is not None)
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:

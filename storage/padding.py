@@ -49,7 +49,10 @@ def padded(events: Events) -> PaddedEvents:
     rows: dict[str, Any] = {
         name: _Rows(column, events.starts, width, fills[name]) for name, column in events.per_event.items()
     }
-    return PaddedEvents(**_shared(events) | rows, lengths=np.diff(events.starts) if fills["time"] == np.inf else None)
+    # NIR's rows have no step. It is kept only where values could not be averaged or counted without it.
+    shared = _shared(events)
+    shared["dt"] = events.dt if events.value is not None and events.are_cells else None
+    return PaddedEvents(**shared | rows, lengths=np.diff(events.starts) if fills["time"] == np.inf else None)
 
 
 def _shared(events: EventList) -> dict[str, Any]:

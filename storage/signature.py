@@ -75,6 +75,6 @@ def _are_spikes(item: Observable) -> bool:
 
 
 def _gaps(item: Events | PaddedEvents) -> str:
-    if isinstance(item, Events) and item.dt and item.grid_dtype:
+    if item.are_cells:
         return f"of a grid with steps of {seconds(item.dt)} s"
     return "of readings that hold on" if isinstance(item, Events) and item.width is None else "of NIR's rows"

@@ -10,7 +10,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.npy.views import pieces
 from nirflow.storage.regions import Region
 
-_LEAST_HEIGHT = 10  # a lower pulse could as well be a count
+LEAST_HEIGHT = 10  # a lower pulse could as well be a count
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Pulses:
 
 def pulses_in(data: Array, dt: float) -> Pulses | None:
     """Counts them, if all values are whole multiples of 1/dt and not all are 0."""
-    if data.dtype.kind != "f" or 1 / dt < _LEAST_HEIGHT:
+    if data.dtype.kind != "f" or 1 / dt < LEAST_HEIGHT:
         return None
     heights: dict[int, float] = {}
     is_exact = data.dtype.itemsize <= 8

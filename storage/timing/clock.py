@@ -24,7 +24,7 @@ def on_clock(events: Events | PaddedEvents, dt: float) -> Events | None:
     The times become ticks of `dt` if the time rule would put any of them in another step. Otherwise they stay.
     """
     steps = Steps(dt, seconds(events.t0))
-    if getattr(events, "dt", None) or events.time.dtype.kind not in "iuf" or steps.first is None:
+    if events.dt or events.time.dtype.kind not in "iuf" or steps.first is None:
         return None
     flat = unpadded(events, Inline()) if isinstance(events, PaddedEvents) else events
     drifts = False

@@ -1,7 +1,7 @@
 """Says whether an observable is spikes or a signal, and whether its cells are counts. Every operation asks here."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -10,11 +10,9 @@ from nirflow.storage import regions
 from nirflow.storage.array import Array, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.kinds import ObservableKind
+from nirflow.storage.npy.spikes import LEAST_HEIGHT, pulses_in
 from nirflow.storage.observables import Grid, Observable
 from nirflow.storage.timing.steps import seconds
-
-_LEAST_PULSE = 10
-"""A lower height of 1/dt cannot be told from a count."""
 
 
 class UnknownKindError(DataError):
@@ -113,11 +111,24 @@ def are_counts(grid: Grid, asked: bool | None = None, tallied: Callable[[Grid], 
     if tally.wrong is not None or tally.most <= 1:
         return tally.wrong is None
     if grid.kind == "spikes":
-        return not (dtype.kind in "fc" and tally.are_pulses and 1 / tally.dt >= _LEAST_PULSE)
+        return not (dtype.kind in "fc" and tally.are_pulses and 1 / tally.dt >= LEAST_HEIGHT)
     # As values they lose nothing, so the question is put only where counts would be a sensible reading too.
     if (dtype.kind in "iu" or tally.most < 256) and tally.total <= 4 * grid.size + 2**20:
         raise UnknownKindError.about("whole numbers may be counts or values", "counts=true or counts=false")
     return False
+
+
+def counted(item: Observable) -> Observable:
+    """Gives spikes that all have a height of some multiple of 1/dt as counts, and anything else as it is."""
+    name = "data" if isinstance(item, Grid) else "value"
+    if stated_kind(item) != "spikes" or not item.dt or (heights := getattr(item, name)) is None:
+        return item
+    if "pulses" not in item.learnt:
+        item.learnt["pulses"] = pulses_in(heights, seconds(item.dt))
+    if (pulses := item.learnt["pulses"]) is None:
+        return item
+    changed: dict[str, Any] = {name: pulses.counts}
+    return replace(item, **changed)
 
 
 def _slabs(array: Array) -> Iterator[Values]:

@@ -19,7 +19,7 @@ from nirflow.storage.timing.binned import Binned
 from nirflow.storage.timing.choice import Pick, Window, chosen, runs, shared, within
 from nirflow.storage.timing.drift import drift
 from nirflow.storage.timing.held import Held
-from nirflow.storage.timing.meaning import UnknownKindError, kind_of
+from nirflow.storage.timing.meaning import UnknownKindError, counted, kind_of
 from nirflow.storage.timing.rebinned import Rebinned, own_steps
 from nirflow.storage.timing.reduce import ALONE, CountOverflow, check_rule, count_dtype
 from nirflow.storage.timing.steps import Seconds, Steps, seconds, seconds_for
@@ -35,10 +35,11 @@ def as_grid(
     With no `rule`, spikes are counted and a signal is averaged.
     """
     check_rule(rule)
-    own = None if isinstance(item, PaddedEvents) or item.dt is None else seconds(item.dt)
+    own = None if item.dt is None else seconds(item.dt)
     step = own if dt is None else seconds_for("dt", dt)
     if step is None:
         raise UsageError("events have no steps of their own; give dt")
+    item = counted(item) if rule is None and step != own else item
     if isinstance(item, Grid):
         steps = Steps(t0=own_steps(item).t0, dt=step)
         return item.data if step == own else _rebinned(item, step, rule or _usual_rule(item)), steps
@@ -65,8 +66,8 @@ def _rebinned(grid: Grid, dt: float, rule: str) -> Array:
 
 
 def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) -> Array:
-    """A step that events with a dt, or those in NIR's layout, leave out is 0. Other values of a signal hold on."""
-    if isinstance(events, Events) and events.dt and kind_of(events) != "spikes":
+    """A step that the cells of a grid, or NIR's rows, leave out is 0. Other values of a signal hold on."""
+    if events.dt and events.are_cells and kind_of(events) != "spikes":
         cells = Binned(events, seconds(events.dt), rule, clip, np.uint32)
         return _rebinned(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
     if isinstance(events, Events) and not _is_nirs(events) and events.kind == "signal":
@@ -76,7 +77,7 @@ def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) ->
 
 def _is_nirs(events: Events | PaddedEvents) -> bool:
     """Tells whether they are, or were, rows of a NIR file. Those stand for a grid, but do not say its step."""
-    return isinstance(events, PaddedEvents) or (events.width is not None and not events.dt)
+    return not events.dt and (isinstance(events, PaddedEvents) or events.width is not None)
 
 
 def takes_rule(item: Observable, rule: str | None) -> bool:

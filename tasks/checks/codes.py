@@ -44,7 +44,6 @@ CODES: dict[str, tuple[Severity, str]] = {
     "not-in-graph": ("error", "Use the graph that this was recorded from, or correct the node's name."),
     "neuron-mismatch": ("error", "Use the graph that this was recorded from, or record all the node's neurons."),
     "left-out": ("warning", "Keep the original if you need this."),
-    "no-full-copy": ("warning", "Keep the original."),
     "assumed": ("warning", "Give the option if that is not right."),
     "option-unused": ("warning", "What the file states holds. Check that the option is meant for other files."),
     "column-length": ("error", "Give the column one row for each sample, or for each neuron."),

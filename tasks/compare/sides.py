@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from nirflow.storage.errors import DataError, naming
 from nirflow.storage.observables import Events, Grid, Observable
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Timeline
-from nirflow.storage.timing.meaning import are_counts, kind_of
+from nirflow.storage.timing.meaning import are_counts, counted, kind_of
 from nirflow.storage.timing.rebinned import own_steps
 from nirflow.storage.timing.sparse import occupied
 from nirflow.storage.timing.steps import Steps, seconds
@@ -51,7 +52,8 @@ class Side:
                 self.first = int(self.steps.of(np.zeros(1, np.int64), self.tick)[0])
                 self.is_borrowed = kind_of(item) != "spikes"
                 """Whether only the other recording says that these are spikes."""
-                self.are_counts = are_counts(replace(item, kind="spikes") if self.is_borrowed else item)
+                self.item = grid = cast(Grid, counted(replace(item, kind="spikes") if self.is_borrowed else item))
+                self.are_counts = are_counts(grid)
             else:
                 self.timeline = Timeline(replace(item, t0=steps.t0), steps.dt)
                 self.first, self.n_steps = int(steps.of(np.array([seconds(item.t0)]))[0]), self.timeline.count

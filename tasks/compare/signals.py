@@ -48,7 +48,7 @@ class Overlap(Array):
 def _averaged(item: Observable, steps: Steps) -> tuple[Array, int]:
     """Gives a signal on the common steps from the first edge that it reaches, and the number of that step."""
     item = replace(item, kind="signal")
-    if isinstance(item, Events) and item.dt:
+    if isinstance(item, Events) and item.are_cells:
         item = grid_of(item, Inline())
     first = steps.until(seconds(item.t0))
     if steps.edge_at(seconds(item.t0)) is not None:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError
+from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.timing.meaning import UnknownKindError
 from nirflow.storage.timing.sparse import gives_back, to_events
@@ -33,11 +34,15 @@ class ToEvents(LeafStage):
         try:
             events = to_events(leaf, self.counts, engine, engine.largest_block, context.room)
         except UnknownKindError:
-            if not self.is_replay:
+            # Version 1 took the cells for counts unasked, so that is what its stores of such grids hold.
+            if not (self.is_replay or self._is_aimed_at_spikes()):
                 raise
-            # Only version 1 can have made a store of such a grid, and it took the cells for counts.
             events = to_events(leaf, True, engine, engine.largest_block, context.room)
         figures["events"] = events.idx.size
         if context.thorough and not gives_back(events, leaf, engine, engine.largest_block):
             raise DataError("the events do not give the grid back")
         return events
+
+    def _is_aimed_at_spikes(self) -> bool:
+        """With `on=*/spikes` the user has called them spikes."""
+        return all(kind_by_name(pattern.rpartition("/")[2]) == "spikes" for pattern in (self.on or "*").split("+"))

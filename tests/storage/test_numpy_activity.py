@@ -100,7 +100,7 @@ def test_a_lone_grid_comes_back_from_any_layout(save):
     values = np.asfortranarray(np.arange(120, dtype=">i2").reshape(2, 3, 4, 5))
     for axes in ("neuron...,time", "x,time,sample,y"):
         comes_back(save(values), dt=1, axes=axes)
-    comes_back(save(arr_0=values[0, 0].T), dt=1, axes="neuron,time", stages=["to-events"])
+    comes_back(save(arr_0=values[0, 0].T), dt=1, axes="neuron,time", stages=["to-events:counts=true"])
     assert comes_back(save(values[0, 0].T), **GRID, sensor="2x2")["neurons"]["spikes"].neuron_shape == (2, 2)
 
 
@@ -183,7 +183,7 @@ def test_only_what_can_be_nothing_else_is_a_column(save):
 def test_other_targets_report_only_arrays_that_they_lose(target, save, tmp_path):
     def left_out(source):
         result = nirflow.convert(source, tmp_path / f"t.{target}", verify=True, overwrite=True).results[0]
-        return [found.path for found in result.findings if found.code == "left-out" and "shapes" not in found.path]
+        return [found.path for found in result.findings if found.code == "left-out" and "laid out" not in found.path]
 
     assert left_out(save(spikes=PULSES, t=NENGO, dt=0.001)) == []
     lost = left_out(save(spikes=PULSES, t=NENGO, w=np.ones((2, 2))))

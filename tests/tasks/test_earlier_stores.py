@@ -35,7 +35,8 @@ def test_they_open_with_the_values_that_they_hold(lab):
     _, archive = lab
     assert nirflow.verify(archive).counts == {"verified": 8}
     arrays = [array for store in archive.iterdir() for array in nirflow.open(store).arrays()]
-    assert len(arrays) == 14
+    arrays = [array for array in arrays if not array.is_text]
+    assert len(arrays) == 13
     for array in arrays:
         assert bits(array) == bits(zarr.open_array(array.objects.location.path, path=array.entry.path)[...])
     lone = nirflow.open(archive / "counts.npy.zarr")["neurons"]["spikes"]

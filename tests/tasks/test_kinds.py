@@ -223,3 +223,34 @@ def test_an_option_that_is_unknown_or_cannot_apply_is_refused_by_name(tmp_path):
     with pytest.raises(nirflow.UsageError, match="dtype is one of"):
         nirflow.Dataset(bare, dtype="flaot")
     assert len(nirflow.Dataset(bare, column(0.5, 1), reduce="max")[0]) == 2
+
+
+@pytest.mark.parametrize("target", ["t.zarr", "t.h5", "t.npz", "t.parquet", "t.csv"])
+def test_a_signals_zeros_count_in_every_format_that_holds_its_events(target, tmp_path):
+    signal = nirflow.Grid(np.array([0, 2.5, 0, 1, 0, 0]).reshape(1, 6, 1), 1e-3)
+    nirflow.write({"l": {"v": signal}}, tmp_path / target, stages=["to-events"], verify=True)
+    nirflow.convert(tmp_path / target, tmp_path / "again.zarr", verify=True)
+    for events in (nirflow.open(tmp_path / name)["l"]["v"] for name in (target, "again.zarr")):
+        assert events.grid().ravel().tolist() == [0, 2.5, 0, 1, 0, 0]
+        assert events.grid("2ms").ravel().tolist() == [1.25, 0.5, 0]
+
+
+@pytest.mark.parametrize("stages", [[], ["to-events"]])
+@pytest.mark.parametrize("height", [1000.0, 999.99994])
+def test_spikes_of_the_height_one_over_dt_are_counted_and_a_current_is_not(height, stages, tmp_path):
+    counts = np.array([1, 0, 2, 1], "f4").reshape(1, 4, 1)
+    layer = dict.fromkeys(("spikes", "current"), nirflow.Grid(counts * np.float32(height), 1e-3))
+    nirflow.write({"l": layer}, tmp_path / "t.h5", stages=stages)
+    stored = nirflow.open(tmp_path / "t.h5")["l"]
+    assert np.array_equal(stored["spikes"].grid(), layer["spikes"].data[...])
+    assert stored["spikes"].grid("2ms").ravel().tolist() == [1, 3]
+    assert np.allclose(stored["current"].grid("2ms").ravel(), [500, 1500])
+    found = nirflow.compare({"l": {"spikes": layer["spikes"]}}, {"l": {"spikes": nirflow.Grid(counts, 1e-3)}})
+    assert (found.score, found["l/spikes"].spikes.counts.matched) == (1, 4)
+
+
+def test_readings_of_a_signal_hold_on_also_when_their_clock_is_given(tmp_path):
+    (path := tmp_path / "v.csv").write_text("time_ms,neuron,value\n0,0,-70\n3,0,-60\n")
+    for options in ({}, {"dt": "1ms"}):
+        readings = nirflow.open(path, signal="values", t_max="5ms", **options)["neurons"]["values"]
+        assert readings.grid("1ms").ravel().tolist() == [-70, -70, -70, -60, -60]
