@@ -71,18 +71,20 @@ def prove(
     original: Original, copy: Document, stages: list[turn_back.StageRecord], engine: Engine, runner: Runner
 ) -> Proof:
     """Raises `Unproven` unless `copy`, which went through `stages`, is a full copy."""
-    copy = turn_back.without_additions(turn_back.with_grids(copy, stages, runner), stages)
+    whole = turn_back.with_grids(copy, stages, runner)
+    copy = turn_back.without_additions(whole, stages)
+    is_all = copy is whole
     if original.format.is_store:
         _require(
             first_difference(original.read_plainly(), copy, engine, runner), "zarr-python finds more or other values"
         )
-        return Proof("values", covers_copy=True)
+        return Proof("values", covers_copy=is_all)
     both = without_notes(original.document), without_notes(copy)
     _require(first_difference(*both, engine, runner, values=False), "it is not what the file holds")
     draft = _as_source(original, copy, engine, runner)
     if (given := contents.of_draft(draft)) is not None:
         _compare(contents.of_file(original.source, given.library), given, engine, runner)
-        return Proof("values", covers_copy=given.library == "h5py" or not copy.extras)
+        return Proof("values", covers_copy=is_all and (given.library == "h5py" or not copy.extras))
     if not isinstance(draft, FileDraft) or not _gives_bytes(draft, original.source, runner):
         raise Unproven("the file does not come back byte for byte")
     return Proof("bytes", covers_copy=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from nirflow.storage.array import Allowance
 from nirflow.storage.document import Document
 from nirflow.storage.encoded import with_bases
-from nirflow.storage.errors import DamageError
+from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.formats.adapting import adapted
@@ -27,6 +27,10 @@ from nirflow.tasks.sharing import share
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.tables import table_difference
 from nirflow.tasks.transform import applied
+
+
+class CannotReplay(DataError):
+    """A store names a stage that cannot be run from its record, such as a user's function."""
 
 
 class Copy:
@@ -85,6 +89,10 @@ def check_copy(item: Conversion, copy: Copy, expected: Callable[[], Document], r
         proof = _try_proof(item, copy, run, runner)
         if not (proof and proof.covers_copy):
             _report(_compare(expected(), copy, result, run, runner), "differs from its source", copy, result)
+    except CannotReplay:
+        if proof is None:
+            raise
+        check_record(copy, result, runner)  # for what a function has added beside the source
     except DamageError:
         if copy.store and not result.problems:
             check_record(copy, result, runner)

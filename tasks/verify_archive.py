@@ -32,7 +32,7 @@ from nirflow.tasks.stages.specs import from_record
 from nirflow.tasks.tables import note_dropped
 from nirflow.tasks.transform import applied
 from nirflow.tasks.validate import known_shortfall, unused_options
-from nirflow.tasks.verify import Copy, check_copy, check_record
+from nirflow.tasks.verify import CannotReplay, Copy, check_copy, check_record
 
 _BATCH = 300
 
@@ -221,7 +221,9 @@ def _replayed(source: Document, result: Result, run: Run) -> Document:
     try:
         stages = [from_record(record) for record in result.stages]
     except (LookupError, TypeError, UsageError) as error:
-        raise DataError(f"its stages cannot be run again to compare it with its source: {error}") from None
+        raise CannotReplay(f"its stages cannot be run again to compare it with its source: {error}") from None
+    except DataError as error:
+        raise CannotReplay(error.cause) from None
     if given := run.settings.base:
         stages = [Delta(base=given, on=s.on) if isinstance(s, Delta) and s.base == given.hash else s for s in stages]
     context = Context(run.engine, Allowance(run.engine.largest_block), thorough=True)

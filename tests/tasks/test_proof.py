@@ -203,6 +203,16 @@ def test_an_array_goes_back_whether_or_not_a_stage_touched_it(kind, tmp_path):
     assert back.dtype == values.dtype and np.array_equal(back, values)
 
 
+def test_what_a_function_has_added_is_checked_too(recording_file, tmp_path):
+    store, stages = tmp_path / "s.zarr", [nirflow.stage(lambda x: x * 2, on="v", into="twice")]
+    nirflow.convert(recording_file, store, stages=stages)
+    (shard := next((store / "lif1/twice").glob("c.*"))).write_bytes(b"x" + shard.read_bytes()[1:])
+    with pytest.raises(nirflow.DamageError, match="lif1/twice"):
+        nirflow.verify(store, recording_file)
+    with pytest.raises(nirflow.DamageError, match="lif1/twice"):
+        nirflow.convert(recording_file, store, stages=stages, verify=True)
+
+
 def test_a_lossless_stage_that_cannot_be_undone_gives_no_full_copy(tmp_path):
     nir.write(source := tmp_path / "old.nir", simulate.network(8))
     with h5py.File(source, "r+") as file:
