@@ -119,8 +119,7 @@ def _try_proof(item: Conversion, copy: Copy, run: Run, runner: Runner) -> Proof 
         return None  # `_compare` is the proof: it holds the copy as it is against what zarr-python reads
     try:
         document = with_bases(copy.document, run.settings.bases)
-        earlier = [] if original.format.is_store else copy.provenance.get("earlier_stages", [])
-        return prove(original, document, [*earlier, *result.stages], run.engine, runner)
+        return prove(original, document, result.stages, run.engine, runner)
     except Unproven as why:
         result.falls_short(str(why))
         return None

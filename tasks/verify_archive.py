@@ -15,6 +15,7 @@ from nirflow.storage.formats import base
 from nirflow.storage.formats.adapting import adapted
 from nirflow.storage.hinting import described, refuse_unused
 from nirflow.storage.hints import Hints
+from nirflow.storage.proof.turn_back import stages_of
 from nirflow.storage.runner import Runner
 from nirflow.storage.store.record import damaged_record
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
@@ -186,6 +187,8 @@ def _against_source(pair: _Pair, place: Location, run: Run, runner: Runner, limi
         refuse_unused([pair.document], given)
     unused = {name: why for name, why in pair.document.unused.items() if name in given.given()}
     _adopt(pair.result, copy)
+    if copy.store and pair.original and not pair.original.format.is_store:  # it may be a copy of the first store
+        pair.result.stages = stages_of(copy.document)
     pair.result.findings = unused_options(replace(pair.document, unused=unused))
     if why := known_shortfall(pair):
         pair.result.falls_short(why)

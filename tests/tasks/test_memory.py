@@ -67,6 +67,15 @@ def test_one_long_sample_of_events_converts_within_the_limit(tmp_path):
         )
 
 
+@pytest.mark.parametrize("name", ["in.npy", "in.npz"])
+def test_numpy_proves_a_large_array_within_the_limit(name, tmp_path):
+    values = np.broadcast_to(np.arange(300_000, dtype="f4") % 97, (256, 300_000))
+    (np.save if name == "in.npy" else np.savez)(source := tmp_path / name, values)
+    nirflow.convert(source, store := tmp_path / "t.zarr", dt="1ms", axes="neuron,time")
+    assert values.nbytes > 2 * LIMIT > 2 * peak_memory(NIRFLOW, "verify", store, "--against", source, "--memory", LIMIT)
+    source.unlink()
+
+
 def test_a_chunk_that_cannot_fit_is_refused_with_the_memory_that_it_needs(tmp_path):
     shape = (1, 60_000, 256)
     source = repeated(tmp_path / "in.h5", shape, shape, np.random.default_rng(0).random(shape, "f4"))
