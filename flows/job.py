@@ -87,6 +87,7 @@ class Job(Said, frozen=True):
     base: str | None = pydantic.Field(default=None, repr=False)
     graph: str | None = pydantic.Field(default=None, repr=False)
     compression: str | None = None
+    exclude: str | list[str] = []
     strict: bool = False
     overwrite: bool = False
     verify: bool = True
@@ -131,12 +132,15 @@ class JobFile:
                 base=as_base(job.base, folder) if job.base else None,
                 graph=outline_of(base.read(*base.find(self.graph))) if self.graph else None,
                 hints=job.hints(),
+                exclude=(job.exclude,) if isinstance(job.exclude, str) else tuple(job.exclude),
                 job=self.name,
                 settle=job.settle,
             )
             self.terms = job.compare and Terms.parse(**job.compare.model_dump(exclude={"b"}))
             if job.compare and (job.export or job.stages or len(self.sources) != 2):
                 raise UsageError("a job that compares has a list of two sources, and neither stages nor an export")
+            if job.exclude and job.compare:
+                raise UsageError("a job that compares takes both its sources, so it has nothing to exclude")
             self.engine(Overrides())  # refuses too little memory
 
     def engine(self, overrides: Overrides) -> Engine:

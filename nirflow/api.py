@@ -129,6 +129,7 @@ def export(
     src: Place | Sequence[Place],
     dst: Place,
     *,
+    exclude: str | Sequence[str] = (),
     nodes: Any = None,
     observables: Any = None,
     samples: Any = None,
@@ -174,6 +175,7 @@ def export(
         _base(base),
         _outline(graph),
         Hints.parse(hints),
+        exclude=_patterns(exclude),
     )
     engine = _engine(memory, workers, target, *sources, scheduler=scheduler)
     carried = None if graph is None else locate(graph)

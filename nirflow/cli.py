@@ -115,6 +115,7 @@ def writing(function: Command) -> Command:
             "--stage", "stages", multiple=True, metavar="SPEC", help="Such as to-grid:dt=1ms,on=*/spikes. Repeatable."
         ),
         click.option("--compression", metavar="NAME", help="For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none."),
+        exclude,
         click.option("--strict", is_flag=True, help="Refuse a document that has errors."),
         click.option("--overwrite", is_flag=True, help="Replace a target that holds something else."),
         click.option("--verify", is_flag=True, help="Read each result back and compare it with its source."),
@@ -128,7 +129,6 @@ def writing(function: Command) -> Command:
 @click.argument("src")
 @click.argument("dst")
 @click.option("--graph", metavar="G", help="Also validate recordings against this graph.")
-@exclude
 @writing
 def convert(terminal: Any, src: str, dst: str, **options: Any) -> bool:
     """Convert a file, folder or glob.

@@ -14,8 +14,9 @@ from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.observables import GRID_OPTIONS, Grid, Observable, PaddedEvents, refuse_unknown
 from nirflow.storage.padding import unpadded
 from nirflow.storage.runner import Inline
+from nirflow.storage.signature import signature
 from nirflow.storage.timing import read_grid
-from nirflow.storage.timing.choice import chosen
+from nirflow.storage.timing.choice import chosen, in_seconds
 from nirflow.storage.timing.meaning import kind_of
 from nirflow.storage.timing.reduce import count_dtype
 from nirflow.storage.timing.steps import seconds
@@ -44,6 +45,10 @@ class Dataset:
         counts = [item.n_samples for item in observables] + ([] if self.labels is None else [len(self.labels)])
         if len(set(counts)) > 1:
             raise UsageError(f"the observables and labels must have one number of samples, found {counts}")
+        starts = sorted({signature(item)["start"] for item in observables})
+        if len(starts) > 1 and in_seconds(options.get("time"))[0] < starts[-1]:
+            remedy = f"give a window that all cover, as in time=({starts[-1]}, None)"
+            raise UsageError(f"the observables start at {starts} s, so their steps would not line up; {remedy}")
         for item in observables:
             self._grid(item, [])  # a wrong option should fail here, not in a worker
         self.dtypes = [self._own_dtype(item) if self.dtype is None else self.dtype for item in observables]
@@ -111,5 +116,5 @@ def _least_dtype(counts: Array) -> np.dtype[Any]:
 def _typed(grid: Values, dtype: np.dtype[Any]) -> Values:
     typed = grid.astype(dtype, copy=False)
     if dtype.kind in "iu" and not np.can_cast(grid.dtype, dtype) and (wrong := typed != grid).any():
-        raise DataError(f"{grid.flat[wrong.argmax()]} does not fit in {dtype}; ask for a wider dtype")
+        raise DataError(f"{grid.flat[wrong.argmax()]} does not fit in {dtype}; ask for a dtype that holds it")
     return typed

@@ -255,6 +255,8 @@ def same_bits(a: Values, b: Values) -> NDArray[np.bool_]:
     """Elementwise equality of two arrays of one dtype, in which NaN equals itself and -0.0 is not 0.0."""
     if a.dtype.kind == "O":
         return np.asarray(a == b)
+    if a.dtype.kind == "f" and a.dtype.itemsize > 8:  # a long double is padded with whatever was in memory
+        return np.asarray(((a == b) & (np.signbit(a) == np.signbit(b))) | (np.isnan(a) & np.isnan(b)))
     size = a.dtype.itemsize
     bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
     return np.asarray(a.view(bits) == b.view(bits))

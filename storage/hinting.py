@@ -89,7 +89,7 @@ def _why_unused(document: Document, hints: Hints, name: str, given: Any) -> str 
     if name in ("spikes", "signals"):
         return _why_unnamed(observables, name, given)
     if name in _UNSEEN:
-        return f"the file states its {name.replace('_', ' ')}, or has none"
+        return f"nothing in this file depends on being told its {name.replace('_', ' ')}"
     found = [value for leaf in observables.values() if (value := _value(leaf, name)) is not None]
     if any(agrees(given, value) for value in found):
         return None
@@ -126,7 +126,9 @@ def _value(leaf: Observable, name: str) -> Any:
 
 
 def _shown(name: str, value: Any) -> str:
-    if name in ("dt", "time_unit", "t0", "t_max"):
+    if name == "time_unit":
+        return next((unit for unit in ("s", "ms", "us", "ns") if agrees(seconds(unit), value)), f"{value:.12g} s")
+    if name in ("dt", "t0", "t_max"):
         return f"{seconds(value):.12g} s"
     return ("x" if name == "sensor" else ",").join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 

@@ -10,6 +10,7 @@ _SPIKES = re.compile(r"spikes?|spks?|spike(train|count)s?|raster")
 _SIGNAL = re.compile(
     r"vm|v?mem|[iv]?syn|membranes?|volt(age)?s?|potentials?|curr?|currents?|conductances?|lfp|traces?|signals?|rates?"
 )
+_CONDUCTANCE = re.compile(r"g_?(ex|exc|in|inh|ampa|nmda|gaba)")
 _SINGLE_LETTERS = ("v", "u", "i")
 
 
@@ -20,6 +21,7 @@ def kind_by_name(name: object) -> ObservableKind | None:
     is_spikes = any(_SPIKES.fullmatch(word) for word in words)
     # A lone letter is often an index, as in `spikes_i`, so it counts only in front and where nothing else does.
     is_signal = any(_SIGNAL.fullmatch(word) for word in words if word not in _SINGLE_LETTERS)
+    is_signal = is_signal or bool(_CONDUCTANCE.fullmatch("_".join(words[:2])))
     if is_spikes != is_signal:
         return "spikes" if is_spikes else "signal"
     return "signal" if words and words[0] in _SINGLE_LETTERS and not is_spikes else None

@@ -163,6 +163,10 @@ class Grid(_Readable, LikeNumPy):
         return self.data.ndim
 
     @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    @property
     def size(self) -> int:
         return self.data.size
 
@@ -233,6 +237,8 @@ class PaddedEvents(EventList):
 
     time_unit: ClassVar[None] = None
     """NIR's times are seconds, never ticks."""
+    holds: bool = False
+    """Whether the values are readings of a signal that hold on. Otherwise it is 0 between them, as in NIR."""
     lengths: NDArray[np.int64] | None = field(default=None, repr=False, metadata=DERIVED)
     """If known, where each row's trailing padding of -1 and infinity starts."""
 
@@ -286,6 +292,11 @@ class Events(EventList):
     @property
     def n_samples(self) -> int:
         return self.offsets.shape[0] - 1
+
+    @property
+    def holds(self) -> bool:
+        """Tells whether the values are readings of a signal, each of which holds until its neuron's next."""
+        return self.value is not None and self.kind == "signal" and self.width is None and not self.are_cells
 
     @property
     def are_cells(self) -> bool:

@@ -32,7 +32,8 @@ def unpadded(events: PaddedEvents, runner: Runner) -> Events:
     runner.each(functools.partial(_row_lengths, events, fills, strip), bands, lengths.append, cost)
     starts = np.concatenate(lengths).cumsum()
     flat: dict[str, Any] = {name: _Flat(column, starts) for name, column in events.per_event.items()}
-    return Events(**_shared(events) | flat, offsets=InMemory(starts), width=width, fills=fills)
+    rows: dict[str, Any] = {} if events.holds else {"width": width, "fills": fills}
+    return Events(**_shared(events) | flat | rows, offsets=InMemory(starts))
 
 
 def padded(events: Events) -> PaddedEvents:
@@ -51,6 +52,7 @@ def padded(events: Events) -> PaddedEvents:
     }
     # NIR's rows have no step. It is kept only where values could not be averaged or counted without it.
     shared = _shared(events)
+    shared["holds"] = events.holds
     shared["dt"] = events.dt if events.value is not None and events.are_cells else None
     return PaddedEvents(**shared | rows, lengths=np.diff(events.starts) if fills["time"] == np.inf else None)
 

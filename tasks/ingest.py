@@ -21,6 +21,8 @@ from nirflow.tasks.discover import contains, discover, target_name
 from nirflow.tasks.proof import Original
 from nirflow.tasks.sharing import share_files
 
+NO_STORE = "not a store"
+
 
 def gather(sources: Sequence[Location | Document], target: Location | None) -> tuple[Batch, bool]:
     """A conversion for each document, and whether they were asked for as several."""
@@ -84,7 +86,7 @@ def open_source(
             raise
         return conversion.skip(error.cause)
     if stores_only and found.searched and not format.is_store:
-        return conversion.skip("not a store")
+        return conversion.skip(NO_STORE)
     bases = [against] if against else []
     conversion.source, conversion.document = source, with_bases(base.read(source, format), bases)
     conversion.original = Original(source, format, conversion.document, bases)

@@ -1,6 +1,7 @@
 """What earlier runs made of each source, kept with their results, so that a rerun need not open it.
 
-It saves time, and knows whose copy each result is. Without it, a rerun opens the sources and finds their results by record or by value.
+It saves time, and knows whose copy each result is. Without it, a rerun opens the sources and finds their results by
+record or by value.
 """
 
 import json

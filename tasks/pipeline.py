@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from nirflow.storage.document import Document
-from nirflow.storage.errors import UsageError, naming
+from nirflow.storage.errors import DataError, UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.tasks.arrivals import excuse, hold_back
 from nirflow.tasks.conversion import Batch, Progress, Run, Step, pending
 from nirflow.tasks.discover import LEDGER, picked
 from nirflow.tasks.engine import Engine
-from nirflow.tasks.ingest import gather, ingest
+from nirflow.tasks.ingest import NO_STORE, gather, ingest
 from nirflow.tasks.ledger import Ledger
 from nirflow.tasks.plan import digest
 from nirflow.tasks.recall import Memory
@@ -59,6 +59,9 @@ def convert(
         run = start(target, many, not isinstance(sources[0], Document), settings, engine, progress)
     with session(run, conversions):
         _convert(conversions, run, perform)
+    is_idle = all(item.result.outcome == "skipped" for item in conversions)
+    if run.format is None and is_idle and any(item.result.reason == NO_STORE for item in conversions):
+        raise DataError("only stores go back to their sources, and there is none here", sources[0])
     return Report([conversion.result for conversion in conversions], time.perf_counter() - started)
 
 
@@ -122,7 +125,9 @@ def start(target: Location, many: bool, named: bool, settings: Settings, engine:
     chosen = base.named(settings.to) if settings.to not in (None, SOURCE) else None
     suffixes = ", ".join(format.suffixes[0] for format in base.writers())
     if by_suffix and many:
-        raise UsageError("this names one document, but the source is a folder or a pattern; give a folder")
+        raise UsageError(
+            "this names one document, but the source is a folder or a pattern; give a folder, or use export"
+        )
     if by_suffix and chosen and chosen is not by_suffix:
         raise UsageError(f"this name asks for the format {by_suffix.name}, but `to` says {chosen.name}")
     stat = None if by_suffix else target.stat()

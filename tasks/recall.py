@@ -65,7 +65,8 @@ class Memory:
                 return
             target = self.folder / entry["target"]
             trusted = (entry["verified"] or not settings.verify) and (settings.job or not entry["is_folder"])
-            if trusted and entry["version"] == _version(target, entry["is_folder"]):
+            may_mend = settings.overwrite and not (entry["full_copy"] or entry["overwrite"])
+            if trusted and not may_mend and entry["version"] == _version(target, entry["is_folder"]):
                 kept = {name: entry[name] for name in _KEPT}
                 result.adopt(entry)
                 vars(result).update(kept, target=str(target), outcome="unchanged")
@@ -83,7 +84,7 @@ class Memory:
             if not entry.get("version"):
                 return
             entry |= {"target": target.path.removeprefix(self.folder.path).lstrip("/"), "is_folder": is_folder}
-            entry["place"] = found.location.address
+            entry |= {"place": found.location.address, "overwrite": self.run.settings.overwrite}
             entry |= {name: getattr(result, name) for name in _KEPT}
         elif result.outcome in ("failed", "skipped") and self.run.settings.job:
             own = isinstance(result.error, DataError | None) and not isinstance(result.error, BusyError | DamageError)

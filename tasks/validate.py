@@ -41,7 +41,7 @@ def known_shortfall(conversion: Conversion, goes_back: bool = False) -> str | No
     if conversion.reference:
         return "an export does not give its sources' files back"
     if document.left_out:
-        return f"it lacks {document.left_out[0]}"
+        return "it lacks " + "; ".join(document.left_out[:5]) + ("; and more" if len(document.left_out) > 5 else "")
     if goes_back and not document.provenance.get("full_copy", True):  # it is held against the store's own source
         return "the store was no full copy of its source"
     return why_never_full(conversion.original.format) if conversion.original else None

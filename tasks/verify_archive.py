@@ -20,8 +20,9 @@ from nirflow.storage.runner import Runner
 from nirflow.storage.store.record import damaged_record
 from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
 from nirflow.tasks.discover import LEDGER, Found, discover, target_name
+from nirflow.tasks.earlier_stores import LACKS
 from nirflow.tasks.engine import Engine
-from nirflow.tasks.ingest import open_source
+from nirflow.tasks.ingest import NO_STORE, open_source
 from nirflow.tasks.ledger import Ledger
 from nirflow.tasks.parts import check_part
 from nirflow.tasks.report import Report, Result
@@ -160,7 +161,7 @@ def _against_record(pair: _Pair, store: Found, run: Run, runner: Runner, limit: 
         return None
     is_listed = check_part(store.location)
     if not (copy.store or is_listed) and store.searched:
-        return pair.skip("not a store")
+        return pair.skip(NO_STORE)
     if copy.store or not is_listed:
         check_record(copy, pair.result, runner)
     if run.settings.hints.given():
@@ -186,16 +187,23 @@ def _against_source(pair: _Pair, place: Location, run: Run, runner: Runner, limi
     if not given.is_shared:
         refuse_unused([pair.document], given)
     unused = {name: why for name, why in pair.document.unused.items() if name in given.given()}
+    if why := known_shortfall(pair):
+        pair.result.falls_short(why)
     _adopt(pair.result, copy)
     if copy.store and pair.original and not pair.original.format.is_store:  # it may be a copy of the first store
         pair.result.stages = stages_of(copy.document)
     pair.result.findings = unused_options(replace(pair.document, unused=unused))
-    if why := known_shortfall(pair):
-        pair.result.falls_short(why)
     if pair.document.kind in copy.format.kinds:
         note_dropped(pair.result, pair.document, copy.format)
     check_part(place)
     check_copy(pair, copy, functools.partial(_expected, pair, copy, run), run, runner)
+    if (
+        copy.store
+        and copy.document.is_from_earlier_readers
+        and pair.result.shortfall
+        and not (why or pair.result.stages)
+    ):
+        pair.result.shortfall = LACKS
     pair.result.outcome = "verified"
 
 

@@ -22,7 +22,9 @@ class NirGraph(Adapting):
 
     def recognises(self, source: Source) -> bool:
         tree = read_tree(source)
-        return tree is not None and isinstance(tree.root.get("node"), dict)
+        if tree is None or not isinstance(node := tree.root.get("node"), dict):
+            return False
+        return "version" in tree.root or not node or not node.keys().isdisjoint(("type", "nodes", "edges"))
 
     def read(self, source: Source) -> Document:
         tree = read_tree(source)

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = {"TimeGriddedData": ("data",), "EventData": ("idx", "time"), "ValuedEventData": ("idx", "time", "value")}
 _KIND, _NEURON_SHAPE = "nirflow_kind", "nirflow_neuron_shape"
-_DT = "nirflow_dt"
+_DT, _HOLDS = "nirflow_dt", "nirflow_holds"
 _OWN_CLOCK = "nirflow_"
 """Starts the names of the events' own `time`, `t0` and `t_max`, where those that `nir` reads count from the start."""
 _AS_FOUND = "as_found"
@@ -141,7 +141,8 @@ class _Reader:
         else:
             fields |= {"n_neurons": self.number(path, "n_neurons"), "t_max": self.number(path, f"{clock}t_max")}
             fields |= {"dt": self.number(path, _DT)} if _DT in attributes else {}
-        if f"{clock}t0" in attributes:
+            fields["holds"] = _HOLDS in attributes
+        if f"{clock}t0" in attributes and text(attributes[f"{clock}t0"]) is None:
             fields["t0"] = self.number(path, f"{clock}t0")
         if (kind := text(attributes.get(_KIND))) in get_args(ObservableKind):
             fields["kind"] = kind
@@ -243,6 +244,7 @@ class _Layout:
         nir_type = "EventData" if item.value is None else "ValuedEventData"
         attributes = {"__type__": nir_type, "n_neurons": item.n_neurons, "t_max": seen.t_max}
         attributes |= {_DT: item.dt} if item.dt else {}
+        attributes |= {_HOLDS: 1} if item.holds else {}
         self.file.attributes[path] = attributes | {f"{clock}t_max": item.t_max} | _start(item, clock)
         for name in item.columns:
             self.roles[child(path, clock + name if name == "time" else name)] = (inside, item, name)

@@ -1,18 +1,21 @@
 """What an HDF5 file holds beyond its format's model, so that nothing in it is dropped.
 
 A format says what it would write for a document. Whatever else the file has goes into the document's
-`extras`: further `members` and `attributes` by path, the `order` of groups that would differ, and the
-`user_block`. What cannot be carried is listed.
+`extras`: further `members` and `attributes` by path, the `order` of groups that would differ,
+`fill_values` and the `user_block`. What cannot be carried is listed.
 """
 
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from nirflow.storage.array import Array
 from nirflow.storage.document import Document
 from nirflow.storage.hdf5.layout import Tree, child
 
 USER_BLOCK = "user_block"
-PARTS = ("members", "attributes", "order", USER_BLOCK)
+PARTS = ("members", "attributes", "order", "fill_values", USER_BLOCK)
 
 
 def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
         if (rest := {name: item for name, item in named.items() if name not in modelled.attributes.get(path, {})})
     }
     parts: dict[str, Any] = {"members": members, "attributes": attributes, "order": order}
+    parts["fill_values"] = found.fill_values
     front = {} if found.user_block is None else {USER_BLOCK: found.user_block}
     return {name: part for name, part in parts.items() if part} | front
 
@@ -46,19 +50,26 @@ def restored(modelled: Tree, extras: dict[str, Any]) -> Tree:
     for path, item in extras.get("members", {}).items():
         parent, _, name = path.rpartition("/")
         further.setdefault(parent or "/", {})[name] = item
-    attributes = {}
+    attributes, fill_values = {}, {}
 
     def rebuild(path: str, item: Any) -> Any:
         own = modelled.attributes.get(path, {})
         if named := own | extras.get("attributes", {}).get(path, {}) | own:
             attributes[path] = named
+        fill = extras.get("fill_values", {}).get(path)
+        if (
+            isinstance(item, Array | np.generic)
+            and isinstance(fill, Array)
+            and (fill.shape, fill.dtype) == ((1,), item.dtype)
+        ):
+            fill_values[path] = fill
         if not isinstance(item, dict):
             return item
         group = item | further.get(path, {}) | item
         group = {name: group[name] for name in extras.get("order", {}).get(path, ()) if name in group} | group
         return {name: rebuild(child(path, name), member) for name, member in group.items()}
 
-    return Tree(rebuild("/", modelled.root), attributes, user_block=extras.get(USER_BLOCK))
+    return Tree(rebuild("/", modelled.root), attributes, fill_values=fill_values, user_block=extras.get(USER_BLOCK))
 
 
 def fitted(document: Document, modelled: Tree, own: dict[str, Any]) -> Document:

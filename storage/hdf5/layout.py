@@ -13,6 +13,10 @@ from nirflow.storage.regions import Shape
 MOST_TEXT = GIB
 """The bytes of text and attributes that a file may have. They are read along with its structure."""
 
+EMPTY, FLAG = "empty", "flag"
+"""An attribute that is no array is a mapping with one of these keys. One without a shape has an array of no values
+for its type, and a bit field of one byte, as PyTables' booleans are, has its number."""
+
 HEAP_ENTRY = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 """What a dataset of variable-length rows stores for each: how many values it has, and where they are in the heap."""
 
@@ -72,6 +76,8 @@ class Tree:
     """Those among `unreadable` that a format can still ask for, by path."""
     is_nwb: bool = False
     """If so, only its spikes were looked into, and no link was followed."""
+    fill_values: dict[str, Any] = field(default_factory=dict)
+    """By path, the value that a dataset names for what was never written, unless that is the usual zero."""
     user_block: Array | None = None
     """The bytes in front of the HDF5 data, such as MATLAB's header, as `uint8`."""
     appended: int = 0

@@ -44,7 +44,7 @@ def _parse(source: Source) -> Tree:
     if user_block:
         tree.user_block = Contiguous(source, 0, (user_block,), np.dtype(np.uint8))
     tree.appended = _appended(source, user_block)
-    members = list(_members(tree.root)) + list(_members(tree.attributes))
+    members = list(_members(tree.root)) + list(_members(tree.attributes)) + list(_members(tree.fill_values))
     declared = sum(math.prod(item.shape) * item.dtype.itemsize for _, _, item in members)
     limits.check(declared, limits.DECLARED_BYTES, "the declared size of the file's datasets")
     refusal = None

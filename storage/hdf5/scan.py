@@ -14,7 +14,7 @@ from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DataError
 from nirflow.storage.hdf5 import chunk_index, filters, library
-from nirflow.storage.hdf5.layout import HEAP_ENTRY, MOST_TEXT, Dataset, Rows, Tree, child
+from nirflow.storage.hdf5.layout import EMPTY, FLAG, HEAP_ENTRY, MOST_TEXT, Dataset, Rows, Tree, child
 from nirflow.storage.regions import Region
 
 Tick = Callable[[], None]
@@ -121,6 +121,8 @@ class _Scan:
         if (dtype := self.supported(stored, shape, path)) is None:
             self.note_rows(item, settings, path)
             return None
+        if not dtype.hasobject and (fill := library.fill_value(item, settings, dtype)).tobytes().strip(b"\0"):
+            self.tree.fill_values[path] = fill
         nbytes = math.prod(shape) * dtype.itemsize
         limits.check(max(nbytes, *shape, 0), limits.DECLARED_BYTES, f"the declared size of {path}")
         chunk = settings.get_chunk() if layout == h5d.CHUNKED else None
@@ -166,12 +168,17 @@ class _Scan:
         for name in names:
             self.tick()
             attribute = h5a.open(item, name)
-            dtype = self.supported(
-                stored := attribute.get_type(), attribute.shape, f"attribute {_text(name)} of {path}"
-            )
-            if dtype is not None:
-                value = self.value(attribute.shape, stored, attribute.read, counted=True)
+            if (value := self.attribute(attribute, f"attribute {_text(name)} of {path}")) is not None:
                 self.tree.attributes.setdefault(path, {})[_text(name)] = value
+
+    def attribute(self, item: Any, what: str) -> Any:
+        stored, shape = item.get_type(), item.shape
+        if isinstance(stored, h5t.TypeBitfieldID) and (shape, stored.get_size()) == ((), 1):
+            item.read(flag := np.zeros((), np.uint8), stored)
+            return {FLAG: int(flag)}
+        if (dtype := self.supported(stored, shape or (), what)) is None:
+            return None
+        return {EMPTY: np.zeros(0, dtype)} if shape is None else self.value(shape, stored, item.read, counted=True)
 
     def supported(self, stored: Any, shape: Any, path: str) -> Any:
         """The dtype of an object, or None once it has been noted as unreadable."""

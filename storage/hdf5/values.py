@@ -7,23 +7,31 @@ import numpy as np
 from nirflow.storage import limits
 from nirflow.storage.array import Array, InMemory
 from nirflow.storage.errors import DataError
-from nirflow.storage.hdf5.layout import MOST_TEXT, Tree, child
+from nirflow.storage.hdf5.layout import EMPTY, FLAG, MOST_TEXT, Tree, child
 
 
 def storable(tree: Tree) -> Tree:
     """The tree with nothing but dicts and `Array`s in it."""
     attributes = {
-        path: {name: _array(item, f"attribute {name} of {path}") for name, item in named.items()}
+        path: {name: _attribute(item, f"attribute {name} of {path}") for name, item in named.items()}
         for path, named in tree.attributes.items()
     }
-    checked = Tree(_group(tree.root, "/"), attributes, user_block=_user_block(tree.user_block))
+    checked = Tree(
+        _group(tree.root, "/"), attributes, fill_values=tree.fill_values, user_block=_user_block(tree.user_block)
+    )
     _check_readable(checked)
     return checked
 
 
+def _attribute(value: Any, what: str) -> Any:
+    if isinstance(value, dict) and (isinstance(value.get(EMPTY), Array) or value.get(FLAG) in range(256)):
+        return {EMPTY: _array(value[EMPTY], what)} if EMPTY in value else value
+    return _array(value, what)
+
+
 def _check_readable(tree: Tree) -> None:
     """Refuses a file that would be over the limits of reading."""
-    arrays = [item for named in tree.attributes.values() for item in named.values()]
+    arrays = [item for named in tree.attributes.values() for item in named.values() if isinstance(item, Array)]
     objects, held = len(arrays), sum(map(_bytes_in, arrays))
     waiting = [(tree.root, 0)]
     while waiting:

@@ -18,7 +18,7 @@ from nirflow.storage.document import Path
 from nirflow.storage.files.local import start_writeback
 from nirflow.storage.findings import Finding
 from nirflow.storage.hdf5.compression import Compression
-from nirflow.storage.hdf5.layout import Tree, child
+from nirflow.storage.hdf5.layout import EMPTY, FLAG, Tree, child
 from nirflow.storage.hdf5.values import storable
 from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Observable
@@ -89,6 +89,8 @@ class Hdf5Draft(FileDraft):
                 continue
             # Only a dataset that tracks the order of its attributes keeps that, and can have one of over 64 KiB.
             settings: dict[str, Any] = {"track_order": where in self.tree.attributes}
+            if where in self.tree.fill_values:
+                settings["fillvalue"] = self.tree.fill_values[where].read()[0]
             if piece := pieces.get(where):
                 settings |= {"shape": item.shape, "dtype": _for_h5py(item.dtype)} | _filters(self.compression, piece)
             else:
@@ -97,7 +99,14 @@ class Hdf5Draft(FileDraft):
 
     def _annotate(self, item: Any, path: str) -> None:
         for name, value in self.tree.attributes.get(path, {}).items():
-            item.attrs.create(name if name.isprintable() else _raw(name), as_written(value))
+            key = name if name.isprintable() else _raw(name)
+            if not isinstance(value, dict):
+                item.attrs.create(key, as_written(value))
+            elif EMPTY in value:
+                item.attrs.create(key, h5py.Empty(as_written(value[EMPTY]).dtype))
+            else:
+                bits, scalar = h5py.h5t.STD_B8LE, h5py.h5s.create(h5py.h5s.SCALAR)
+                h5py.h5a.create(item.id, _raw(name), bits, scalar).write(np.array(value[FLAG], np.uint8), bits)
 
 
 def _datasets(group: dict[str, Any], path: str) -> Iterator[tuple[str, Array]]:

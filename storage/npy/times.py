@@ -1,16 +1,18 @@
 """Gives each grid of an `.npz` its dt and t0, from the file's clocks, its `dt` and the options."""
 
 import math
+import re
+from dataclasses import replace
 from fractions import Fraction
 
 from nirflow.storage.array import Array
 from nirflow.storage.errors import DataError
 from nirflow.storage.hints import Hints, agrees
 from nirflow.storage.npy.clocks import Clock, clock_of, clock_of_step, is_times, scaled
+from nirflow.storage.timing.steps import seconds
 from nirflow.storage.timing.units import unit_named
 
 _UNITS = (1.0, 1e-3, 1e-6, 1e-9)
-_DT = "dt"
 
 
 class Times:
@@ -29,9 +31,13 @@ class Times:
         for name, array in arrays.items():
             if is_times(name, array):
                 self._add(name, array, arrays)
-        if _DT in arrays and (clock := clock_of_step(arrays[_DT])):
-            self.names.add(_DT)
-            self.clocks[_DT] = clock
+        self._dt_name = _number_named("dt", arrays) or "dt"
+        if self._dt_name in arrays and (clock := clock_of_step(arrays[self._dt_name])):
+            self.names.add(self._dt_name)
+            self.clocks[self._dt_name] = replace(clock, unit=_unit_in(self._dt_name))
+        self._t0_name = _number_named("t0|t_start", arrays)
+        self._start = None if self._t0_name is None else seconds(arrays[self._t0_name].read().flat[0])
+        self.names.update(filter(None, [self._t0_name]))
         self._nengo = {
             (steps, ending)
             for steps, named in self._by_steps.items()
@@ -63,7 +69,7 @@ class Times:
 
     def of(self, name: str, steps: int) -> tuple[float, float]:
         """Gives the dt and the t0 of the array `name`."""
-        if (own := self.clocks.get(_DT)) and not 0 < own.step < math.inf:
+        if (own := self.clocks.get(self._dt_name)) and not 0 < own.step < math.inf:
             raise DataError(f"the file's dt is {own.step}; expected a positive time")
         if (key := (steps, self._ending(name, steps))) not in self._known:
             self._known[key] = self._by_clock(name, *key) if self.has_clock(steps) else self._by_step(name, steps)
@@ -71,7 +77,7 @@ class Times:
 
     def is_implied(self, name: str) -> bool:
         """Tells whether a member holds nothing but what the grids' dt and t0 say."""
-        if name == _DT and name in self.clocks:
+        if name == self._dt_name and name in self.clocks:
             return bool(self.taken)
         return name in self.taken and not self.clocks[name].is_measured
 
@@ -97,7 +103,16 @@ class Times:
         timings = {(self._dt(self._take(key)), self._t0(key)) for key in clocks}
         if len(timings) > 1:
             raise DataError(f"{name} has as many steps as each of {', '.join(clocks)}, whose times differ")
-        return timings.pop()
+        dt, t0 = timings.pop()
+        if (own := self.clocks.get(self._dt_name)) and self._unit(
+            own
+        ):  # a probe may skip some of the simulator's steps
+            ratio = dt / self._dt(own)
+            if not math.isclose(ratio, round(ratio), rel_tol=1e-3):
+                self.assumed.append(
+                    f"--dt is {dt:g} s, as {', '.join(clocks)} says, although {self._dt_name} says otherwise"
+                )
+        return dt, t0
 
     def _by_step(self, name: str, steps: int) -> tuple[float, float]:
         if uneven := self._uneven.get(steps):
@@ -107,11 +122,21 @@ class Times:
                     f"give --dt to take the rows of {name} for even steps all the same"
                 )
             self.assumed.append(f"the rows are even steps of --dt, although the times {uneven} are uneven")
-        elif _DT in self.clocks:
-            return self._dt(self._take(_DT)), self.hints.t0 or 0.0
+        elif self._dt_name in self.clocks:
+            return self._dt(self._take(self._dt_name)), self._stated_t0()
         self.hints.need(f"the array {name}", "dt")
         assert self.hints.dt
-        return self.hints.dt, self.hints.t0 or 0.0
+        return self.hints.dt, self._stated_t0()
+
+    def _stated_t0(self) -> float:
+        """A start without a unit in its name has that of the file's dt."""
+        if self._t0_name is None or not self._start:
+            return self.hints.t0 or 0.0
+        step = self.clocks.get(self._dt_name)
+        if not (unit := _unit_in(self._t0_name) or (step and self._unit(step)) or self.hints.use("time_unit")):
+            unit = 1.0
+            self.assumed.append(f"--time-unit is 1s for {self._t0_name}")
+        return float(scaled(self._start, unit))
 
     def _take(self, name: str) -> Clock:
         if self._unit(self.clocks[name]) is None:
@@ -155,3 +180,16 @@ class Times:
         if given is None:
             raise DataError(f"{name} starts at {float(first):.0f} s, too late to tell steps of {dt:g} s; give --t0 0")
         return given
+
+
+def _number_named(stem: str, arrays: dict[str, Array]) -> str | None:
+    """Gives the name of a member that is one number, and is named like `dt` or `dt_ms`."""
+    for name, array in arrays.items():
+        found = re.fullmatch(rf"(?:{stem})(?:_(.+))?", name, re.IGNORECASE)
+        if found and array.size == 1 and array.dtype.kind in "iuf" and (not found[1] or unit_named(found[1])):
+            return name
+    return None
+
+
+def _unit_in(name: str) -> float | None:
+    return unit_named(name.rpartition("_")[2])

@@ -9,7 +9,7 @@ from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.files.source import Source
 from nirflow.storage.hdf5 import sandbox
 from nirflow.storage.hdf5.chunked import Hdf5Array
-from nirflow.storage.hdf5.layout import MOST_TEXT, Tree, child
+from nirflow.storage.hdf5.layout import FLAG, MOST_TEXT, Tree, child
 from nirflow.storage.regions import Region
 from nirflow.storage.writing import Draft
 
@@ -62,7 +62,10 @@ def _of_tree(tree: Tree) -> Contents:
         else:
             contents.arrays[path] = _as_written(item)
         for name, value in tree.attributes.get(path, {}).items():
-            contents.arrays[_attribute(path, name)] = _as_written(value)
+            ((form, held),) = value.items() if isinstance(value, dict) else [("", value)]
+            held = InMemory(np.array(held, np.uint8)) if form == FLAG else _as_written(held)
+            contents.arrays[_attribute(path, name, form)] = held
+    contents.arrays |= {_fill_value(path): fill for path, fill in tree.fill_values.items()}
     if tree.user_block is not None:
         contents.arrays[_USER_BLOCK] = tree.user_block
     return contents
@@ -81,8 +84,8 @@ def _by_h5py(source: Source) -> Contents:
     contents = Contents("h5py", groups=found.groups, others=found.others)
     for path, item in found.datasets.items():
         contents.arrays[path] = InMemory(item) if isinstance(item, np.ndarray) else Hdf5Array(source, item, None)
-    for (path, name), values in found.attributes.items():
-        contents.arrays[_attribute(path, name)] = InMemory(values)
+    contents.arrays |= {_attribute(*key): InMemory(values) for key, values in found.attributes.items()}
+    contents.arrays |= {_fill_value(path): InMemory(fill) for path, fill in found.fill_values.items()}
     if found.user_block:
         contents.arrays[_USER_BLOCK] = _Head(source, found.user_block)
     return contents
@@ -99,8 +102,12 @@ class _Head(Array):
         out[...] = np.frombuffer(self.source.read(region[0].start, region[0].stop), np.uint8)
 
 
-def _attribute(path: str, name: str) -> str:
-    return f"the attribute {name} of {path}"
+def _attribute(path: str, name: str, form: str) -> str:
+    return f"the {form}{' ' * bool(form)}attribute {name} of {path}"
+
+
+def _fill_value(path: str) -> str:
+    return f"the fill value of {path}"
 
 
 def _member(name: str) -> str:

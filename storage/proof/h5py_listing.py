@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.hdf5.layout import Dataset
+from nirflow.storage.hdf5.layout import EMPTY, FLAG, Dataset
 
 _SMALL = 256 * limits.KIB
 _ALL_SMALL = 4 * limits.MIB
@@ -24,8 +24,10 @@ class Listing:
     """The names in each group, in order."""
     datasets: dict[str, Any] = field(default_factory=dict)
     """The values of each small dataset or of text, and a `Dataset` for each other."""
-    attributes: dict[tuple[str, str], Any] = field(default_factory=dict)
-    """The values, by path and name."""
+    attributes: dict[tuple[str, str, str], Any] = field(default_factory=dict)
+    """The values, by path, name and form: `EMPTY`, `FLAG`, or "" for an array."""
+    fill_values: dict[str, Any] = field(default_factory=dict)
+    """Those that are not zero, by path."""
     others: list[str] = field(default_factory=list)
     """A phrase for each thing that is no array of numbers or text."""
     user_block: int = 0
@@ -72,6 +74,11 @@ def _add_dataset(found: Listing, dataset: Any, path: str, room: int) -> int:
     except _UNREADABLE:
         found.others.append(f"the dataset {path}, which is no array of numbers or text")
         return 0
+    settings = dataset.id.get_create_plist()
+    is_filled = settings.get_fill_time() != h5py.h5d.FILL_TIME_NEVER and not dtype.hasobject
+    if is_filled and settings.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        (fill := np.zeros(1, dtype))[0] = dataset.fillvalue
+        found.fill_values |= {path: fill} if any(fill.tobytes()) else {}
     if dtype.hasobject or not shape or not dataset.size or (dataset.nbytes <= room and _has_own_filters(dataset)):
         found.datasets[path] = _values(dataset[...], dtype)
         return int(dataset.nbytes)
@@ -93,9 +100,16 @@ def _add_attributes(found: Listing, item: Any, path: str) -> None:
     for name in attributes if len(attributes) else ():
         try:
             stored = attributes.get_id(name)
-            if not _is_array(stored.dtype, stored.shape):
+            if not _is_array(stored.dtype, stored.shape or ()):
                 raise TypeError
-            found.attributes[path, _text(name)] = _values(attributes[name], stored.dtype)
+            if stored.shape is None:
+                form, values = EMPTY, np.zeros(0, stored.dtype)
+            elif isinstance(stored.get_type(), h5py.h5t.TypeBitfieldID) and (stored.shape, stored.dtype) == ((), "u1"):
+                form, values = FLAG, np.zeros((), np.uint8)
+                stored.read(values, stored.get_type())  # h5py's own conversion fails on PyTables' booleans
+            else:
+                form, values = "", _values(attributes[name], stored.dtype)
+            found.attributes[path, _text(name), form] = values
         except _UNREADABLE:
             found.others.append(f"the attribute {_text(name)} of {path}, which is no array of numbers or text")
 

@@ -40,7 +40,11 @@ class _Observable:
 def read_exported(table: TextTable, spill: Spill) -> Document | None:
     """Gives None for another table, and for one whose rows have been sorted or picked, so that `about` does not fit."""
     header = table.header or []
-    if header[:1] != ["sample"] or header[-1] != about.COLUMN or not {"node", "observable", "neuron"} <= set(header):
+    if (
+        header[len(table.index) :][:1] != ["sample"]
+        or header[-1] != about.COLUMN
+        or not {"node", "observable", "neuron"} <= set(header)
+    ):
         return None
     with tape() as parts:
         reader = _Reader(header, parts)
@@ -57,7 +61,7 @@ def read_exported(table: TextTable, spill: Spill) -> Document | None:
 class _Reader:
     def __init__(self, header: list[str], parts: Tape) -> None:
         self.at, self.parts = {name: column for column, name in enumerate(header)}, parts
-        self.label_names = header[1 : self.at["node"]]
+        self.label_names = header[self.at["sample"] + 1 : self.at["node"]]
         self.labels: dict[int, tuple[str, ...]] = {}
         self.observables: dict[tuple[str, str], _Observable] = {}
 
@@ -77,7 +81,7 @@ class _Reader:
             raise _Edited
         item = self.observables[path]
         samples = self._column(rows, "sample", np.dtype(np.int64))
-        columns = map(rows.written, range(1, self.at["node"]))
+        columns = map(rows.written, range(self.at["sample"] + 1, self.at["node"]))
         for sample, *cells in set(zip(samples.tolist(), *columns)):
             if self.labels.setdefault(sample, tuple(cells)) != tuple(cells):
                 raise _Edited
@@ -92,6 +96,9 @@ class _Reader:
             order, least_gap = samples, 0
         else:
             index = [samples, *(self._column(rows, name, np.dtype(np.int64)) for name in ("step", "neuron"))]
+            t0, dt = (item.about.fields[name] for name in ("t0", "dt"))
+            if not np.allclose(rows.numbers(self.at["time_s"]), t0 + index[1] * dt, rtol=1e-15, atol=dt / 16):
+                raise _Edited
             order = np.ravel_multi_index(index, (item.about.samples, steps, math.prod(item.about.neurons)))
             columns, least_gap = {"position": order, "data": self._column(rows, "value", dtypes["data"])}, 1
         if samples.min() < 0 or np.diff(order, prepend=item.last).min() < least_gap:

@@ -1,5 +1,6 @@
 """A table that lists times as events. They keep the file's order within a sample."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,6 +48,9 @@ class _Reader:
         """The observables that have values, and the dt of those that state one."""
         self.highest: dict[int, int] = {}
         """The highest key of a neuron in each node."""
+        self.step_column = roles.names.index("step") if {"observable", "time_s", "step"} <= set(roles.names) else None
+        self.cells: dict[int, list[tuple[float, float]]] = {}
+        """Of each grid in an export that has lost its metadata: the step and the time of a few of its cells."""
 
     def take(self, found: Found) -> None:
         rows, at = found.rows, self.roles.at
@@ -60,6 +64,8 @@ class _Reader:
             self.valued.update(np.unique(items[has_value]).tolist())
         if "dt" in at:
             self._note_steps(rows, items)
+        if self.step_column is not None:
+            self._note_grids(rows, items, self.step_column)
         columns = {name: values[found.origin] for name, values in columns.items()}
         self._note_highest(found, nodes[found.origin])
         self.runs.add(columns["item"][found.timed], columns["sample"][found.timed])
@@ -70,6 +76,24 @@ class _Reader:
         stated = np.array([self.steps.setdefault(*pair) for pair in zip(found.tolist(), steps[firsts].tolist())])[own]
         agrees = np.where(np.isnan(stated), np.isnan(steps), (steps == stated) & (steps > 0))
         rows.refuse(~agrees, self.roles.at["dt"], "one positive dt in all rows")
+
+    def _note_grids(self, rows: Rows, items: Values, column: int) -> None:
+        steps, times = rows.numbers(column), rows.numbers(self.roles.at["time"])
+        for item in np.unique(items[has_step := ~np.isnan(steps)]).tolist():
+            own = np.flatnonzero(has_step & (items == item))
+            ends = [(float(steps[row]), float(times[row])) for row in own[[steps[own].argmin(), steps[own].argmax()]]]
+            known = self.cells.get(item, []) + ends
+            self.cells[item] = [min(known), max(known)]
+
+    def _grid_start(self) -> float | None:
+        """Gives the start of an export's grids, and notes their dt, as their steps and times say them."""
+        starts = []
+        for item, ((first, early), (last, late)) in self.cells.items():
+            if not self.steps.get(item, 0) > 0 and last > first:
+                self.steps[item] = float(f"{(late - early) / (last - first):.9g}")
+            if (dt := self.steps.get(item, 0)) > 0:
+                starts.append(round(early - first * dt, 12 - math.floor(math.log10(max(abs(early), dt)))))
+        return min(starts, default=None)
 
     def _note_highest(self, found: Found, nodes: Values) -> None:
         keys, (codes, own) = found.key[found.named], np.unique(nodes[found.named], return_inverse=True)
@@ -108,6 +132,7 @@ class _Reader:
                 dt=self._step(item),
                 # Rows with a dt of their own are an export's, which leaves out the cells that are 0.
                 grid_dtype=own["value"].dtype.name if "value" in own and self.steps.get(item, 0) > 0 else None,
+                width=int(counts[item].max()) if item in self.cells and self._step(item) is None else None,
             )
             start += int(offsets[-1])
         if labels := self.samples.columns():
@@ -171,7 +196,8 @@ class _Reader:
         return columns, latest
 
     def _span(self, latest: Values | None, assumed: list[str]) -> tuple[float, float]:
-        t0, t_max = self.hints.t0, self.hints.t_max
+        stated, t_max = self._grid_start(), self.hints.t_max
+        t0 = self.hints.t0 if stated is None else stated
         if t0 is None:
             t0 = 0.0
             assumed.append("--t0 is 0 s")

@@ -1,5 +1,6 @@
 """What the rows of a long table stand for, by the names of its further columns. Without any, they are spikes."""
 
+import re
 from dataclasses import dataclass, field
 
 from nirflow.storage.hints import Hints
@@ -10,6 +11,10 @@ from nirflow.storage.tables.table import NODE, Table
 
 _SYNAPSE = ("target", "receptor", "port", "rport")
 """With the sender, these tell the synapses of NEST's weight recorder apart."""
+_TOTAL = re.compile(r"^(n|num)_?s|count")
+"""Of the names that count spikes, these may also be a whole trial's."""
+_STIMULUS = re.compile(r"^i(_|$)|curr|rate")
+"""Of the signals, these are also what a trial is set to."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,10 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
         said = hints.kind_of(f"{NODE}/{name}")
         if said == "signal" or (said and not hints.kind_of(NODE)):
             kinds[column] = said
-        elif are_spikes:
+        elif are_spikes or (may_label and _labels_samples(table, roles.at["sample"], column, name)):
             continue
         elif counts_spikes(name):
+            _refuse_serial_numbers(table, column, name)
             kinds[column] = "spikes"
         elif is_nest or _is_signal(name):
             kinds[column] = "signal"
@@ -73,6 +79,28 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
     # Beside a signal, the other numbers of a row were measured too, unless they may label its sample.
     columns = {at: (name, kinds.get(at)) for at, name in numeric.items() if at in kinds or not may_label}
     return TraceRows(columns | ({} if value is None else {value: ("values", "unknown")}))
+
+
+def _labels_samples(table: Table, samples: int, column: int, name: str) -> bool:
+    """Tells whether a column such as `current` or `spike_count` describes each sample, by having one value in it."""
+    is_total = counts_spikes(name) and bool(_TOTAL.search(plain(name)))
+    if not (is_total or (_is_signal(name) and _STIMULUS.search(plain(name)))):
+        return False
+    first: dict[str, float] = {}
+    for rows in table.rows():
+        for sample, value in set(zip(rows.texts(samples), rows.numbers(column).tolist())):
+            if first.setdefault(sample, value) != value or (is_total and not value):
+                return False
+    table.assumed.append(f"{name} has one value in each sample, so it is a label, and each row is a spike")
+    return True
+
+
+def _refuse_serial_numbers(table: Table, column: int, name: str) -> None:
+    """A column `spike` may say whether a row is one, or number them."""
+    for rows in table.rows() if plain(name) == "spike" else ():
+        if (wrong := rows.numbers(column) > 1).any():
+            remedy = f"give --spikes {name} if it counts them, or --spikes spikes if each row is one"
+            raise rows.fault(int(wrong.argmax()), column, f"{name} may count the spikes or number them; {remedy}")
 
 
 def _is_signal(name: str) -> bool:

@@ -34,6 +34,9 @@ def read_wide(table: Table, roles: Roles, hints: Hints, spill: Spill) -> Documen
     names = {column: name for column, name in names.items() if column not in labels}
     if not names or "node" in roles.at or "observable" in roles.at:
         raise unclear("this table has no column of neurons, and is no table of traces")
+    if list(names.values()) == ["i"] and "time" in roles.at and not (hints.columns or hints.kind_of(f"{NODE}/i")):
+        remedy = "give --columns time,neuron if the rows are spikes, as in Brian, or --signal i"
+        raise DataError(f"the column i may be the neuron's index or a current; {remedy}")
     times = Times(table, roles, hints) if roles.at.keys() & {"time", "step"} else None
     if times is None and hints.dt is None:
         if not hints.columns:
@@ -121,5 +124,8 @@ def _length(counts: Values) -> int:
     if not counts.size:
         raise DataError("this table has no rows of numbers")
     if counts.min() != counts.max():
-        raise DataError(f"its samples have from {counts.min()} to {counts.max()} rows; traces need one length")
+        remedy = "if the rows are spikes, name the neurons' column with --columns"
+        raise DataError(
+            f"its samples have from {counts.min()} to {counts.max()} rows; traces need one length; {remedy}"
+        )
     return int(counts[0])

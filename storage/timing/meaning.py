@@ -118,6 +118,23 @@ def are_counts(grid: Grid, asked: bool | None = None, tallied: Callable[[Grid], 
     return False
 
 
+def values_are_counts(values: Array) -> bool:
+    """Tells whether the values of events that are spikes count them, as the whole numbers in a grid do."""
+    tally = Tally()
+    for slab in _slabs(values):
+        tally.add(slab[slab != 0])
+        if tally.wrong is not None:
+            return False
+    return True
+
+
+def is_silent(item: Observable) -> bool:
+    """Tells whether it holds no event, and no value other than 0."""
+    if not isinstance(item, Grid) and item.value is None:
+        return not item.idx.size
+    return not any(slab.any() for slab in _slabs(item.columns["data" if isinstance(item, Grid) else "value"]))
+
+
 def counted(item: Observable) -> Observable:
     """Gives spikes that all have a height of some multiple of 1/dt as counts, and anything else as it is."""
     name = "data" if isinstance(item, Grid) else "value"

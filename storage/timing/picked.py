@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.array import Array, InMemory, Values
+from nirflow.storage.errors import DataError
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.regions import Region
 from nirflow.storage.runner import Runner
@@ -84,6 +85,9 @@ def of_events(
         steps = Steps(events.dt, seconds(events.t0))
         touched = choice.within(steps, time, steps.until(events.t_max))
         start, stop = steps.start(touched.start), steps.start(touched.stop)
+    if events.holds and start > events.t0:
+        cause = "a signal's readings hold on, so a window that starts later would lose those that came before it"
+        raise DataError(f"{cause}; convert it with the stage to-grid:dt=... first")
     column = None
     if neurons is not None:
         column = np.full(max(1, int(events.n_neurons)), -1)

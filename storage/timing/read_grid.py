@@ -13,6 +13,8 @@ from nirflow.storage.array import Array, Flattened, Values
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.padding import unpadded
+from nirflow.storage.runner import Inline
 from nirflow.storage.tiling import tile
 from nirflow.storage.timing.averaged import Averaged
 from nirflow.storage.timing.binned import Binned
@@ -70,8 +72,8 @@ def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) ->
     if events.dt and events.are_cells and kind_of(events) != "spikes":
         cells = Binned(events, seconds(events.dt), rule, clip, np.uint32)
         return _rebinned(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
-    if isinstance(events, Events) and not _is_nirs(events) and events.kind == "signal":
-        return Held(events, dt, rule, clip)
+    if events.holds:
+        return Held(unpadded(events, Inline()) if isinstance(events, PaddedEvents) else events, dt, rule, clip)
     return Binned(events, dt, rule, clip, np.uint32)
 
 

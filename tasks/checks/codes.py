@@ -45,7 +45,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "neuron-mismatch": ("error", "Use the graph that this was recorded from, or record all the node's neurons."),
     "left-out": ("warning", "Keep the original if you need this."),
     "assumed": ("warning", "Give the option if that is not right."),
-    "option-unused": ("warning", "What the file states holds. Check that the option is meant for other files."),
+    "option-unused": ("warning", "The file is read without it; drop it unless other files need it."),
     "column-length": ("error", "Give the column one row for each sample, or for each neuron."),
     "left-behind": ("warning", "It is not in the result; select from it yourself if you need it."),
     "stage-unused": ("warning", "Check the pattern against what `nirflow inspect` lists."),

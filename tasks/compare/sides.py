@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from nirflow.storage import regions
 from nirflow.storage.array import Flattened, Values
 from nirflow.storage.errors import DataError, naming
-from nirflow.storage.observables import Events, Grid, Observable
+from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.timing import spans
 from nirflow.storage.timing.binned import Timeline
-from nirflow.storage.timing.meaning import are_counts, counted, kind_of
+from nirflow.storage.timing.meaning import are_counts, counted, kind_of, values_are_counts
 from nirflow.storage.timing.rebinned import own_steps
 from nirflow.storage.timing.sparse import occupied
 from nirflow.storage.timing.steps import Steps, seconds
@@ -55,9 +55,10 @@ class Side:
                 self.item = grid = cast(Grid, counted(replace(item, kind="spikes") if self.is_borrowed else item))
                 self.are_counts = are_counts(grid)
             else:
+                self.item = item = cast("Events | PaddedEvents", counted(item))
                 self.timeline = Timeline(replace(item, t0=steps.t0), steps.dt)
                 self.first, self.n_steps = int(steps.of(np.array([seconds(item.t0)]))[0]), self.timeline.count
-                self.are_counts = item.value is None
+                self.are_counts = item.value is None or values_are_counts(item.value)
         self.atom = max(column.atom for column in item.columns.values())
         self.band = 1 if isinstance(item, Events) else next(iter(item.columns.values())).block[0]
         """Samples that are best read together."""
@@ -83,7 +84,20 @@ class Side:
             for stretch in spans.stretches(self.item, samples):
                 steps, keep = self.timeline.locate(stretch, clip=False)
                 rows, neurons = stretch.rows(), stretch.columns["idx"]
-                yield (rows, neurons, steps) if keep is None else (rows[keep], neurons[keep], steps[keep])
+                if (values := stretch.columns.get("value")) is not None:
+                    yield from self._repeated(
+                        (rows, neurons, steps), np.where(True if keep is None else keep, values, 0)
+                    )
+                else:
+                    yield (rows, neurons, steps) if keep is None else (rows[keep], neurons[keep], steps[keep])
+
+    def _repeated(self, events: Spikes, values: Values) -> Iterator[Spikes]:
+        """An event with a value is as many spikes as a cell with that value is."""
+        counts = values.real.astype(np.int64) if self.are_counts else (values != 0).astype(np.int64)
+        for part in np.array_split(np.arange(len(counts)), max(1, math.ceil(counts.sum() / spans.AT_ONCE))):
+            taken = part.repeat(counts[part])
+            if taken.size:
+                yield events[0][taken], events[1][taken], events[2][taken]
 
     def _cells(self, grid: Grid, samples: range) -> Iterator[Spikes]:
         data = Flattened(grid.data)

@@ -1,5 +1,6 @@
 """Pieces of recordings as one recording, if they fit together."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.joined import Joined, Repeated
 from nirflow.storage.observables import Events, Grid
 from nirflow.storage.signature import Agreement, mismatch, signature
+from nirflow.storage.timing.meaning import counted, is_silent
 from nirflow.storage.timing.steps import seconds
 from nirflow.tasks.export.pieces import Piece
 
@@ -39,8 +41,20 @@ class _Shared:
     """For events: the `dt` that all have, and a `grid_dtype` that holds the grids of all; or None."""
     time_unit: float | None = None
     has_bare: bool = False
+    has_pulses: bool = False
+    """Whether some are spikes of the height 1/dt."""
+    others: list[Grid | Events] = field(default_factory=list, repr=False)
+
+    @functools.cached_property
+    def needs_counts(self) -> bool:
+        """Once all are added, tells whether pulses lie beside other spikes, which have another scale."""
+        return self.has_pulses and not all(map(is_silent, self.others))
 
     def add(self, item: Grid | Events) -> None:
+        if counted(item) is item:
+            self.others.append(item)
+        else:
+            self.has_pulses = True
         if isinstance(item, Events):
             if item.time.size or "time type" not in self.agreement.known:
                 self.time_unit = item.time_unit
@@ -106,6 +120,7 @@ class Common:
 
         def join(path: Path, leaf: Grid | Events) -> Grid | Events:
             items, shared = [observables[path] for observables in all_observables], self.observables[path]
+            items = [cast("Grid | Events", counted(item)) for item in items] if shared.needs_counts else items
             if isinstance(leaf, Grid):
                 data = _end_to_end([item.columns["data"] for item in items], self.dtypes[path, "data"])
                 return replace(leaf, data=data, kind=shared.agreement.kind)

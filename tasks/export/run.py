@@ -93,7 +93,7 @@ def export(
     edits = tuple(itertools.takewhile(lambda stage: not stage.stored, settings.stages))
     context = Context(engine, Allowance(engine.largest_block // 2), settings.verify)
     taker = Taker(choice.select, choice.where, edits, settings.hints, context)
-    found = find(sources, target, taker, settings.only)
+    found = find(sources, target, taker, settings)
     run.settings = replace(settings, stages=settings.stages[len(edits) :], hints=settings.hints.shared(len(found) > 1))
     with pipeline.session(run, list(found)):
         results = _Export(run, choice, taker, found).do(graph, perform)

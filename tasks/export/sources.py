@@ -12,12 +12,13 @@ from nirflow.tasks.discover import Found, contains, picked
 from nirflow.tasks.export.patterns import Pattern
 from nirflow.tasks.export.taking import Taker
 from nirflow.tasks.ingest import gather
+from nirflow.tasks.settings import Settings
 
 Sources = dict[Conversion, dict[str, str | int]]
 """Each with the columns that its samples get."""
 
 
-def find(sources: Sequence[Location], target: Location, taker: Taker, only: str | None) -> Sources:
+def find(sources: Sequence[Location], target: Location, taker: Taker, settings: Settings) -> Sources:
     """Each file once, in the order of the sources, and within one by name with its numbers in order."""
     columns = Sources()
     for source in sources:
@@ -28,11 +29,13 @@ def find(sources: Sequence[Location], target: Location, taker: Taker, only: str 
             fields = pattern.fields(file.location) if file else {}
             if taker.admits(fields):
                 columns[item] = fields
-    chosen = set(picked([item.found for item in columns if item.found], only))
+    chosen = set(picked([item.found for item in columns if item.found], settings.only))
     taken: dict[str, tuple[Conversion, Found]] = {}
     for item in list(columns):
         if item.found and item.found not in chosen:
             del columns[item]
+        elif item.found and any(map(item.found.matches, settings.exclude)):
+            item.skip("excluded")
         elif file := _file(item):
             first, _ = taken.setdefault(file.location.identity, (item, file))
             if first is not item and first.result.source == item.result.source and not file.location.volume.is_http:

@@ -31,6 +31,8 @@ def save(rig):
         file["v"] = np.arange(6.0)
     with open(rig / "matlab.mat", "r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file")
+    with h5py.File(rig / "sonata.h5", "w") as file:
+        file["spikes/net/node_ids"], file["spikes/net/timestamps"] = np.zeros(50, "u8"), 300 + np.arange(50) / 10 + 0.6
     np.save(rig / "counts.npy", COUNTS)
     np.savez(rig / "current.npz", current_pA=COUNTS.clip(0, 1) * 1000.0)
     np.savez(rig / "probes.npz", t=np.arange(1, 21) * 1e-3, v=COUNTS / 3)

@@ -395,7 +395,9 @@ def check_frames(path, layout, complib):
                         assert item.name in str(document.left_out)
                     else:
                         assert same(document[key][name], expected)
-                kept = document.extras["attributes"][group.name]
+                every = document.extras["attributes"][group.name]
+                assert set(every) == set(group.attrs)
+                kept = {name: value for name, value in every.items() if not isinstance(value, dict)}
                 readable = {name: value for name in group.attrs if (value := by_h5py(group.attrs, name)) is not None}
                 assert {name: np.asarray(value).tolist() for name, value in kept.items()} == {
                     name: value.tolist() for name, value in readable.items()

@@ -137,7 +137,7 @@ def test_a_file_s_times_give_dt_and_t0_and_are_kept(times, options, dt, t0, save
         ({"t": np.arange(50) * 0.1}, {"dt": "5ms"}, "--dt is not used: the file states 0.1 s"),
         ({"t": np.arange(50) * 0.1}, {"dt": "0.1ms", "time_unit": "s"}, "--dt is not used"),
         ({"t": np.arange(50) * 0.1}, {"t0": 3}, "--t0 is not used"),
-        ({"t_ms": np.arange(50) * 0.1}, {"time_unit": "s"}, "--time-unit is not used: the file states 0.001 s"),
+        ({"t_ms": np.arange(50) * 0.1}, {"time_unit": "s"}, "--time-unit is not used: the file states ms"),
         ({}, {"dt": 1, "time_unit": "ms"}, "--time-unit is not used"),
         ({"t": np.arange(50)}, {}, "whole numbers of no stated unit"),
         ({"t": np.arange(50.0) ** 2}, {}, "do not rise in even steps"),
@@ -315,3 +315,15 @@ def test_work_grows_in_step_with_the_number_of_arrays(save, tmp_path):
 
     work(1)
     assert (work(120) < 11 * work(12)).all()
+
+
+@pytest.mark.parametrize(
+    "numbers", [{"dt": 0.001, "t0": 0.5}, {"dt_ms": 1, "t0_ms": 500}, {"dt_ms": 1.0, "t_start": 500}]
+)
+def test_a_file_s_own_dt_and_start_are_taken(numbers, save):
+    source = save(v=np.ones((4, 2)), **numbers)
+    grid = comes_back(source, axes="time,neuron")["neurons"]["v"]
+    assert (grid.dt, grid.t0) == (0.001, 0.5)
+    for name in ("dt", "t0"):
+        with pytest.raises(nirflow.DataError, match=f"--{name} is not used"):
+            nirflow.open(source, axes="time,neuron", **{name: "2ms"})

@@ -302,3 +302,41 @@ def test_many_nodes_take_linear_time(tmp_path):
         return time.process_time() - start
 
     assert took(6000) < 25 * took(600)
+
+
+@pytest.mark.parametrize(("name", "first", "second"), [("spike_count", 2, 1), ("current", 100, 200), ("rate", 20, 40)])
+def test_what_describes_a_trial_is_its_label(name, first, second, tmp_path):
+    (path := tmp_path / "t.csv").write_text(
+        f"time_ms,unit,trial,{name}\n1,0,0,{first}\n2,0,0,{first}\n1,0,1,{second}\n"
+    )
+    document = nirflow.open(path)
+    assert document["neurons"]["spikes"].grid("1ms").sum((1, 2)).tolist() == [2, 1]
+    assert document.sample_columns[name][:].tolist() == [first, second]
+
+
+@pytest.mark.parametrize(
+    ("text", "option", "given"),
+    [
+        ("spike,time_ms,unit\n1,1,0\n2,2,1\n3,3,0\n", "--spikes spikes", {"spikes": "spikes"}),
+        ("t_ms,i\n1,0\n2,1\n3,0\n", "--columns time,neuron", {"columns": "time,neuron"}),
+    ],
+)
+def test_a_name_with_two_meanings_is_asked_about(text, option, given, tmp_path):
+    (path := tmp_path / "t.csv").write_text(text)
+    with pytest.raises(nirflow.DataError, match=option):
+        nirflow.open(path)
+    assert nirflow.open(path, **given)["neurons"]["spikes"].events(0).idx.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("way", ["parquet", "with an index", "sorted", "shifted"])
+def test_an_exported_signal_means_the_same_after_a_pass_through_pandas(way, tmp_path):
+    values, suffix = [5.0, 0, 0, 7], "parquet" if way == "parquet" else "csv"
+    nirflow.write({"n": {"v": nirflow.Grid(np.reshape(values, (1, 4, 1)), 1e-3, 0.1)}}, tmp_path / f"a.{suffix}")
+    if way == "parquet":
+        pd.read_parquet(tmp_path / "a.parquet").to_parquet(tmp_path / "b.parquet")
+    else:
+        frame = pd.read_csv(tmp_path / "a.csv").sort_values("value", ascending=way != "sorted")
+        frame["time_s"] += way == "shifted"
+        frame.to_csv(tmp_path / "b.csv", index=way == "with an index")
+    signal = nirflow.open(tmp_path / f"b.{suffix}")["n"]["v"]
+    assert (signal.t0, signal.grid("1ms").ravel().tolist()) == (1.1 if way == "shifted" else 0.1, values)

@@ -11,6 +11,7 @@ import nirflow
 from frozen_archive import COUNTS, OPTIONS, VOLTAGES, save
 from nirflow.storage.files.location import locate
 from nirflow.storage.hdf5.chunked import Hdf5Array
+from nirflow.storage.hints import Hints
 from nirflow.tasks import pipeline
 from nirflow.tasks.conversion import Progress
 from nirflow.tasks.engine import Engine
@@ -33,10 +34,10 @@ def names(results):
 
 def test_they_open_with_the_values_that_they_hold(lab):
     _, archive = lab
-    assert nirflow.verify(archive).counts == {"verified": 8}
+    assert nirflow.verify(archive).counts == {"verified": 9}
     arrays = [array for store in archive.iterdir() for array in nirflow.open(store).arrays()]
     arrays = [array for array in arrays if not array.is_text]
-    assert len(arrays) == 13
+    assert len(arrays) == 16
     for array in arrays:
         assert bits(array) == bits(zarr.open_array(array.objects.location.path, path=array.entry.path)[...])
     lone = nirflow.open(archive / "counts.npy.zarr")["neurons"]["spikes"]
@@ -47,12 +48,12 @@ def test_verify_finds_those_that_are_wrong_and_overwrite_repairs_them(lab):
     rig, archive = lab
     report = nirflow.verify(archive, rig, allow_partial=True, check=False)
     assert names(report.failures) == WRONG
-    assert names(r for r in report.results if r.is_partial) == ["matlab.mat", "probes.npz", "spikes.csv"]
+    assert names(r for r in report.results if r.is_partial) == ["matlab.mat", "probes.npz", "sonata.h5", "spikes.csv"]
     rerun = nirflow.convert(rig, archive, check=False, **OPTIONS)
-    assert names(rerun.failures) == WRONG and rerun.counts["unchanged"] == 5
-    assert nirflow.convert(rig, archive, overwrite=True, **OPTIONS).counts == {"converted": 8}
+    assert names(rerun.failures) == WRONG and rerun.counts["unchanged"] == 6
+    assert nirflow.convert(rig, archive, overwrite=True, **OPTIONS).counts == {"converted": 9}
     assert np.array_equal(nirflow.open(archive / "growing.h5.zarr")["v"][:, :75], VOLTAGES[:, :75])
-    assert cli("verify", archive, "--against", rig, "--exclude", "*.csv").exit_code == 0
+    assert cli("verify", archive, "--against", rig, "--exclude", "*.csv", "--exclude", "sonata.h5").exit_code == 0
 
 
 @pytest.mark.parametrize("job", [None, "nightly"])
@@ -71,3 +72,15 @@ def test_no_rerun_trusts_what_earlier_readers_recorded(job, tmp_path, monkeypatc
     assert run().counts == {"failed": 1}
     assert run(overwrite=True).counts == {"converted": 1}
     assert nirflow.verify(tmp_path / "out", tmp_path / "rig").ok
+
+
+def test_a_job_mends_what_it_has_found_partial_once_it_may_overwrite(lab):
+    def run(overwrite):
+        options = {"hints": Hints(**OPTIONS), "exclude": tuple(WRONG), "overwrite": overwrite}
+        settings = Settings(job="nightly", verify=True, **options)
+        report = pipeline.convert([locate(lab[0])], locate(lab[1]), settings, Engine(), Progress())
+        assert report.ok
+        return names(result for result in report.results if result.is_partial)
+
+    assert run(False) == ["matlab.mat", "probes.npz", "sonata.h5", "spikes.csv"]
+    assert run(True) == ["sonata.h5", "spikes.csv"]

@@ -264,3 +264,12 @@ def test_verifying_catches_a_fault_in_a_fast_reader(to, tmp_path, monkeypatch):
     (result,) = nirflow.export(tmp_path / "in", tmp_path / "wrong", **options).results
     assert result.outcome == "failed" and "differs from its source" in result.reason
     assert not (tmp_path / "wrong/_SUCCESS").exists()
+
+
+def test_an_export_leaves_out_what_is_excluded(tmp_path):
+    for name in ("a", "b"):
+        nirflow.write({"l": {"v": nirflow.Grid(np.ones((1, 2, 1)), 1e-3)}}, tmp_path / f"in/{name}.h5")
+    (tmp_path / "in/broken.h5").write_text("no")
+    report = nirflow.export(tmp_path / "in", tmp_path / "all.zarr", exclude=["b.*", "broken.h5"], verify=True)
+    assert report.counts == {"skipped": 2, "converted": 1}
+    assert nirflow.open(tmp_path / "all.zarr").sample_columns["source_file"][:].tolist() == ["a.h5"]

@@ -254,3 +254,47 @@ def test_readings_of_a_signal_hold_on_also_when_their_clock_is_given(tmp_path):
     for options in ({}, {"dt": "1ms"}):
         readings = nirflow.open(path, signal="values", t_max="5ms", **options)["neurons"]["values"]
         assert readings.grid("1ms").ravel().tolist() == [-70, -70, -70, -60, -60]
+
+
+READINGS = {"idx": [0, 0], "time": [0, 0.003], "value": [-70.0, -60], "offsets": [0, 2], "n_neurons": 1, "t_max": 0.005}
+
+
+@pytest.mark.parametrize("target", ["t.h5", "t.npz", "t.parquet", "t.csv"])
+def test_readings_hold_on_in_every_format(target, tmp_path):
+    nirflow.write({"l": {"v": nirflow.Events(**READINGS)}}, tmp_path / target, verify=True)
+    assert nirflow.convert(tmp_path / target, tmp_path / "t.zarr", verify=True).results[0].full_copy == (
+        target in ("t.h5", "t.npz")
+    )
+    for name in (target, "t.zarr"):
+        assert nirflow.open(tmp_path / name)["l"]["v"].grid("1ms").ravel().tolist() == [-70, -70, -70, -60, -60]
+    with pytest.raises(nirflow.DataError, match="would lose those that came before it"):
+        nirflow.export(tmp_path / target, tmp_path / "late.zarr", time="2ms:5ms")
+
+
+def test_compare_counts_the_values_of_events(tmp_path):
+    def table(name, *counts):
+        rows = "".join(f"{step},0,{count}\n" for step, count in enumerate(counts))
+        (tmp_path / name).write_text(f"time_ms,neuron,spikes\n{rows}")
+        return tmp_path / name
+
+    (tmp_path / "list.csv").write_text("time_ms,neuron\n0,0\n2,0\n2,0\n")
+    assert nirflow.compare(table("a.csv", 1, 0, 2), tmp_path / "list.csv", step="1ms").score == 1
+    assert nirflow.compare(table("a.csv", 1, 0, 2), table("silent.csv", 0, 0, 0), step="1ms").score == 0
+    pulses = {"l": {"spikes": nirflow.Grid(np.array([1000.0, 0, 3000]).reshape(1, 3, 1), 1e-3)}}
+    nirflow.write(pulses, tmp_path / "events.zarr", stages=["to-events"])
+    assert nirflow.compare(pulses, tmp_path / "events.zarr")["l/spikes"].spikes.counts.matched == 4
+
+
+@pytest.mark.parametrize(("other", "expected"), [(1.0, [1, 1]), (0.0, [1000, 0]), (2000.0, [1000, 2000])])
+def test_an_export_has_its_spikes_on_one_scale(other, expected, tmp_path):
+    for name, height in (("a", 1000.0), ("b", other)):
+        nirflow.write({"l": {"spikes": nirflow.Grid(np.full((1, 1, 1), height), 1e-3)}}, tmp_path / f"{name}.h5")
+    nirflow.export(tmp_path / "*.h5", tmp_path / "all.zarr", verify=True)
+    assert nirflow.open(tmp_path / "all.zarr")["l"]["spikes"].grid().ravel().tolist() == expected
+
+
+def test_a_dataset_does_not_pair_steps_of_different_times():
+    early, late = (nirflow.Grid(np.arange(4.0).reshape(1, 4, 1), 1e-3, t0) for t0 in (0, 0.002))
+    with pytest.raises(nirflow.UsageError, match=r"time=\(0.002, None\)"):
+        nirflow.Dataset(early, late)
+    assert [x.ravel().tolist() for x in nirflow.Dataset(early, late, time=(0.002, 0.004))[0]] == [[2, 3], [0, 1]]

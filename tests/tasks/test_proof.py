@@ -8,6 +8,7 @@ from dataclasses import replace
 import h5py
 import nir
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 import zarr
@@ -20,7 +21,7 @@ from nirflow.storage.formats.hdf5_tree import Hdf5Tree
 from nirflow.storage.hdf5 import ragged
 from nirflow.storage.hdf5.chunked import Hdf5Array
 from nirflow.storage.store.reader import StoredArray
-from support import cli, command, hdf5_content, save_grid
+from support import DATA, cli, command, hdf5_content, save_grid
 
 NOISE = np.random.default_rng(0).random((4, 500, 64), "f4")
 AXES = {"dt": "1ms", "axes": "sample,time,neuron"}
@@ -146,7 +147,7 @@ def add_scale(file):
         add_named_type,
         add_scale,
         lambda file: file.attrs.create("self", file["v"].ref),
-        lambda file: file.attrs.create("nothing", h5py.Empty("f4")),
+        lambda file: file.create_dataset("nothing", data=h5py.Empty("f4")),
         lambda file: file.create_dataset("rows", (2,), h5py.vlen_dtype("i4")),
     ],
 )
@@ -160,6 +161,37 @@ def test_what_a_store_cannot_hold_makes_it_partial_even_if_the_reader_overlooks_
     assert (result.verified, result.proof, result.full_copy) == (True, "partial", False)
     assert result.shortfall.startswith("it lacks the ")
     assert cli("verify", tmp_path / "x.zarr", "--against", source).exit_code == 1
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+def test_pandas_reads_its_frame_from_what_comes_back(layout, tmp_path):
+    frame = pd.DataFrame([[1, 2], [3, 4]], columns=["a", "b"])
+    frame.to_hdf(source := tmp_path / "frame.h5", key="frame", format=layout)
+    assert nirflow.convert(source, tmp_path / "frame.zarr", verify=True).results[0].proof == "values"
+    nirflow.convert(tmp_path / "frame.zarr", tmp_path / "back/frame.h5", to="source", verify=True)
+    pd.testing.assert_frame_equal(pd.read_hdf(tmp_path / "back/frame.h5"), frame)
+
+
+def test_a_fill_value_comes_back(tmp_path):
+    source = save_grid(tmp_path / "v.h5", NOISE, fillvalue=-999, chunks=True)
+    assert nirflow.convert(source, tmp_path / "v.zarr", verify=True).results[0].proof == "values"
+    nirflow.convert(tmp_path / "v.zarr", tmp_path / "back", to="source")
+    with h5py.File(tmp_path / "back/v.h5") as file:
+        assert file[DATA].fillvalue == -999
+    assert cli("verify", tmp_path / "v.zarr", "--against", save_grid(source, NOISE, fillvalue=-1)).exit_code == 1
+
+
+def test_names_that_nir_uses_do_not_make_a_sound_file_damaged(tmp_path):
+    with h5py.File(tmp_path / "mesh.h5", "w") as file:
+        file["node/x"] = np.arange(3.0)
+    with h5py.File(save_grid(tmp_path / "dated.h5", NOISE), "r+") as file:
+        file[DATA].parent.attrs["t0"] = "2024-01-01"
+    report = nirflow.convert(tmp_path / "*.h5", tmp_path / "out", verify=True)
+    assert [(result.kind, result.proof) for result in report.results] == [
+        ("recording", "values"),
+        ("tensors", "values"),
+    ]
+    assert cli("convert", tmp_path / "*.h5", tmp_path / "back", "--to", "source").exit_code == 1
 
 
 def test_the_user_block_is_accounted_for(tmp_path):
