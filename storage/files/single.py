@@ -51,7 +51,11 @@ def new_draft(target: Location) -> str:
     path = f"{folder}/{_PREFIX}{owner.me()}.{os.urandom(8).hex()}"
     _in_use.add(path)
     while True:
-        _DISK.make_folder(folder, parents=True)
+        try:
+            _DISK.make_folder(folder, parents=True)
+        except FileExistsError:  # `os.makedirs` says so too if the folder is removed between its two looks
+            if os.path.isfile(folder) or os.path.islink(folder) or not os.path.isdir(os.path.dirname(folder)):
+                raise
         with suppress(FileNotFoundError):  # a run that is finishing has just removed the folder
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600 if target.volume.remote else 0o666))
             return path

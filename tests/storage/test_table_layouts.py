@@ -1,6 +1,7 @@
 """What the rows and columns of other programs' tables mean, and what the options do to them."""
 
 import gzip
+import os
 import sys
 import time
 
@@ -340,3 +341,17 @@ def test_an_exported_signal_means_the_same_after_a_pass_through_pandas(way, tmp_
         frame.to_csv(tmp_path / "b.csv", index=way == "with an index")
     signal = nirflow.open(tmp_path / f"b.{suffix}")["n"]["v"]
     assert (signal.t0, signal.grid("1ms").ravel().tolist()) == (1.1 if way == "shifted" else 0.1, values)
+
+
+def test_a_table_opens_while_another_run_removes_the_folder_of_drafts(tmp_path, monkeypatch):
+    make, lost = os.makedirs, []
+
+    def racing(path, **options):
+        if not lost:
+            lost.append(path)
+            raise FileExistsError(path)
+        make(path, **options)
+
+    (path := tmp_path / "t.csv").write_text("time_ms,neuron\n1,4\n")
+    monkeypatch.setattr(os, "makedirs", racing)
+    assert nirflow.open(path)["neurons"]["spikes"].idx[:].tolist() == [4] and lost
