@@ -89,9 +89,9 @@ def _pairs(stores: list[Found], sources: list[Found]) -> list[_Pair]:
     if len(stores) == len(sources) == 1 and not stores[0].searched and not sources[0].searched:
         return [_Pair(stores[0], sources[0])]
     by_name = {store.name: store for store in stores}
-    copies: dict[str, list[Found]] = {}
+    copies, writers = dict[str, list[Found]](), base.writers()
     for source in sources:
-        named = (by_name.get(name) for name in dict.fromkeys(target_name(source.name, f) for f in base.writers()))
+        named = (by_name.get(name) for name in dict.fromkeys(target_name(source.name, f) for f in writers))
         copies[source.name] = [store for store in named if store and store.location != source.location]
     # In a folder that was converted in place, each copy is also among the sources, and its source among the copies.
     made_from = {(copy.location, s.location) for s in sources for copy in copies[s.name] if s.name < copy.name}

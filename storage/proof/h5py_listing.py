@@ -59,10 +59,18 @@ def _members(found: Listing, group: Any, path: str) -> list[tuple[str, Any]]:
         if group.id.links.get_info(_raw(name)).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
             found.others.append(f"the external link {where}")
             continue
-        members.append((where, group[name]))
+        members.append((where, _opened(group, name)))
         if group.id.get_comment(_raw(name)):
             found.others.append(f"the comment on {where}")
     return members
+
+
+def _opened(group: Any, name: str) -> Any:
+    """Does as `group[name]`, which would ask the file anew for each member whether it may be written."""
+    found = h5py.h5o.open(group.id, _raw(name))
+    if isinstance(found, h5py.h5d.DatasetID):
+        return h5py.Dataset(found, readonly=True)
+    return h5py.Group(found) if isinstance(found, h5py.h5g.GroupID) else h5py.Datatype(found)
 
 
 def _add_dataset(found: Listing, dataset: Any, path: str, room: int) -> int:
