@@ -15,7 +15,7 @@ from nirflow.flows.panels import Tally, summary
 from nirflow.tasks.conversion import Progress
 
 PROGRAM = """
-import os, sys
+import os, sys, threading
 before = dict(os.environ)
 import nirflow, nirflow.flows.launch, nirflow.flows.pool, prefect
 from nirflow.flows import watch
@@ -26,12 +26,14 @@ assert all(name.endswith("AUTH_STRING") for name in os.environ.keys() - before.k
 print("after nirflow.run", file=sys.stderr, flush=True)
 prefect.flow(lambda: prefect.get_run_logger().error("my own error"))()
 
-beats, send = [], watch.send_heartbeat
-watch.HEARTBEAT, watch.send_heartbeat = 0, lambda *given: beats.append(send(*given))
+# So short a job could end before its watcher has begun, so it waits for the first heartbeat.
+beaten, send, expect = threading.Event(), watch.send_heartbeat, watch.Watch.expect
+watch.HEARTBEAT, watch.send_heartbeat = 0, lambda *given: (send(*given), beaten.set())
+watch.Watch.expect = lambda *given: (beaten.wait(30), expect(*given))
 for job in "bc":
     os.environ["NIRFLOW_JOB"] = f"{job}.yaml"
     nirflow.flows.pool.flow()
-assert beats
+assert beaten.is_set()
 """
 
 
