@@ -2,7 +2,7 @@
 
 A format says what it would write for a document. Whatever else the file has goes into the document's
 `extras`: further `members` and `attributes` by path, the `order` of groups that would differ,
-`fill_values` and the `user_block`. What cannot be carried is listed.
+`fill_values`, PyTables' `chunking` and the `user_block`. What cannot be carried is listed.
 """
 
 from dataclasses import replace
@@ -15,7 +15,7 @@ from nirflow.storage.document import Document
 from nirflow.storage.hdf5.layout import Tree, child
 
 USER_BLOCK = "user_block"
-PARTS = ("members", "attributes", "order", "fill_values", USER_BLOCK)
+PARTS = ("members", "attributes", "order", "fill_values", "chunking", USER_BLOCK)
 
 
 def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
         if (rest := {name: item for name, item in named.items() if name not in modelled.attributes.get(path, {})})
     }
     parts: dict[str, Any] = {"members": members, "attributes": attributes, "order": order}
-    parts["fill_values"] = found.fill_values
+    parts |= {"fill_values": found.fill_values, "chunking": found.chunking}
     front = {} if found.user_block is None else {USER_BLOCK: found.user_block}
     return {name: part for name, part in parts.items() if part} | front
 
@@ -50,7 +50,7 @@ def restored(modelled: Tree, extras: dict[str, Any]) -> Tree:
     for path, item in extras.get("members", {}).items():
         parent, _, name = path.rpartition("/")
         further.setdefault(parent or "/", {})[name] = item
-    attributes, fill_values = {}, {}
+    attributes, fill_values, chunking = {}, {}, {}
 
     def rebuild(path: str, item: Any) -> Any:
         own = modelled.attributes.get(path, {})
@@ -63,13 +63,23 @@ def restored(modelled: Tree, extras: dict[str, Any]) -> Tree:
             and (fill.shape, fill.dtype) == ((1,), item.dtype)
         ):
             fill_values[path] = fill
+        if (shapes := extras.get("chunking", {}).get(path)) and _fits(item, *shapes):
+            chunking[path] = shapes
         if not isinstance(item, dict):
             return item
         group = item | further.get(path, {}) | item
         group = {name: group[name] for name in extras.get("order", {}).get(path, ()) if name in group} | group
         return {name: rebuild(child(path, name), member) for name, member in group.items()}
 
-    return Tree(rebuild("/", modelled.root), attributes, fill_values=fill_values, user_block=extras.get(USER_BLOCK))
+    root = rebuild("/", modelled.root)
+    return Tree(root, attributes, fill_values=fill_values, chunking=chunking, user_block=extras.get(USER_BLOCK))
+
+
+def _fits(item: Any, chunk: list[int], largest: list[int]) -> bool:
+    """A stage may have given the array another shape."""
+    if not isinstance(item, Array) or not item.ndim == len(chunk) == len(largest):
+        return False
+    return all(most == -1 or size <= most for size, most in zip(item.shape, largest))
 
 
 def fitted(document: Document, modelled: Tree, own: dict[str, Any]) -> Document:

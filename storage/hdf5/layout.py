@@ -17,6 +17,9 @@ EMPTY, FLAG = "empty", "flag"
 """An attribute that is no array is a mapping with one of these keys. One without a shape has an array of no values
 for its type, and a bit field of one byte, as PyTables' booleans are, has its number."""
 
+PYTABLES_MARKS = frozenset({"CLASS", "VERSION"})
+"""PyTables, and so pandas, gives its datasets these attributes. It needs those that can grow chunked as they were."""
+
 HEAP_ENTRY = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 """What a dataset of variable-length rows stores for each: how many values it has, and where they are in the heap."""
 
@@ -78,6 +81,8 @@ class Tree:
     """If so, only its spikes were looked into, and no link was followed."""
     fill_values: dict[str, Any] = field(default_factory=dict)
     """By path, the value that a dataset names for what was never written, unless that is the usual zero."""
+    chunking: dict[str, list[list[int]]] = field(default_factory=dict)
+    """By path, the chunk's shape and the largest shape, with -1 for no limit, of each of PyTables' growing datasets."""
     user_block: Array | None = None
     """The bytes in front of the HDF5 data, such as MATLAB's header, as `uint8`."""
     appended: int = 0

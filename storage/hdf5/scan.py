@@ -14,7 +14,7 @@ from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t
 from nirflow.storage import limits, regions
 from nirflow.storage.errors import DataError
 from nirflow.storage.hdf5 import chunk_index, filters, library
-from nirflow.storage.hdf5.layout import EMPTY, FLAG, HEAP_ENTRY, MOST_TEXT, Dataset, Rows, Tree, child
+from nirflow.storage.hdf5.layout import EMPTY, FLAG, HEAP_ENTRY, MOST_TEXT, PYTABLES_MARKS, Dataset, Rows, Tree, child
 from nirflow.storage.regions import Region
 
 Tick = Callable[[], None]
@@ -109,6 +109,7 @@ class _Scan:
             elif (value := self.dataset(item, where)) is not None:
                 members[key] = value
                 self.attributes(item, where)
+                self.note_chunking(item, where)
         return members
 
     def dataset(self, item: Any, path: str) -> Any:
@@ -132,6 +133,13 @@ class _Scan:
             self.allowance -= nbytes
             return self.value(shape, stored, lambda out, kind: item.read(h5s.ALL, h5s.ALL, out, kind), not cheap)
         return self.described(item, settings, path, dtype, stored.equal(h5t.py_create(dtype, logical=True)))
+
+    def note_chunking(self, item: Any, path: str) -> None:
+        if not PYTABLES_MARKS.issubset(self.tree.attributes.get(path, ())):
+            return
+        if h5s.UNLIMITED in (sizes := item.get_space().get_simple_extent_dims(True)):
+            largest = [-1 if size == h5s.UNLIMITED else size for size in sizes]
+            self.tree.chunking[path] = [list(item.get_create_plist().get_chunk()), largest]
 
     def note_rows(self, item: Any, settings: Any, path: str) -> None:
         stored = item.get_type()

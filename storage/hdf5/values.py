@@ -1,5 +1,6 @@
 """The model's values as HDF5 can hold them. What it cannot is refused by name, not changed."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -16,9 +17,7 @@ def storable(tree: Tree) -> Tree:
         path: {name: _attribute(item, f"attribute {name} of {path}") for name, item in named.items()}
         for path, named in tree.attributes.items()
     }
-    checked = Tree(
-        _group(tree.root, "/"), attributes, fill_values=tree.fill_values, user_block=_user_block(tree.user_block)
-    )
+    checked = replace(tree, root=_group(tree.root, "/"), attributes=attributes, user_block=_user_block(tree.user_block))
     _check_readable(checked)
     return checked
 

@@ -72,7 +72,8 @@ class Hdf5Draft(FileDraft):
                     findings.extend(block.findings)
                     writing.advance(block.nbytes, False)
 
-            work = functools.partial(_encode, self.compression)
+            own_chunks = {position for position, where in enumerate(self.paths) if where in self.tree.chunking}
+            work = functools.partial(_encode, self.compression, own_chunks)
             writing.runner.each(work, bundled(writing.blocks(self.pieces)), place, self.cost)
         disk.check()
         if front is not None:
@@ -91,8 +92,12 @@ class Hdf5Draft(FileDraft):
             settings: dict[str, Any] = {"track_order": where in self.tree.attributes}
             if where in self.tree.fill_values:
                 settings["fillvalue"] = self.tree.fill_values[where].read()[0]
+            if where in self.tree.chunking:
+                chunk, largest = self.tree.chunking[where]
+                settings |= {"chunks": tuple(chunk), "maxshape": tuple(None if most < 0 else most for most in largest)}
             if piece := pieces.get(where):
-                settings |= {"shape": item.shape, "dtype": _for_h5py(item.dtype)} | _filters(self.compression, piece)
+                settings |= _filters(self.compression, settings.get("chunks", piece.tiling.chunk), item.dtype)
+                settings |= {"shape": item.shape, "dtype": _for_h5py(item.dtype)}
             else:
                 settings["data"] = as_written(item)
             self._annotate(group.create_dataset(raw, **settings), where)
@@ -140,8 +145,7 @@ def _for_h5py(dtype: np.dtype[Any]) -> Any:
     return h5py.opaque_dtype(dtype) if dtype.kind in "Mm" else dtype
 
 
-def _filters(compression: Compression, piece: Piece) -> dict[str, Any]:
-    chunk, dtype = piece.tiling.chunk, piece.array.dtype
+def _filters(compression: Compression, chunk: regions.Shape, dtype: np.dtype[Any]) -> dict[str, Any]:
     # szip works on blocks of 8 numbers of up to 64 bits.
     unfit = compression.name == "szip" and (math.prod(chunk) < 8 or dtype.kind not in "biuf" or dtype.itemsize > 8)
     if compression.name == "none" or not chunk or unfit:
@@ -149,15 +153,16 @@ def _filters(compression: Compression, piece: Piece) -> dict[str, Any]:
     return {"chunks": chunk, "compression": compression.name, "compression_opts": compression.level}
 
 
-def _encode(compression: Compression, blocks: list[Block]) -> list[_Encoded]:
-    return [_encode_block(compression, block) for block in blocks]
+def _encode(compression: Compression, own_chunks: set[int], blocks: list[Block]) -> list[_Encoded]:
+    """`own_chunks` has the positions of the pieces whose dataset is not chunked as they are tiled."""
+    return [_encode_block(compression, block, block.position in own_chunks) for block in blocks]
 
 
-def _encode_block(compression: Compression, block: Block) -> _Encoded:
+def _encode_block(compression: Compression, block: Block, has_own_chunks: bool) -> _Encoded:
     tiling, level = block.piece.tiling, compression.level
     region = tiling.region(block.number)
     with block.loaded() as (values, findings):
-        if compression.name != "gzip" or not region:
+        if compression.name != "gzip" or not region or has_own_chunks:
             return _Encoded(block.position, values.nbytes, [(region, values.copy())], findings)
         if level is None:  # on noisy signals, trying harder gains nothing
             level = fastest_adequate((1, 4), deflate_encode, values, slack=0.01)

@@ -65,7 +65,7 @@ def _of_tree(tree: Tree) -> Contents:
             ((form, held),) = value.items() if isinstance(value, dict) else [("", value)]
             held = InMemory(np.array(held, np.uint8)) if form == FLAG else _as_written(held)
             contents.arrays[_attribute(path, name, form)] = held
-    contents.arrays |= {_fill_value(path): fill for path, fill in tree.fill_values.items()}
+    contents.arrays |= {_fill_value(path): fill for path, fill in tree.fill_values.items()} | _chunking(tree.chunking)
     if tree.user_block is not None:
         contents.arrays[_USER_BLOCK] = tree.user_block
     return contents
@@ -86,6 +86,7 @@ def _by_h5py(source: Source) -> Contents:
         contents.arrays[path] = InMemory(item) if isinstance(item, np.ndarray) else Hdf5Array(source, item, None)
     contents.arrays |= {_attribute(*key): InMemory(values) for key, values in found.attributes.items()}
     contents.arrays |= {_fill_value(path): InMemory(fill) for path, fill in found.fill_values.items()}
+    contents.arrays |= _chunking(found.chunking)
     if found.user_block:
         contents.arrays[_USER_BLOCK] = _Head(source, found.user_block)
     return contents
@@ -108,6 +109,10 @@ def _attribute(path: str, name: str, form: str) -> str:
 
 def _fill_value(path: str) -> str:
     return f"the fill value of {path}"
+
+
+def _chunking(by_path: dict[str, list[list[int]]]) -> dict[str, Array]:
+    return {f"the chunking of {path}": InMemory(np.array(shapes)) for path, shapes in by_path.items()}
 
 
 def _member(name: str) -> str:

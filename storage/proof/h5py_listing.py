@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.hdf5.layout import EMPTY, FLAG, Dataset
+from nirflow.storage.hdf5.layout import EMPTY, FLAG, PYTABLES_MARKS, Dataset
 
 _SMALL = 256 * limits.KIB
 _ALL_SMALL = 4 * limits.MIB
@@ -28,6 +28,8 @@ class Listing:
     """The values, by path, name and form: `EMPTY`, `FLAG`, or "" for an array."""
     fill_values: dict[str, Any] = field(default_factory=dict)
     """Those that are not zero, by path."""
+    chunking: dict[str, list[list[int]]] = field(default_factory=dict)
+    """The chunk's shape and the largest shape of each of PyTables' growing datasets, by path."""
     others: list[str] = field(default_factory=list)
     """A phrase for each thing that is no array of numbers or text."""
     user_block: int = 0
@@ -87,6 +89,8 @@ def _add_dataset(found: Listing, dataset: Any, path: str, room: int) -> int:
     if is_filled and settings.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
         (fill := np.zeros(1, dtype))[0] = dataset.fillvalue
         found.fill_values |= {path: fill} if any(fill.tobytes()) else {}
+    if all(h5py.h5a.exists(dataset.id, _raw(name)) for name in PYTABLES_MARKS) and None in dataset.maxshape:
+        found.chunking[path] = [list(dataset.chunks), [-1 if size is None else size for size in dataset.maxshape]]
     if dtype.hasobject or not shape or not dataset.size or (dataset.nbytes <= room and _has_own_filters(dataset)):
         found.datasets[path] = _values(dataset[...], dtype)
         return int(dataset.nbytes)

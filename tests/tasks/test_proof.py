@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+import tables
 import zarr
 
 import nirflow
@@ -18,7 +19,7 @@ import simulate
 from benchmarks import heidelberg
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.formats.hdf5_tree import Hdf5Tree
-from nirflow.storage.hdf5 import ragged
+from nirflow.storage.hdf5 import extras, ragged
 from nirflow.storage.hdf5.chunked import Hdf5Array
 from nirflow.storage.store.reader import StoredArray
 from support import DATA, cli, command, hdf5_content, save_grid
@@ -170,6 +171,32 @@ def test_pandas_reads_its_frame_from_what_comes_back(layout, tmp_path):
     assert nirflow.convert(source, tmp_path / "frame.zarr", verify=True).results[0].proof == "values"
     nirflow.convert(tmp_path / "frame.zarr", tmp_path / "back/frame.h5", to="source", verify=True)
     pd.testing.assert_frame_equal(pd.read_hdf(tmp_path / "back/frame.h5"), frame)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "none"])
+def test_pytables_can_query_and_extend_what_comes_back(compression, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"unit": rng.integers(50, size=300_000), "v": rng.random(300_000)})
+    frame.to_hdf(source := tmp_path / "rig.h5", key="frame", format="table", data_columns=["unit"], complevel=1)
+    with tables.open_file(source, "a") as file:
+        file.create_earray("/", "trace", tables.Float64Atom(), (3, 0)).append(np.ones((3, 5)))
+        file.create_carray("/", "gains", obj=np.arange(4.0), chunkshape=(16,))
+    assert nirflow.convert(source, tmp_path / "rig.zarr", verify=True).results[0].proof == "values"
+    nirflow.convert(tmp_path / "rig.zarr", back := tmp_path / "back/rig.h5", to="source", compression=compression)
+    pd.testing.assert_frame_equal(pd.read_hdf(back, "frame", where="unit == 7"), frame[frame.unit == 7])
+    frame[:9].to_hdf(back, key="frame", append=True)
+    pd.testing.assert_frame_equal(pd.read_hdf(back, "frame"), pd.concat([frame, frame[:9]]))
+    with tables.open_file(back, "a") as file:
+        file.root.trace.append(np.full((3, 1), 2.0))
+        assert file.root.trace[0].tolist() == [1, 1, 1, 1, 1, 2] and file.root.gains[:].tolist() == [0, 1, 2, 3]
+
+
+def test_a_copy_without_the_chunks_that_pytables_needs_is_partial(tmp_path, monkeypatch):
+    pd.DataFrame({"v": [1.5]}).to_hdf(source := tmp_path / "frame.h5", key="frame", format="table")
+    beyond = extras.beyond
+    monkeypatch.setattr(extras, "beyond", lambda found, modelled: beyond(replace(found, chunking={}), modelled))
+    (result,) = nirflow.convert(source, tmp_path / "frame.zarr", verify=True).results
+    assert result.proof == "partial" and "it lacks the chunking of /frame/" in result.shortfall
 
 
 def test_a_fill_value_comes_back(tmp_path):
