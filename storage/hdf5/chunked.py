@@ -19,13 +19,16 @@ _CHUNKS_AT_ONCE = 4096
 
 
 class Hdf5Array(Array):
-    """`refusal` is raised on reading, for a file that may be inspected and planned but not read."""
+    """`refusal` is raised on reading, for a file that may be inspected and planned but not read.
 
-    def __init__(self, source: Source, dataset: Dataset, refusal: str | None) -> None:
+    If it is `plain`, or its source is, h5py undoes every filter that it can.
+    """
+
+    def __init__(self, source: Source, dataset: Dataset, refusal: str | None, plain: bool = False) -> None:
         chunk_bytes = math.prod(dataset.chunk or ()) * dataset.dtype.itemsize
-        # The library holds a chunk in its own process too, and sends a copy.
-        super().__init__(dataset.shape, dataset.dtype, dataset.chunk, chunk_bytes * (1 if dataset.direct else 2))
+        super().__init__(dataset.shape, dataset.dtype, dataset.chunk, chunk_bytes)
         self.source, self.dataset, self.refusal, self.chunk_bytes = source, dataset, refusal, chunk_bytes
+        self.plain = plain or source.plain
 
     def read_into(self, region: Region, out: Values) -> None:
         with naming(self.source.location), self.source.steady():
@@ -74,13 +77,15 @@ class Hdf5Array(Array):
 
     def _by_library(self, region: Region) -> Values:
         known = {}
-        if self.dataset.chunk and self.source.bytes_at.volume.remote and not self.source.plain:
+        # Small chunks are fetched together. A large one gains nothing from that, and would be held twice more.
+        has_small_chunks = self.dataset.chunk and self.chunk_bytes <= SLAB
+        if has_small_chunks and self.source.bytes_at.volume.remote and not self.source.plain:
             _, spans, _ = self._locate([index for index, _, _ in regions.cells(region, self.block)])
             known = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
         nbytes = math.prod(regions.extent(region)) * self.dtype.itemsize + self.chunk_bytes
         try:
             values: Values = sandbox.call(
-                self.source, "values", self.dataset, region, self.source.plain, nbytes=nbytes, known=known
+                self.source, "values", self.dataset, region, self.plain, nbytes=nbytes, known=known
             )
         except DataError as error:
             where = self.dataset.path.decode(errors="replace") + regions.describe(region)

@@ -85,25 +85,31 @@ def _load_hdf5plugin() -> bool:
 
 def _by_chunk(item: Any, codes: tuple[int, ...], region: Region) -> Any:
     """h5py finds each chunk and converts its type, and only the filters are undone by us."""
-    settings, stored, dtype = item.get_create_plist(), item.get_type(), item.dtype
-    chunk, itemsize = settings.get_chunk(), stored.get_size()
-    count = math.prod(chunk)
-    out = np.zeros(regions.extent(region), dtype)
-    out[...] = fill_value(item, settings, dtype)
-    if not item.chunk_iter(lambda _: True):
-        return out
-    room = np.empty(filters.room_for(codes, count * itemsize), np.uint8)
+    settings = item.get_create_plist()
+    chunk, fill = settings.get_chunk(), fill_value(item, settings, item.dtype)
+    out = np.zeros(regions.extent(region), item.dtype)
+    has_chunks = item.chunk_iter(lambda _: True)
     for index, in_chunk, within in regions.cells(region, chunk):
         corner = tuple(number * size for number, size in zip(index, chunk))
-        if (found := stored_chunk(item, corner)) is None:
-            continue
-        skipped, raw = found
-        try:
-            data = filters.undone(raw, codes, skipped, itemsize, count * itemsize, room)
-        except (RuntimeError, ValueError) as error:
-            raise DataError(f"the chunk at {list(corner)} is damaged: {error}") from None
+        values = _chunk_values(item, codes, corner, chunk) if has_chunks else None
+        out[within] = fill if values is None else values[in_chunk]
+    return out
+
+
+def _chunk_values(item: Any, codes: tuple[int, ...], corner: tuple[int, ...], chunk: tuple[int, ...]) -> Any:
+    """Gives None for a chunk that was never written."""
+    if (found := stored_chunk(item, corner)) is None:
+        return None
+    stored, dtype, count = item.get_type(), item.dtype, math.prod(chunk)
+    (skipped, raw), itemsize = found, stored.get_size()
+    room = np.empty(filters.room_for(codes, count * itemsize), np.uint8)
+    try:
+        data = filters.undone(raw, codes, skipped, itemsize, count * itemsize, room)
+    except (RuntimeError, ValueError) as error:
+        raise DataError(f"the chunk at {list(corner)} is damaged: {error}") from None
+    if not stored.equal(in_memory := h5t.py_create(dtype)):
         converted = np.zeros(count * max(itemsize, dtype.itemsize), np.uint8)
         converted[: len(data)] = np.frombuffer(data, np.uint8)
-        h5t.convert(stored, h5t.py_create(dtype), count, converted, np.zeros_like(converted))
-        out[within] = np.ndarray(chunk, dtype, converted)[in_chunk]
-    return out
+        h5t.convert(stored, in_memory, count, converted, np.zeros(converted.size, np.uint8))
+        data = converted
+    return np.ndarray(chunk, dtype, data)

@@ -83,7 +83,8 @@ def _by_h5py(source: Source) -> Contents:
         found: Listing = sandbox.call(source, operation, nbytes=min(source.stat.size, MOST_TEXT))
     contents = Contents("h5py", groups=found.groups, others=found.others)
     for path, item in found.datasets.items():
-        contents.arrays[path] = InMemory(item) if isinstance(item, np.ndarray) else Hdf5Array(source, item, None)
+        is_read = isinstance(item, np.ndarray)
+        contents.arrays[path] = InMemory(item) if is_read else Hdf5Array(source, item, None, plain=True)
     contents.arrays |= {_attribute(*key): InMemory(values) for key, values in found.attributes.items()}
     contents.arrays |= {_fill_value(path): InMemory(fill) for path, fill in found.fill_values.items()}
     contents.arrays |= _chunking(found.chunking)

@@ -20,7 +20,7 @@ from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.files.location import locate
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats import base
-from nirflow.storage.hdf5 import chunk_index, sandbox
+from nirflow.storage.hdf5 import chunk_index, filters, sandbox, scan
 from nirflow.storage.hdf5.chunked import Hdf5Array
 from nirflow.storage.hdf5.layout import ChunkTable, Dataset
 from support import SOAK, bits, filesystem, hdf5_content
@@ -204,6 +204,25 @@ def test_our_codecs_are_on_the_fast_path_and_tell_damage(name, tmp_path, asked):
         file["x"].id.write_direct_chunk((0,), file["x"].id.read_direct_chunk((0,))[1][:40])
     with pytest.raises(nirflow.DataError, match="/x.0:30000. cannot be read.*damaged"):
         nirflow.open(path)["x"].read()
+
+
+def test_the_proof_takes_hdf5plugin_before_our_codecs(tmp_path, monkeypatch):
+    with h5py.File(source := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(100_000.0), chunks=(30_000,), **OUR_CODECS["Zstandard"])
+    sound, in_helper = filters.undone, sandbox.call
+
+    def here(opened, operation, *given, **options):
+        """Reads values in this process, where the codecs have the fault."""
+        if operation != "values":
+            return in_helper(opened, operation, *given, **options)
+        with h5py.File(source) as file:
+            return scan.values(file.id, None, *given)
+
+    monkeypatch.setattr(filters, "undone", lambda *given: bytes(len(sound(*given))))
+    monkeypatch.setattr(sandbox, "call", here)
+    nirflow.convert(source, tmp_path / "a.zarr")
+    with pytest.raises(nirflow.DamageError, match="differs from its source"):
+        nirflow.verify(tmp_path / "a.zarr", source)
 
 
 @pytest.mark.parametrize("size", [8, 100_000])

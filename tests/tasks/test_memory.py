@@ -85,6 +85,14 @@ def test_a_chunk_that_cannot_fit_is_refused_with_the_memory_that_it_needs(tmp_pa
     assert peak_memory(NIRFLOW, "convert", source, tmp_path / "t.zarr", "--memory", f"{needed}MiB") < needed * 2**20
 
 
+def test_h5py_proves_large_chunks_in_five_times_their_size(tmp_path):
+    chunk = np.random.default_rng(0).random((1, 2**16, 256), "f4")
+    source = repeated(tmp_path / "in.h5", (2, *chunk.shape[1:]), chunk.shape, chunk)
+    nirflow.convert(source, store := tmp_path / "t.zarr")
+    limit = 5 * chunk.nbytes + 200 * 2**20
+    assert peak_memory(NIRFLOW, "verify", store, "--against", source, "--memory", limit, "--workers", 1) < limit
+
+
 def test_the_limit_holds_on_s3(s3, tmp_path):
     chunks = (48, 32, 16)
     source = repeated(tmp_path / "in.h5", (384, 1000, 256), chunks, simulate.layer(*chunks)[0])
