@@ -54,13 +54,15 @@ def settle(target: Location, may_overwrite: bool) -> bool:
     staged = beside(target, NEW)
     if not any(target.volume.each(Location.stat, [staged, target])):
         return False
-    with suppress(Superseded):
-        if staged.stat() and (may_overwrite or not has_root(target)):
-            tickets = Log(staged).tickets()
-            if seal_in(tickets):
+    if staged.stat() and (may_overwrite or not has_root(target)):
+        with suppress(Superseded):
+            if seal_in(Log(staged).tickets()):
                 swap(target)
-            elif has_root(target) and not (tickets and tickets[-1].action == "write"):  # nothing to resume
-                _discard(staged, lambda: None)
+        # If another run did the swap, it may have missed the objects that this one was still uploading.
+        tickets = Log(staged).tickets()
+        can_resume = tickets and tickets[-1].action == "write"
+        if not can_resume and staged.stat() and has_root(target):
+            _discard(staged, lambda: None)
     with suppress(Superseded):
         if (target / WORK).stat():
             if not has_root(target) and (ticket := seal_in(tickets := Log(target).tickets())):

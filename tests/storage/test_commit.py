@@ -14,7 +14,7 @@ import pytest
 import nirflow
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.remote import RemoteVolume
-from nirflow.storage.store import claim
+from nirflow.storage.store import claim, commit
 from support import SOAK, bits, files, filesystem, one_observable, outside_view, remove
 
 WRITES = ["create", "replace", "publish", "delete", "copy", "make_folder", "remove_folder", "flush"]
@@ -198,6 +198,22 @@ def test_a_rival_at_every_write_in_turn(rival, overwrite, place, tmp_path, monke
         assert case.convert(winner, overwrite=overwrite).outcome == "unchanged", at
         case.check_exactly(winner)
     assert at > 12
+
+
+def test_a_run_that_waited_for_a_rivals_swap_removes_its_late_uploads(s3, tmp_path, monkeypatch):
+    case, swap, calls = Case(tmp_path, f"{s3}/out", "t.zarr"), commit.swap, itertools.count()
+
+    def by_a_rival(target):
+        """It has sealed first, and ends its swap while this run waits. Its listing missed one upload."""
+        if next(calls):
+            swap(target)
+            target.volume.create(f"{target.path}.nirflow-new/late/c.0", [b"late"])
+        raise claim.Superseded
+
+    case.reset(old=True)
+    monkeypatch.setattr(commit, "swap", by_a_rival)
+    assert case.convert(0, overwrite=True).outcome == "unchanged"
+    case.check_exactly(0)
 
 
 def test_another_machines_claim_holds_until_its_lease_ends(place, tmp_path, monkeypatch):
