@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.array import Array, InMemory
+from nirflow.storage.array import Array, InMemory, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.hdf5.layout import EMPTY, FLAG, MOST_TEXT, Tree, child
 
@@ -20,6 +20,19 @@ def storable(tree: Tree) -> Tree:
     checked = replace(tree, root=_group(tree.root, "/"), attributes=attributes, user_block=_user_block(tree.user_block))
     _check_readable(checked)
     return checked
+
+
+def raw(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def text_as_bytes(array: Array) -> Values:
+    """Reads text as h5py takes it: as bytes, with a dtype that says whether they are UTF-8."""
+    values = array.read()
+    noted: dict[str, Any] = dict(array.dtype.metadata or {})
+    is_str = isinstance(values.flat[0], str) if values.size else noted.get("vlen") is not bytes
+    items = [raw(item) if is_str else item for item in values.flat]
+    return np.array(items, np.dtype(object, metadata={"vlen": str if is_str else bytes})).reshape(values.shape)
 
 
 def _attribute(value: Any, what: str) -> Any:

@@ -1,7 +1,7 @@
 """The contents of an HDF5 or NumPy file as one flat list: as its own library finds them, and as a draft has them."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,10 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.hdf5 import sandbox
 from nirflow.storage.hdf5.chunked import Hdf5Array
 from nirflow.storage.hdf5.layout import FLAG, MOST_TEXT, Tree, child
+from nirflow.storage.hdf5.values import text_as_bytes
+from nirflow.storage.proof.listing import Listing
 from nirflow.storage.regions import Region
 from nirflow.storage.writing import Draft
-
-if TYPE_CHECKING:
-    from nirflow.storage.proof.h5py_listing import Listing
 
 _USER_BLOCK = "the user block"
 
@@ -72,9 +71,7 @@ def _of_tree(tree: Tree) -> Contents:
 
 
 def _as_written(array: Array) -> Array:
-    from nirflow.storage.hdf5.write import as_written
-
-    return InMemory(as_written(array)) if array.is_text else array
+    return InMemory(text_as_bytes(array)) if array.is_text else array
 
 
 def _by_h5py(source: Source) -> Contents:

@@ -4,7 +4,6 @@ It shares no code with `storage/hdf5/scan.py`, whose result it is there to check
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
@@ -12,28 +11,11 @@ import numpy as np
 
 from nirflow.storage import limits
 from nirflow.storage.hdf5.layout import EMPTY, FLAG, PYTABLES_MARKS, Dataset
+from nirflow.storage.proof.listing import Listing
 
 _SMALL = 256 * limits.KIB
 _ALL_SMALL = 4 * limits.MIB
 _UNREADABLE = (KeyError, OSError, RuntimeError, TypeError, ValueError)
-
-
-@dataclass
-class Listing:
-    groups: dict[str, list[str]] = field(default_factory=dict)
-    """The names in each group, in order."""
-    datasets: dict[str, Any] = field(default_factory=dict)
-    """The values of each small dataset or of text, and a `Dataset` for each other."""
-    attributes: dict[tuple[str, str, str], Any] = field(default_factory=dict)
-    """The values, by path, name and form: `EMPTY`, `FLAG`, or "" for an array."""
-    fill_values: dict[str, Any] = field(default_factory=dict)
-    """Those that are not zero, by path."""
-    chunking: dict[str, list[list[int]]] = field(default_factory=dict)
-    """The chunk's shape and the largest shape of each of PyTables' growing datasets, by path."""
-    others: list[str] = field(default_factory=list)
-    """A phrase for each thing that is no array of numbers or text."""
-    user_block: int = 0
-    """Its size in bytes."""
 
 
 def listing(file: Any, tick: Callable[[], None]) -> Listing:

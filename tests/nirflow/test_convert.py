@@ -216,8 +216,9 @@ def test_a_terminal_gets_a_progress_bar(large_file, tmp_path):
     [
         ("from nirflow.cli import main; main(['--help'], standalone_mode=False)", "prefect dask zarr h5py numpy"),
         ("import nirflow; nirflow.convert(sys.argv[1], sys.argv[1] + '.zarr')", "prefect distributed zarr"),
+        ("import nirflow; nirflow.convert(sys.argv[1], sys.argv[1] + '.zarr', verify=True)", "prefect zarr h5py"),
     ],
-    ids=["help", "convert"],
+    ids=["help", "convert", "verify"],
 )
 def test_only_what_is_needed_is_imported(code, absent, recording_file):
     script = f"import sys; {code}; print(*sys.modules)"
