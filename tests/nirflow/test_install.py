@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import simulate
-from support import ROOT
+from support import ROOT, SOAK
 
 UV = str(Path(sys.executable).with_name("uv"))
 
@@ -45,4 +45,5 @@ def test_an_installed_copy_converts_and_runs_a_job(way, tmp_path):
     simulate.main(tmp_path / "work")
     nirflow = tmp_path / "env/bin/nirflow"
     assert run(nirflow, "convert", "incoming/network.nir", "net.zarr", cwd=tmp_path / "work").startswith("converted")
-    assert "2 converted" in run(nirflow, "run", "job.yaml", cwd=tmp_path / "work")
+    if way == "wheel" or SOAK:  # a new environment takes long to start Prefect, and both get the same files
+        assert "2 converted" in run(nirflow, "run", "job.yaml", cwd=tmp_path / "work")

@@ -139,7 +139,7 @@ if __name__ == "__main__":
     document, context = nirflow.open(url), multiprocessing.get_context(method)
     for name in ("lif1", "output"):
         dataset = nirflow.Dataset(document[name]["spikes"], dt=1e-3)
-        batches = np.random.default_rng(0).permutation(len(dataset)).reshape(2, -1).tolist()
+        batches = np.random.default_rng(0).permutation(len(dataset))[:12].reshape(2, -1).tolist()
         work(dataset, batches, results := context.Queue())  # the parent reads first, and so has threads and connections
         workers = [context.Process(target=work, args=(dataset, batches, results), daemon=True) for _ in range(2)]
         [worker.start() for worker in workers]

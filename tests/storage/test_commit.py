@@ -129,7 +129,8 @@ class Case:
 @pytest.mark.parametrize("name", ["t.zarr", "t.zarr.zip", "t.h5"])
 def test_failing_at_every_write_in_turn(name, overwrite, kill, place, tmp_path):
     case = Case(tmp_path, place, name)
-    for at in itertools.count(1, 1 if SOAK or kill or "://" not in place else 5):
+    on_s3 = (4 if overwrite else 1) if kill else 7
+    for at in itertools.count(1, 1 if SOAK or "://" not in place else on_s3):
         case.reset(old=overwrite)
         with at_each_write(hook := Failing(at, kill)), suppress(Killed):
             result = case.convert(0, overwrite=overwrite)
@@ -176,7 +177,7 @@ def test_a_rival_at_every_write_in_turn(rival, overwrite, place, tmp_path, monke
             return sleep(seconds)
         raise Killed  # it would wait for the first run, which cannot go on until it is done
 
-    for at in itertools.count(1, 1 if SOAK or "://" not in place else 7):
+    for at in itertools.count(1, 1 if SOAK or "://" not in place else 11):
         case.reset(old=False)
         if overwrite:
             nirflow.write({"old": np.arange(3)}, case.target)

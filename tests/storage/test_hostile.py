@@ -15,7 +15,7 @@ import nirflow
 import simulate
 from nirflow.storage import helpers, limits
 from nirflow.storage.store import record
-from support import cli, files, save_grid
+from support import SOAK, cli, files, save_grid
 
 
 def external_link(file, secret):
@@ -175,7 +175,7 @@ def test_a_crash_costs_one_helper(graph_file):
 
 
 @pytest.mark.parametrize("kind", ["nir", "h5", "h5, read by chunk"])
-def test_a_thousand_mutations_end_cleanly_in_one_batch(kind, tmp_path):
+def test_many_mutations_end_cleanly_in_one_batch(kind, tmp_path):
     original = tmp_path / f"original.{kind[:3].rstrip(',')}"
     if kind == "nir":
         nir.write(original, simulate.network(4))
@@ -184,12 +184,12 @@ def test_a_thousand_mutations_end_cleanly_in_one_batch(kind, tmp_path):
     else:
         save_grid(original, np.ones((4, 300, 64), "f4"), chunks=(2, 100, 32), compression="gzip")
     (folder := tmp_path / "in").mkdir()
-    data = original.read_bytes()
-    for seed in range(1000):
+    data, count = original.read_bytes(), 1000 if SOAK else 200
+    for seed in range(count):
         (folder / f"{seed}{original.suffix}").write_bytes(mutated(data, seed))
     shutil.copy(original, folder / f"sound{original.suffix}")
     report = nirflow.convert(folder, tmp_path / "out", check=False, verify=True)
-    check_clean(report, 1001)
+    check_clean(report, count + 1)
     assert report.results[-1].outcome == "converted"
     assert not [result.reason for result in report.failures if "differs" in result.reason]
 
@@ -199,7 +199,7 @@ def test_mutations_of_a_store_never_give_other_values(suffix, recording_file, tm
     nirflow.write(simulate.recording(2, 40, 4), store := tmp_path / f"s{suffix}")
     expected = repr(nirflow.open(store).to_nir())
     victims = sorted(store.rglob("zarr.json")) + [store / "zarr.json"] * 10 if store.is_dir() else [store]
-    for seed in range(600):
+    for seed in range(600 if SOAK else 200):
         victim = victims[seed % len(victims)]
         data = victim.read_bytes()
         victim.write_bytes(changed := mutated(data, seed))

@@ -122,12 +122,20 @@ def test_a_write_that_runs_out_of_room_is_one_line_and_loses_nothing(name, large
     assert [path.name for path in target.parent.iterdir()] == [name]
 
 
+@pytest.fixture(scope="session")
+def rivals(tmp_path_factory):
+    """Two recordings of one shape, each of several blocks."""
+    paths = [tmp_path_factory.mktemp("rival") / "in.h5" for _ in range(2)]
+    for seed, path in enumerate(paths):
+        nirflow.write(simulate.recording(96 if SOAK else 32, 500, 128, seed=seed), path)
+    return paths
+
+
 @pytest.mark.parametrize("overwrite", [False, True], ids=["new", "overwrite"])
 @pytest.mark.parametrize("same", [True, False], ids=["same source", "different sources"])
 @pytest.mark.parametrize("name", ["t.zarr", "t.zarr.zip"])
-def test_two_processes_racing_leave_one_correct_store(name, same, overwrite, place, large_file, graph_file, tmp_path):
-    nirflow.write(simulate.recording(96, 500, 128, seed=1), tmp_path / "other.h5")
-    sources, target = [large_file, large_file if same else tmp_path / "other.h5"], f"{place}/{name}"
+def test_two_processes_racing_leave_one_correct_store(name, same, overwrite, place, rivals, graph_file):
+    sources, target = [rivals[0]] * 2 if same else rivals, f"{place}/{name}"
     nirflow.convert(graph_file, target) if overwrite else None
     racers = [converter(source, target, overwrite=overwrite) for source in sources]
     for racer in racers:

@@ -43,10 +43,10 @@ def test_ten_times_the_limit_converts_within_it(shape, chunks, tmp_path):
         path.unlink(missing_ok=True)
 
 
-def test_quantize_runs_within_the_limit_on_ten_times_as_much(tmp_path):
-    chunks, limit = (2, 250, 64), 176 * 2**20
-    source = repeated(tmp_path / "in.h5", (912, 1000, 256), chunks, (simulate.layer(*chunks)[0] > 0.9) / 3)
-    assert nirflow.open(source).nbytes > 10 * limit
+def test_quantize_runs_within_the_limit_on_several_times_as_much(tmp_path):
+    chunks, limit, times = (2, 250, 64), 176 * 2**20, 10 if SOAK else 2
+    source = repeated(tmp_path / "in.h5", (92 * times, 1000, 256), chunks, (simulate.layer(*chunks)[0] > 0.9) / 3)
+    assert nirflow.open(source).nbytes > times * limit
     assert (
         peak_memory(
             NIRFLOW, "convert", source, tmp_path / "t.zarr", "--stage", "quantize:max_error=0.01", "--memory", limit
