@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 import nirflow
-from support import cli, command, files, hdf5_content
+from support import SOAK, cli, command, files, hdf5_content
 
 SECRET = "wJalr/K7MDENG+bPx"
 
@@ -42,9 +42,10 @@ def test_a_job_runs_as_a_flow_on_the_embedded_server(s3, moto, graph_file, large
     assert "K7MDENG" not in kept and "AKIAEXAMPLE" not in kept
 
 
-def test_a_job_converts_the_real_graphs(samples, tmp_path):
+def test_the_real_graphs_are_converted_and_come_back(samples, tmp_path):
     (tmp_path / "job.yaml").write_text(f"source: {samples}/nir/[!F]*.nir\ntarget: out\n")
-    result = command("run", tmp_path / "job.yaml")
+    plain = ["convert", f"{samples}/nir/[!F]*.nir", tmp_path / "out", "--verify"]  # spares a start of Prefect
+    result = command(*(["run", tmp_path / "job.yaml"] if SOAK else plain))
     assert result.returncode == 0 and result.stderr == "" and "38 converted" in result.stdout
     for back in nirflow.convert(tmp_path / "out", tmp_path / "back", to="source").results:
         assert hdf5_content(back.target) == hdf5_content(samples / "nir" / back.target.rpartition("/")[2])

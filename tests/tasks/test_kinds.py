@@ -18,7 +18,7 @@ from nirflow.storage.timing.sparse import to_events
 from nirflow.tasks.engine import Engine
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.specs import from_record
-from support import bits
+from support import SOAK, bits
 
 ASKS = "--spikes NAME or --signal NAME"
 
@@ -47,7 +47,7 @@ def staged(item, folder, *stages, name="x"):
     return nirflow.open(folder / "t.zarr")["n"], result
 
 
-@settings(max_examples=60)
+@settings(max_examples=60 if SOAK else 25)
 @given(
     tenths=st.sampled_from([1, 3, 4, 10, 15, 20, 37, 70, 900]),
     rule=st.sampled_from([None, "mean", "max", "min"]),

@@ -29,12 +29,12 @@ def repeated(path, shape, chunks, values):
 
 @pytest.mark.parametrize(
     ("shape", "chunks"),
-    [((1536, 1000, 256), (48, 32, 16)), ((1, 1_500_000, 256), (1, 11719, 4))],
+    [((1536 if SOAK else 480, 1000, 256), (48, 32, 16)), ((1, 1_500_000, 256), (1, 11719, 4))],
     ids=["many samples", "one long sample"],
 )
-def test_ten_times_the_limit_converts_within_it(shape, chunks, tmp_path):
+def test_up_to_ten_times_the_limit_converts_within_it(shape, chunks, tmp_path):
     source = repeated(tmp_path / "in.h5", shape, chunks, (simulate.layer(*chunks)[0] > 0.9).astype("f4"))
-    assert nirflow.open(source).nbytes > 10 * LIMIT
+    assert nirflow.open(source).nbytes > (10 if SOAK or shape[0] == 1 else 3) * LIMIT
     store, back = tmp_path / "t.zarr", tmp_path / "back.h5"
     export = [["convert", store, back, "--compression", "gzip:1"], ["diff", source, back]]
     for call in [["convert", source, store, "--verify"], *(export if SOAK else [])]:
