@@ -129,7 +129,7 @@ class Case:
 @pytest.mark.parametrize("name", ["t.zarr", "t.zarr.zip", "t.h5"])
 def test_failing_at_every_write_in_turn(name, overwrite, kill, place, tmp_path):
     case = Case(tmp_path, place, name)
-    on_s3 = (4 if overwrite else 1) if kill else 7
+    on_s3 = (6 if overwrite else 2) if kill else 11
     for at in itertools.count(1, 1 if SOAK or "://" not in place else on_s3):
         case.reset(old=overwrite)
         with at_each_write(hook := Failing(at, kill)), suppress(Killed):

@@ -11,7 +11,7 @@ import simulate
 from nirflow.storage.hdf5 import filters
 from nirflow.tasks.checks.codes import CODES
 from nirflow.tasks.checks.graph import check_graph
-from support import ROOT, cli, files
+from support import ROOT, SOAK, cli, files
 
 inf, nan, ones = np.inf, np.nan, np.ones
 
@@ -310,7 +310,7 @@ def test_warnings_pass(graph_file, tmp_path):
 
 @pytest.mark.parametrize("call", ["convert", "validate"])
 def test_large_data_is_read_once(call, tmp_path, monkeypatch):
-    nir.write_data(tmp_path / "in.h5", simulate.recording(200, 1000, 200), compression_opts=1)
+    nir.write_data(tmp_path / "in.h5", simulate.recording(200 if SOAK else 64, 1000, 200), compression_opts=1)
     decoded, original = [], filters.undone
     monkeypatch.setattr(filters, "undone", lambda *arguments: decoded.append(len(data := original(*arguments))) or data)
     nirflow.convert(tmp_path / "in.h5", tmp_path / "t.zarr") if call == "convert" else nirflow.validate(

@@ -9,7 +9,7 @@ import zarr
 
 import nirflow
 import simulate
-from support import bits, cli, files, filesystem, one_observable
+from support import SOAK, bits, cli, files, filesystem, one_observable
 
 
 def all_values(url):
@@ -23,7 +23,7 @@ def test_damage_to_any_one_object_is_caught_and_never_read_as_values(place):
     expected, (fs, path) = all_values(store), filesystem(store)
     stored = files(store)
     assert len(stored) > 15
-    for key, data in stored.items():
+    for key, data in list(stored.items())[:: 1 if SOAK or "://" not in place else 3]:
         flips = [
             data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
             for at in (0, len(data) // 2, len(data) - 30 % len(data) - 1, len(data) - 1)
