@@ -11,7 +11,7 @@ import pytest
 import nirflow
 from benchmarks.tensors import reference
 from nirflow import BittensorTensor
-from nirflow.storage.tensors.envelope import DTYPES
+from nirflow.storage.formats.bittensor.envelope import DTYPES
 
 SHAPES = [(), (0,), (0, 3), (1,), (2, 3), (255,), (256,), (65535,), (300, 1001)]
 

@@ -14,8 +14,8 @@ from deepmd.infer import DeepEval
 from deepmd.jax.utils.serialization import serialize_from_file
 
 import nirflow
-from nirflow.storage.deepmd import kit
 from nirflow.storage.errors import DataError
+from nirflow.storage.formats.deepmd import kit
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each of DeePMD's processes would compile JAX anew
 

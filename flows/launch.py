@@ -3,11 +3,11 @@
 import collections
 from collections.abc import Callable, Sequence
 
-from nirflow.flows.defaults import own_settings, without_telemetry
-from nirflow.flows.job import JobFile, Overrides
+from nirflow.flows.jobfile.model import JobFile, Overrides
+from nirflow.flows.prefect_settings import own_settings, without_telemetry
 from nirflow.storage.errors import UsageError
-from nirflow.tasks.conversion import Progress
-from nirflow.tasks.report import Report
+from nirflow.tasks.run.report import Report
+from nirflow.tasks.run.work_item import Progress
 
 
 @without_telemetry()
@@ -15,7 +15,7 @@ def run_job(path: str, overrides: Overrides, progress: Progress) -> Report:
     job = JobFile(path)
     job.engine(overrides)
     from nirflow.flows.connection import connected
-    from nirflow.flows.flow import JobRun
+    from nirflow.flows.job_flow import JobRun
 
     with own_settings(), connected():
         return JobRun(job.name, lambda: job, progress).start(overrides)
@@ -27,7 +27,7 @@ def serve_jobs(paths: Sequence[str], port: int, say: Callable[..., None]) -> Non
     name, count = collections.Counter(job.name for job in jobs).most_common(1)[0]
     if count > 1:
         raise UsageError(f"{count} jobs are named {name}; give each its own `name`")
-    from nirflow.flows.serve import serve
+    from nirflow.flows.serve.scheduler import serve
 
     with own_settings():
         serve(jobs, port, say)

@@ -2,10 +2,10 @@
 
 import os
 
-from nirflow.flows.flow import JobRun
-from nirflow.flows.job import JobFile
+from nirflow.flows.job_flow import JobRun
+from nirflow.flows.jobfile.model import JobFile
 from nirflow.storage.errors import UsageError
-from nirflow.tasks.conversion import Progress
+from nirflow.tasks.run.work_item import Progress
 
 
 def _job() -> JobFile:

@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from nirflow.api import compare, convert, diff, export, inspect, open, run, stage, validate, verify, write
     from nirflow.dataset import Dataset
     from nirflow.live import Recorder, record, recover
-    from nirflow.storage.array import Array
-    from nirflow.storage.document import Document
+    from nirflow.storage.arrays.base import Array
     from nirflow.storage.errors import (
         Cancelled,
         DamageError,
@@ -21,13 +20,14 @@ if TYPE_CHECKING:
         TargetError,
         UsageError,
     )
-    from nirflow.storage.findings import Finding
-    from nirflow.storage.nengo_probes import from_nengo
-    from nirflow.storage.observables import Events, Grid, PaddedEvents
-    from nirflow.storage.plugins import register
-    from nirflow.storage.tensors.bittensor import BittensorTensor
-    from nirflow.tasks.conversion import Progress
-    from nirflow.tasks.report import BatchError, Report, Result
+    from nirflow.storage.formats.bittensor.tensor import BittensorTensor
+    from nirflow.storage.interop.nengo import from_nengo
+    from nirflow.storage.model.document import Document
+    from nirflow.storage.model.findings import Finding
+    from nirflow.storage.model.observables import Events, Grid, PaddedEvents
+    from nirflow.storage.model.stage_registry import register
+    from nirflow.tasks.run.report import BatchError, Report, Result
+    from nirflow.tasks.run.work_item import Progress
     from nirflow.tasks.stages.base import ArrayStage
     from nirflow.tasks.stages.chain import Pipeline
 

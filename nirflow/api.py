@@ -8,26 +8,26 @@ import warnings
 from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
-from nirflow.storage.document import Document
-from nirflow.storage.encoded import Base
 from nirflow.storage.errors import UsageError
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base as formats
-from nirflow.storage.hinting import described, refuse_unused
-from nirflow.storage.hints import Hints
+from nirflow.storage.formats.parts.format import open_dataset
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.encoded import Base
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.views.apply_hints import described, refuse_unused
 from nirflow.tasks import pipeline
+from nirflow.tasks.checks.diff import Difference, differences
 from nirflow.tasks.checks.graph import Outline, outline_of
-from nirflow.tasks.conversion import Progress
-from nirflow.tasks.diff import Difference, differences
-from nirflow.tasks.engine import MEMORY, Engine
-from nirflow.tasks.export.reading import open_dataset
-from nirflow.tasks.report import Report, Result
-from nirflow.tasks.settings import Settings
+from nirflow.tasks.execution.engine import MEMORY, Engine
+from nirflow.tasks.inspect import summarise
+from nirflow.tasks.run.options import Settings
+from nirflow.tasks.run.report import Report, Result
+from nirflow.tasks.run.work_item import Progress
 from nirflow.tasks.stages import specs
 from nirflow.tasks.stages.base import Stage
 from nirflow.tasks.stages.delta import as_base
-from nirflow.tasks.summary import summarise
-from nirflow.tasks.validate import validate_all
+from nirflow.tasks.steps.validate import validate_all
 from nirflow.tasks.verify_archive import verify_archive
 
 if TYPE_CHECKING:
@@ -292,7 +292,7 @@ def inspect(
     `plot` is a .png, .svg or .pdf file for the diagram of a graph, or the spikes and traces of one `sample`.
     """
     if plot is not None:
-        from nirflow.tasks.pictures.draw import save
+        from nirflow.tasks.plots.draw import save
 
         save(open(url, base, **hints), locate(url), locate(plot), sample)
     return summarise(locate(url), Hints.parse(hints))
@@ -316,7 +316,7 @@ def run(
     if others:
         known = "only, dry_run, workers and retry_failed; all else belongs in the job file"
         raise UsageError(f"a run has no option {next(iter(others))!r}; it takes {known}")
-    from nirflow.flows.job import Overrides
+    from nirflow.flows.jobfile.model import Overrides
     from nirflow.flows.launch import run_job
 
     report = run_job(os.path.abspath(job), Overrides(only, dry_run, workers, retry_failed), progress or Progress())
@@ -351,7 +351,7 @@ def _stages(given: Any) -> tuple[Stage, ...]:
 
 
 def _document(obj: Any) -> Document:
-    from nirflow.storage.nir_objects import as_document
+    from nirflow.storage.interop.nir import as_document
 
     return as_document(obj)
 

@@ -55,9 +55,9 @@ def command(function: Command) -> click.Command:
 
     @functools.wraps(function)
     def guarded(as_json: bool, debug: bool, **arguments: Any) -> None:
-        from nirflow.storage import helpers
+        from nirflow.storage.parallel import processes
 
-        helpers.anticipate("nirflow.storage.hdf5.contained")
+        processes.anticipate("nirflow.storage.formats.hdf5.sandbox_child")
         from nirflow.terminal import Terminal, one_line
 
         terminal = Terminal(as_json, debug)

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nirflow.storage import regions
-from nirflow.storage.array import Array, Values, is_numeric
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array, Values, is_numeric
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.observables import GRID_OPTIONS, Grid, Observable, PaddedEvents, refuse_unknown
-from nirflow.storage.padding import unpadded
-from nirflow.storage.runner import Inline
-from nirflow.storage.signature import signature
-from nirflow.storage.timing import read_grid
-from nirflow.storage.timing.choice import chosen, in_seconds
-from nirflow.storage.timing.meaning import kind_of
-from nirflow.storage.timing.reduce import count_dtype
-from nirflow.storage.timing.steps import seconds
-from nirflow.storage.timing.survey import counts_dtype
+from nirflow.storage.model.observables import GRID_OPTIONS, Grid, Observable, PaddedEvents, refuse_unknown
+from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.signature import signature
+from nirflow.storage.model.time import seconds
+from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.views import read_grid
+from nirflow.storage.views.bin_stats import counts_dtype
+from nirflow.storage.views.indexing import chosen, in_seconds
+from nirflow.storage.views.infer_kind import kind_of
+from nirflow.storage.views.kernels import count_dtype
 
 
 class Dataset:

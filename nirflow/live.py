@@ -7,18 +7,18 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from nirflow import api
-from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UsageError, naming
 from nirflow.storage.files.location import Location, Place, locate
 from nirflow.storage.formats import base as formats
-from nirflow.storage.hints import Hints
+from nirflow.storage.interop.nir import as_document
 from nirflow.storage.live.assemble import assembled
 from nirflow.storage.live.batches import Batches
 from nirflow.storage.live.journal import Journal
-from nirflow.storage.nir_objects import as_document
-from nirflow.storage.timing.steps import Seconds
-from nirflow.tasks.engine import MEMORY, Engine
-from nirflow.tasks.report import Report, Result
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.model.time import Seconds
+from nirflow.tasks.execution.engine import MEMORY, Engine
+from nirflow.tasks.run.report import Report, Result
 
 
 class Recorder:

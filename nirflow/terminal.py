@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nirflow.storage.findings import Finding
+from nirflow.storage.model.findings import Finding
 from nirflow.storage.secrets import scrub
+from nirflow.tasks.checks.diff import Difference
 from nirflow.tasks.compare.results import Comparison
 from nirflow.tasks.compare.tables import remarks, tables
-from nirflow.tasks.conversion import Progress
-from nirflow.tasks.diff import Difference
-from nirflow.tasks.report import Report, Result
-from nirflow.tasks.units import show_size
+from nirflow.tasks.execution.units import show_size
+from nirflow.tasks.run.report import Report, Result
+from nirflow.tasks.run.work_item import Progress
 
 
 def one_line(text: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import nirflow
-from nirflow.storage.array import Array, Values
+from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.formats import base
 from nirflow.tasks.stages import specs
 from nirflow.tasks.stages.base import ArrayStage

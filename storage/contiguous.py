@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage import regions
-from nirflow.storage.array import SLAB, Array, Values
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import SLAB, Array, Values
+from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source
 from nirflow.storage.limits import KIB
-from nirflow.storage.regions import Region, Shape
 
 
 class Contiguous(Array):

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from nirflow.storage import buffers
-from nirflow.storage.array import SLAB, Array, Values
-from nirflow.storage.document import Path
+from nirflow.storage.arrays import buffers
+from nirflow.storage.arrays.base import SLAB, Array, Values
+from nirflow.storage.arrays.regions import Region, extent
+from nirflow.storage.arrays.tiling import Tiling, tile
+from nirflow.storage.files.atomic_file import write_single
 from nirflow.storage.files.location import Location
-from nirflow.storage.files.single import write_single
-from nirflow.storage.findings import Finding
 from nirflow.storage.limits import MIB
-from nirflow.storage.observables import Observable
-from nirflow.storage.regions import Region, extent
-from nirflow.storage.runner import Runner
-from nirflow.storage.tiling import Tiling, tile
+from nirflow.storage.model.document import Path
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.model.observables import Observable
+from nirflow.storage.parallel.executor import Runner
 
 Probe = Callable[[Region, Values], list[Finding]]
 """Checks the values of one block while they are in memory anyway."""

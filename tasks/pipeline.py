@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.arrivals import excuse, hold_back
-from nirflow.tasks.conversion import Batch, Progress, Run, Step, pending
-from nirflow.tasks.discover import LEDGER, picked
-from nirflow.tasks.engine import Engine
-from nirflow.tasks.ingest import NO_STORE, gather, ingest
-from nirflow.tasks.ledger import Ledger
-from nirflow.tasks.plan import digest
-from nirflow.tasks.recall import Memory
-from nirflow.tasks.report import Report
-from nirflow.tasks.settings import SOURCE, Settings
-from nirflow.tasks.transform import transform
-from nirflow.tasks.turns import turn
-from nirflow.tasks.validate import validate
-from nirflow.tasks.verify import verify
-from nirflow.tasks.write import write
+from nirflow.storage.model.document import Document
+from nirflow.tasks.execution.engine import Engine
+from nirflow.tasks.incremental.job_lock import turn
+from nirflow.tasks.incremental.settling import excuse, hold_back
+from nirflow.tasks.incremental.skip_unchanged import Memory
+from nirflow.tasks.run.discover import LEDGER, picked
+from nirflow.tasks.run.ledger import Ledger
+from nirflow.tasks.run.options import SOURCE, Settings
+from nirflow.tasks.run.report import Report
+from nirflow.tasks.run.work_item import Batch, Progress, Run, Step, pending
+from nirflow.tasks.steps.ingest import NO_STORE, gather, ingest
+from nirflow.tasks.steps.plan import digest
+from nirflow.tasks.steps.transform import transform
+from nirflow.tasks.steps.validate import validate
+from nirflow.tasks.steps.verify import verify
+from nirflow.tasks.steps.write import write
 
 STEPS: tuple[Step, ...] = (ingest, validate, transform, write, verify)
 
@@ -112,7 +112,7 @@ def _convert(conversions: Batch, run: Run, perform: Perform) -> None:
 
 def distribute(batch: Batch, run: Run) -> None:
     """All five steps, on the cluster's workers."""
-    from nirflow.tasks.spread import spread
+    from nirflow.tasks.steps.distribute import spread
 
     spread(STEPS, batch, run)
 

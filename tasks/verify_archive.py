@@ -7,34 +7,34 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from nirflow.storage.array import Allowance
-from nirflow.storage.document import Document
+from nirflow.storage.arrays.base import Allowance
 from nirflow.storage.errors import DataError, UnknownFormatError, UsageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
 from nirflow.storage.formats.adapting import adapted
-from nirflow.storage.hinting import described, refuse_unused
-from nirflow.storage.hints import Hints
+from nirflow.storage.formats.parts.part_list import check_part
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.parallel.executor import Runner
 from nirflow.storage.proof.turn_back import stages_of
-from nirflow.storage.runner import Runner
-from nirflow.storage.store.record import damaged_record
-from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
-from nirflow.tasks.discover import LEDGER, Found, discover, target_name
-from nirflow.tasks.earlier_stores import LACKS
-from nirflow.tasks.engine import Engine
-from nirflow.tasks.ingest import NO_STORE, open_source
-from nirflow.tasks.ledger import Ledger
-from nirflow.tasks.parts import check_part
-from nirflow.tasks.report import Report, Result
-from nirflow.tasks.settings import Settings
-from nirflow.tasks.sharing import share_files, small_limit
+from nirflow.storage.store.manifest import damaged_record
+from nirflow.storage.views.apply_hints import described, refuse_unused
+from nirflow.tasks.execution.engine import Engine
+from nirflow.tasks.run.discover import LEDGER, Found, discover, target_name
+from nirflow.tasks.run.dispatch import share_files, small_limit
+from nirflow.tasks.run.ledger import Ledger
+from nirflow.tasks.run.options import Settings
+from nirflow.tasks.run.report import Report, Result
+from nirflow.tasks.run.work_item import Batch, Conversion, Progress, Run, pending
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.delta import Delta
 from nirflow.tasks.stages.specs import from_record
-from nirflow.tasks.tables import note_dropped
-from nirflow.tasks.transform import applied
-from nirflow.tasks.validate import known_shortfall, unused_options
-from nirflow.tasks.verify import CannotReplay, Copy, check_copy, check_record
+from nirflow.tasks.steps.earlier_stores import LACKS
+from nirflow.tasks.steps.ingest import NO_STORE, open_source
+from nirflow.tasks.steps.tables import note_dropped
+from nirflow.tasks.steps.transform import applied
+from nirflow.tasks.steps.validate import known_shortfall, unused_options
+from nirflow.tasks.steps.verify import CannotReplay, Copy, check_copy, check_record
 
 _BATCH = 300
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from nirflow.storage.errors import StorageError, UsageError
 from nirflow.storage.files.drivers import AZURE, GCS, HTTP, S3, connect, protocol_of
-from nirflow.storage.files.fetch import fetch_all
+from nirflow.storage.files.ranges import fetch_all
 from nirflow.storage.files.retry import http_status, retried
 from nirflow.storage.files.volume import Bytes, R, Range, Stat, T
 from nirflow.storage.limits import MIB

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from nirflow.storage.errors import BusyError
+from nirflow.storage.files.atomic_file import drop_draft, new_draft
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
-from nirflow.storage.files.single import drop_draft, new_draft
 from nirflow.storage.files.volume import Bytes, Stat
-from nirflow.storage.hints import Hints
 from nirflow.storage.limits import MIB
+from nirflow.storage.model.hints import Hints
 
 if TYPE_CHECKING:
     from nirflow.storage.files.remote import RemoteVolume

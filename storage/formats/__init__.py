@@ -1,1 +1,1 @@
-"""One module per file format. All register under the entry point group `nirflow.formats`."""
+"""This package holds the `Format` protocol, and a folder for each family of formats."""

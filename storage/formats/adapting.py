@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 
-from nirflow.storage.document import Document
 from nirflow.storage.formats.base import Format
+from nirflow.storage.model.document import Document
 
 
 class Adapting(Format):

@@ -5,17 +5,17 @@ from abc import ABC, abstractmethod
 from importlib.metadata import entry_points
 from typing import Any, ClassVar
 
-from nirflow.storage.document import Document, Kind
 from nirflow.storage.errors import DataError, TargetError, UnknownFormatError, UsageError, naming
+from nirflow.storage.files.atomic_file import clear_drafts
 from nirflow.storage.files.location import Location
-from nirflow.storage.files.single import clear_drafts
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
-from nirflow.storage.hinting import described
-from nirflow.storage.hints import Hints
-from nirflow.storage.runner import Runner
-from nirflow.storage.store.places import where_else
+from nirflow.storage.model.document import Document, Kind
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.store.keys import where_else
 from nirflow.storage.store.reader import Store
+from nirflow.storage.views.apply_hints import described
 from nirflow.storage.writing import Draft, WriteOptions
 
 

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 
-from nirflow.storage.document import Document
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats.base import Format
+from nirflow.storage.model.document import Document
 
 
 class WriteOnly(Format):

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from nirflow.storage.array import Array
-from nirflow.storage.document import SAMPLE_COLUMNS, Document, Path
+from nirflow.storage.arrays.base import Array
+from nirflow.storage.arrays.mosaic import Mosaic, Tile
 from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.formats import base
 from nirflow.storage.live.batches import Key
 from nirflow.storage.live.journal import Journal
-from nirflow.storage.live.tiles import Mosaic, Tile
-from nirflow.storage.observables import Events, Grid
+from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, Path
+from nirflow.storage.model.observables import Events, Grid
 
 
 def assembled(journal: Journal) -> list[Document]:

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array, InMemory, Values, as_array
-from nirflow.storage.document import Document, Path, leaves, show
+from nirflow.storage.arrays.base import Array, InMemory, Values, as_array
+from nirflow.storage.arrays.concat import beside_columns
+from nirflow.storage.arrays.mosaic import Tile, merged
 from nirflow.storage.errors import DataError
-from nirflow.storage.hints import agrees
-from nirflow.storage.joined import beside_columns
-from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.limits import KIB
-from nirflow.storage.live.tiles import Tile, merged
-from nirflow.storage.observables import Events, Grid, PaddedEvents, content
-from nirflow.storage.padding import unpadded
-from nirflow.storage.runner import Inline
-from nirflow.storage.signature import Agreement, mismatch, signature
+from nirflow.storage.model.document import Document, Path, leaves, show
+from nirflow.storage.model.hints import agrees
+from nirflow.storage.model.kinds import kind_by_name
+from nirflow.storage.model.observables import Events, Grid, PaddedEvents, content
+from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.signature import Agreement, mismatch, signature
+from nirflow.storage.parallel.executor import Inline
 
 Observed = dict[Path, Grid | Events]
 Key = tuple[Path, str]

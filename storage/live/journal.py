@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 
 from nirflow.storage.errors import DamageError, TargetError
-from nirflow.storage.files import owner
+from nirflow.storage.files import process_id as owner
 from nirflow.storage.files.location import Location
 
 _START = "start.json"

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array, InMemory, Values
+from nirflow.storage.arrays.base import Array, InMemory, Values
+from nirflow.storage.arrays.regions import Region
 from nirflow.storage.files.source import Source
-from nirflow.storage.hdf5 import sandbox
-from nirflow.storage.hdf5.chunked import Hdf5Array
-from nirflow.storage.hdf5.layout import FLAG, MOST_TEXT, Tree, child
-from nirflow.storage.hdf5.values import text_as_bytes
+from nirflow.storage.formats.hdf5 import sandbox
+from nirflow.storage.formats.hdf5.chunked import Hdf5Array
+from nirflow.storage.formats.hdf5.layout import FLAG, MOST_TEXT, Tree, child
+from nirflow.storage.formats.hdf5.values import text_as_bytes
 from nirflow.storage.proof.listing import Listing
-from nirflow.storage.regions import Region
 from nirflow.storage.writing import Draft
 
 _USER_BLOCK = "the user block"
@@ -32,7 +32,7 @@ class Contents:
 
 def of_draft(draft: Draft) -> Contents | None:
     """Gives what the file would hold, or None if it is of a format that has no such library."""
-    from nirflow.storage.npy.write import NpyDraft
+    from nirflow.storage.formats.numpy.write import NpyDraft
 
     if isinstance(draft, NpyDraft):
         return Contents("NumPy", {_member(name): piece.array for name, piece in zip(draft.names, draft.pieces)})
@@ -44,7 +44,7 @@ def of_file(source: Source, library: str) -> Contents:
     """Gives what `library` finds in the file. Large arrays are read by it on demand."""
     if library == "h5py":
         return _by_h5py(source)
-    from nirflow.storage.npy.library import inventory
+    from nirflow.storage.formats.numpy.numpy_read import inventory
 
     found = inventory(source)
     return Contents(library, {_member(name): array for name, array in found.arrays.items()}, others=found.others)

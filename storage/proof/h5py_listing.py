@@ -1,6 +1,6 @@
 """Lists everything in an HDF5 file with h5py's ordinary interface. Runs in a helper process.
 
-It shares no code with `storage/hdf5/scan.py`, whose result it is there to check.
+It shares no code with `storage/formats/hdf5/scan.py`, whose result it is there to check.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.hdf5.layout import EMPTY, FLAG, PYTABLES_MARKS, Dataset
+from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, PYTABLES_MARKS, Dataset
 from nirflow.storage.proof.listing import Listing
 
 _SMALL = 256 * limits.KIB

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nirflow.storage.array import Flattened
-from nirflow.storage.document import Document, Path, show
-from nirflow.storage.observables import Events, Grid
-from nirflow.storage.runner import Runner
-from nirflow.storage.timing.sparse import grid_of
+from nirflow.storage.arrays.base import Flattened
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.observables import Events, Grid
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.views.grid_to_events import grid_of
 
 StageRecord = dict[str, Any]
 

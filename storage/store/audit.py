@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nirflow.storage import limits, regions
-from nirflow.storage.array import Array
-from nirflow.storage.document import Document, show
-from nirflow.storage.encoded import Encoded
+from nirflow.storage import limits
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array
 from nirflow.storage.errors import DataError
-from nirflow.storage.observables import Events, Observable
-from nirflow.storage.runner import Runner
-from nirflow.storage.store.places import METADATA, is_passing
+from nirflow.storage.model.document import Document, show
+from nirflow.storage.model.encoded import Encoded
+from nirflow.storage.model.observables import Events, Observable
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.store.keys import METADATA, is_passing
 from nirflow.storage.store.reader import Store, StoredArray
 
 STRAY, EDITED = "is not part of the store", "is not as nirflow wrote it"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numcodecs import blosc
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.files.volume import Bytes
 from nirflow.storage.limits import KIB
 

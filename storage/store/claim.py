@@ -21,9 +21,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nirflow.storage.errors import NirflowError, TargetError
-from nirflow.storage.files import owner
+from nirflow.storage.files import process_id as owner
 from nirflow.storage.files.location import Location
-from nirflow.storage.store.places import FIRST_TICKET, WORK
+from nirflow.storage.store.keys import FIRST_TICKET, WORK
 
 LEASE = 120.0
 """Seconds of silence after which a run that may still be alive loses its claim."""

@@ -7,13 +7,13 @@ from contextlib import suppress
 from nirflow.storage.errors import DataError, NirflowError
 from nirflow.storage.files.location import Location
 from nirflow.storage.store.claim import Claim, Log, Superseded, claiming, seal_in
-from nirflow.storage.store.draft import Layout
-from nirflow.storage.store.fill import check_present, fill, sweep
 from nirflow.storage.store.folder import check_is_store, clear_work, dismantle, has_root
-from nirflow.storage.store.places import NEW, OLD, WORK, beside
+from nirflow.storage.store.keys import NEW, OLD, WORK, beside
+from nirflow.storage.store.layout import Layout
+from nirflow.storage.store.manifest import Record
 from nirflow.storage.store.publish import mend, publish, publish_now
-from nirflow.storage.store.record import Record
 from nirflow.storage.store.swap import swap
+from nirflow.storage.store.write_shards import check_present, fill, sweep
 from nirflow.storage.writing import Commit, Writing
 
 

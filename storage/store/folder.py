@@ -9,9 +9,9 @@ from nirflow.storage.errors import BusyError, DataError, TargetError
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Range, Stat
 from nirflow.storage.store.claim import Claim, Log
-from nirflow.storage.store.places import FIRST_TICKET, METADATA, WORK, is_metadata, is_object, is_passing, where_else
+from nirflow.storage.store.keys import FIRST_TICKET, METADATA, WORK, is_metadata, is_object, is_passing, where_else
+from nirflow.storage.store.manifest import Record
 from nirflow.storage.store.reader import Store
-from nirflow.storage.store.record import Record
 
 _OTHER_TOOLS_CHUNK = re.compile(r"(.*/)?c(/\d+)+")
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.store.claim import Claim, Log, Superseded, seal_in
-from nirflow.storage.store.fill import put
-from nirflow.storage.store.places import METADATA, NEW, WORK, beside, join
-from nirflow.storage.store.record import Entry, Record
+from nirflow.storage.store.keys import METADATA, NEW, WORK, beside, join
+from nirflow.storage.store.manifest import Entry, Record
+from nirflow.storage.store.write_shards import put
 
 
 def publish(folder: Location, record: Record, claim: Claim) -> Generator[Sequence[str], None, None]:

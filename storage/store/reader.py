@@ -7,18 +7,19 @@ from typing import Any, Protocol, get_args
 
 import numpy as np
 
-from nirflow.storage import limits, regions
-from nirflow.storage.array import Array, Values, part
-from nirflow.storage.document import Document, Kind
+from nirflow.storage import limits
+from nirflow.storage.arrays import dtypes, regions
+from nirflow.storage.arrays.base import Array, Values, part
+from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DamageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Range
-from nirflow.storage.findings import Severity
-from nirflow.storage.hints import Hints
-from nirflow.storage.regions import Region
-from nirflow.storage.store import dtypes, shard
-from nirflow.storage.store.description import restore
-from nirflow.storage.store.record import Entry, Record, damaged_record
+from nirflow.storage.model.document import Document, Kind
+from nirflow.storage.model.findings import Severity
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.store import shard
+from nirflow.storage.store.manifest import Entry, Record, damaged_record
+from nirflow.storage.store.tree_json import restore
 
 _PROVENANCE: dict[str, Any] = {"source": str | None, "stages": list, "earlier_stages": list, "full_copy": bool}
 _CHUNKS_AT_ONCE = 4096
@@ -53,7 +54,7 @@ class Store:
         """`plain` has zarr-python read the values."""
         kind = StoredArray
         if plain:
-            from nirflow.storage.store.by_zarr import ZarrPythonArray as kind
+            from nirflow.storage.store.zarr_python_read import ZarrPythonArray as kind
         arrays = [kind(self.objects, entry) for entry in self.record.entries]
         body = self.record.document
         with damaged_record():

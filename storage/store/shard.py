@@ -14,11 +14,11 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-from nirflow.storage import regions
-from nirflow.storage.array import Values
-from nirflow.storage.chunks import chunks_of, fastest_adequate
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Values
+from nirflow.storage.arrays.chunks import chunks_of, fastest_adequate
+from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.files.volume import Bytes
-from nirflow.storage.regions import Shape
 from nirflow.storage.store import blosc
 
 _ABSENT = 2**64 - 1

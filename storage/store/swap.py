@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, cast
 from nirflow.storage.errors import StorageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.store.claim import Claim, Superseded, swapping
-from nirflow.storage.store.fill import check_present
 from nirflow.storage.store.folder import check_is_store, clear_work, dismantle, has_root, in_rounds
-from nirflow.storage.store.places import NEW, OLD, beside
+from nirflow.storage.store.keys import NEW, OLD, beside
+from nirflow.storage.store.manifest import Record
 from nirflow.storage.store.publish import mend, publish_now
-from nirflow.storage.store.record import Record
+from nirflow.storage.store.write_shards import check_present
 
 if TYPE_CHECKING:
     from nirflow.storage.files.remote import RemoteVolume

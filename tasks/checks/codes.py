@@ -1,7 +1,7 @@
 """Every finding's stable code, its severity and its remedy."""
 
-from nirflow.storage.document import Path, show
-from nirflow.storage.findings import Finding, Severity
+from nirflow.storage.model.document import Path, show
+from nirflow.storage.model.findings import Finding, Severity
 
 CODES: dict[str, tuple[Severity, str]] = {
     "unknown-type": ("warning", "It is carried, but other NIR tools will not load it."),

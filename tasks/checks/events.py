@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage import regions
-from nirflow.storage.array import Values
-from nirflow.storage.document import Path
-from nirflow.storage.findings import Finding, merged
-from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.regions import Region, Shape
-from nirflow.storage.timing.binned import outside
-from nirflow.storage.timing.steps import ordered
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Values
+from nirflow.storage.arrays.regions import Region, Shape
+from nirflow.storage.model.document import Path
+from nirflow.storage.model.findings import Finding, merged
+from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.model.time import ordered
+from nirflow.storage.views.events_to_grid import outside
 from nirflow.tasks.checks.codes import finding
 
 _AT_ONCE = 2**18

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.document import Document, Path, show
+from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.errors import UsageError
-from nirflow.storage.findings import Finding
-from nirflow.storage.nir_nodes import NODE_TYPES, as_text, edges_of
-from nirflow.storage.regions import Shape
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.shapes import RULES, Fault, Ports
 from nirflow.tasks.checks.values import check_number

@@ -5,10 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array
-from nirflow.storage.deepmd.model import SCRIPT, VARIABLES, Model, is_checkpoint, is_model, nodes, section, tasks
-from nirflow.storage.document import Path
-from nirflow.storage.findings import Finding
+from nirflow.storage.arrays.base import Array
+from nirflow.storage.formats.deepmd.model import (
+    SCRIPT,
+    VARIABLES,
+    Model,
+    is_checkpoint,
+    is_model,
+    nodes,
+    section,
+    tasks,
+)
+from nirflow.storage.model.document import Path
+from nirflow.storage.model.findings import Finding
 from nirflow.tasks.checks.codes import finding
 
 _TOGETHER = (

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from nirflow.storage.array import Array
-from nirflow.storage.document import Document, Path, is_subrecording, leaves, show
-from nirflow.storage.findings import Finding
-from nirflow.storage.observables import Grid, Observable
+from nirflow.storage.arrays.base import Array
+from nirflow.storage.model.document import Document, Path, is_subrecording, leaves, show
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.model.observables import Grid, Observable
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.graph import Outline
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Array, is_numeric
-from nirflow.storage.nir_nodes import NODE_TYPES, as_text
-from nirflow.storage.regions import Shape
+from nirflow.storage.arrays.base import Array, is_numeric
+from nirflow.storage.arrays.regions import Shape
+from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text
 
 
 class Fault(Exception):

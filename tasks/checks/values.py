@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage import regions
-from nirflow.storage.array import Array, InMemory, Values
-from nirflow.storage.document import EXTRAS, Document, Path
-from nirflow.storage.findings import Finding, merged
-from nirflow.storage.observables import Grid, Observable
-from nirflow.storage.regions import Region
-from nirflow.storage.runner import Runner
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array, InMemory, Values
+from nirflow.storage.arrays.regions import Region
+from nirflow.storage.model.document import EXTRAS, Document, Path
+from nirflow.storage.model.findings import Finding, merged
+from nirflow.storage.model.observables import Grid, Observable
+from nirflow.storage.parallel.executor import Runner
 from nirflow.storage.writing import Piece, Probe
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.events import EventProbe, place

@@ -8,15 +8,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nirflow.storage.document import Document
-from nirflow.storage.observables import Observable
-from nirflow.storage.timing.steps import Steps
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.observables import Observable
+from nirflow.storage.model.time import Steps
 from nirflow.tasks.compare.pairs import observables
 from nirflow.tasks.compare.results import Compared, Comparison, SignalAgreement, SpikeAgreement
 from nirflow.tasks.compare.signals import Overlap
 from nirflow.tasks.compare.tables import divergence
-from nirflow.tasks.pictures.draw import STYLE, encoded
-from nirflow.tasks.pictures.labels import label
+from nirflow.tasks.plots.draw import STYLE, encoded
+from nirflow.tasks.plots.labels import label
 
 _PICTURES, _NEURONS, _STEPS, _TRACES = 12, 40, 1000, 3
 _A, _B = "#1f2937", "#ea580c"

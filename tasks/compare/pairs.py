@@ -4,12 +4,12 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from nirflow.storage.document import Document, Path, show
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.kinds import ObservableKind
-from nirflow.storage.nir_nodes import as_text, edges_of
-from nirflow.storage.observables import Observable
-from nirflow.storage.timing.meaning import UnknownKindError, kind_of, stated_kind
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.kinds import ObservableKind
+from nirflow.storage.model.nir_nodes import as_text, edges_of
+from nirflow.storage.model.observables import Observable
+from nirflow.storage.views.infer_kind import UnknownKindError, kind_of, stated_kind
 
 
 def observables(document: Document, name: str) -> dict[str, Observable]:

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nirflow.storage.array import Array
-from nirflow.storage.document import Document
+from nirflow.storage.arrays.base import Array
 from nirflow.storage.errors import DataError, UsageError, naming
-from nirflow.storage.hinting import described, refuse_unused
-from nirflow.storage.hints import Hints
-from nirflow.storage.observables import Grid, Observable, refuse_unknown
-from nirflow.storage.signature import mismatch, signature
-from nirflow.storage.timing.read_grid import cautions
-from nirflow.storage.timing.steps import Steps, seconds, seconds_for
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.model.observables import Grid, Observable, refuse_unknown
+from nirflow.storage.model.signature import mismatch, signature
+from nirflow.storage.model.time import Steps, seconds, seconds_for
+from nirflow.storage.views.apply_hints import described, refuse_unused
+from nirflow.storage.views.read_grid import cautions
 from nirflow.tasks.compare import pairs, signals, spikes
 from nirflow.tasks.compare.results import Compared, Comparison
-from nirflow.tasks.compare.sides import Side, end_of
-from nirflow.tasks.conversion import Progress
-from nirflow.tasks.engine import Engine
+from nirflow.tasks.compare.spike_source import Side, end_of
+from nirflow.tasks.execution.engine import Engine
+from nirflow.tasks.run.work_item import Progress
 
 _REACH, _MOST_STEPS = 32, 10_000
 _BRIDGED = ("form", "dt", "steps", "time type", "start", "kind")

@@ -7,19 +7,19 @@ from fractions import Fraction
 
 import numpy as np
 
-from nirflow.storage import regions
-from nirflow.storage.array import Array, Flattened, Values
-from nirflow.storage.observables import Events, Grid, Observable
-from nirflow.storage.regions import Region
-from nirflow.storage.runner import Inline
-from nirflow.storage.tiling import tile
-from nirflow.storage.timing.averaged import Averaged
-from nirflow.storage.timing.read_grid import as_grid
-from nirflow.storage.timing.sparse import grid_of
-from nirflow.storage.timing.steps import Steps, seconds
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array, Flattened, Values
+from nirflow.storage.arrays.regions import Region
+from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.model.observables import Events, Grid, Observable
+from nirflow.storage.model.time import Steps, seconds
+from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.views.grid_to_events import grid_of
+from nirflow.storage.views.read_grid import as_grid
+from nirflow.storage.views.resample_signal import Averaged
 from nirflow.tasks.compare.results import WORST, SignalAgreement
-from nirflow.tasks.compare.sides import end_of, on_steps
-from nirflow.tasks.engine import Engine
+from nirflow.tasks.compare.spike_source import end_of, on_steps
+from nirflow.tasks.execution.engine import Engine
 
 _CELLS = 2**18
 

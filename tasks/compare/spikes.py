@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from nirflow.storage.errors import DataError
 from nirflow.storage.limits import MIB
-from nirflow.storage.timing.spans import AT_ONCE
+from nirflow.storage.views.event_batches import AT_ONCE
+from nirflow.tasks.compare.external_sort import Ordered, edges
 from nirflow.tasks.compare.matching import Keys, partners
-from nirflow.tasks.compare.ordering import Ordered, edges
 from nirflow.tasks.compare.results import WORST, Divergence, SpikeAgreement, SpikeCounts
-from nirflow.tasks.compare.sides import Side
-from nirflow.tasks.engine import Engine
-from nirflow.tasks.heap import Heap
+from nirflow.tasks.compare.spike_source import Side
+from nirflow.tasks.execution.engine import Engine
+from nirflow.tasks.execution.memory import Heap
 
 _FOR_LAG = 30_000  # spikes of A from which a lag is found
 _SURE = 4  # standard deviations by which a lag has to beat none

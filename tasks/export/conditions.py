@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.findings import Finding
+from nirflow.storage.model.findings import Finding
 from nirflow.tasks.checks.codes import finding
 
 _BETWEEN_VALUES = re.compile(r"(?<=[^\\])\+(?!\s*(?:\+|$))")

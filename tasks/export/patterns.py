@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import Location
 

@@ -4,18 +4,18 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nirflow.storage.array import Allowance
-from nirflow.storage.document import Document
+from nirflow.storage.arrays.base import Allowance
 from nirflow.storage.errors import BusyError, DamageError, naming
-from nirflow.storage.runner import Runner
-from nirflow.tasks.conversion import Batch, Conversion, Run
-from nirflow.tasks.export.joining import Common
-from nirflow.tasks.export.pieces import Piece
+from nirflow.storage.model.document import Document
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.views.concat import Common
+from nirflow.tasks.export.partition import Piece
+from nirflow.tasks.export.selection import Taker
 from nirflow.tasks.export.sources import Sources
-from nirflow.tasks.export.taking import Taker
-from nirflow.tasks.ingest import open_source
-from nirflow.tasks.sharing import share_files
+from nirflow.tasks.run.dispatch import share_files
+from nirflow.tasks.run.work_item import Batch, Conversion, Run
 from nirflow.tasks.stages.base import Context
+from nirflow.tasks.steps.ingest import open_source
 
 _BATCH = 1000
 

@@ -8,32 +8,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nirflow.storage.array import Allowance
+from nirflow.storage.arrays.base import Allowance
 from nirflow.storage.errors import DataError, TargetError, UsageError, naming
 from nirflow.storage.files.location import Location
-from nirflow.storage.findings import Finding
 from nirflow.storage.formats import base
-from nirflow.storage.hints import Hints
+from nirflow.storage.formats.parts import part_list
 from nirflow.storage.limits import KIB
-from nirflow.storage.runner import Runner
-from nirflow.tasks import parts, pipeline
-from nirflow.tasks.arrivals import hold_back
-from nirflow.tasks.conversion import Batch, Conversion, Progress, Run, pending
-from nirflow.tasks.engine import Engine
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.views.concat import Common
+from nirflow.tasks import pipeline
+from nirflow.tasks.execution.engine import Engine
+from nirflow.tasks.execution.units import parse_size
 from nirflow.tasks.export.conditions import Condition
-from nirflow.tasks.export.joining import Common
-from nirflow.tasks.export.pieces import Piece, dealt
+from nirflow.tasks.export.partition import Piece, dealt
 from nirflow.tasks.export.reference import Reference
+from nirflow.tasks.export.selection import Taker
 from nirflow.tasks.export.sources import Sources, find
-from nirflow.tasks.export.taking import Taker
-from nirflow.tasks.ingest import gather, open_source
-from nirflow.tasks.plan import digest
-from nirflow.tasks.report import Report
-from nirflow.tasks.settings import SOURCE, Settings
-from nirflow.tasks.sharing import share_files
+from nirflow.tasks.incremental.settling import hold_back
+from nirflow.tasks.run.dispatch import share_files
+from nirflow.tasks.run.options import SOURCE, Settings
+from nirflow.tasks.run.report import Report
+from nirflow.tasks.run.work_item import Batch, Conversion, Progress, Run, pending
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.select import Select
-from nirflow.tasks.units import parse_size
+from nirflow.tasks.steps.ingest import gather, open_source
+from nirflow.tasks.steps.plan import digest
 
 _BATCH = 1000
 _PER_ARRAY, _PER_SAMPLE = 4 * KIB, 64  # bytes that an open source holds
@@ -190,7 +191,7 @@ class _Export:
         is_listed = bool(outputs) and run.is_folder and not run.settings.dry_run
         for number, output in enumerate(outputs):
             if is_listed and earlier is None and (run.settings.overwrite or not output.format.occupies(output.target)):
-                earlier = parts.withdraw_list(run.target)
+                earlier = part_list.withdraw_list(run.target)
             self._write(output, perform)
             if output.reference:
                 output.result.findings, notes = [*output.result.findings, *notes], []
@@ -198,11 +199,11 @@ class _Export:
             run.progress.finish(output.result)
             if output.result.outcome == "failed":
                 if earlier is not None and not output.result.problems:
-                    parts.reinstate_list(run.target, earlier)
+                    part_list.reinstate_list(run.target, earlier)
                 return outputs[: number + 1]
         if is_listed:
             names = [output.target.name for output in outputs if output.reference]
-            parts.write_list(run.target, parts.measured(run.target, names))
+            part_list.write_list(run.target, part_list.measured(run.target, names))
         return outputs
 
     def _write(self, output: Conversion, perform: pipeline.Perform) -> None:
@@ -218,7 +219,7 @@ class _Export:
         target = self.run.target
         with naming(target):
             present = target.volume.children(target.path) if self.run.is_folder and target.stat() else {}
-        if strays := sorted(set(filter(parts.is_part, present)) - names):
+        if strays := sorted(set(filter(part_list.is_part, present)) - names):
             cause = f"this holds {len(strays):,} parts that this export would not replace, such as {strays[0]}"
             raise TargetError(f"{cause}; remove them, or choose another folder", target)
 
@@ -228,7 +229,7 @@ def _open_all(group: Batch, run: Run, _: Runner) -> None:
         with item.attempt():
             open_source(item, run.settings.base, run.settings.hints, frugal=True)
             if item.source:
-                parts.check_part(item.source.location)
+                part_list.check_part(item.source.location)
 
 
 def _aimed(item: Conversion, target: Location, format: base.Format) -> Conversion:

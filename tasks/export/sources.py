@@ -7,12 +7,12 @@ from typing import Any
 from nirflow.storage.errors import DataError, TargetError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import base
-from nirflow.tasks.conversion import Batch, Conversion
-from nirflow.tasks.discover import Found, contains, picked
 from nirflow.tasks.export.patterns import Pattern
-from nirflow.tasks.export.taking import Taker
-from nirflow.tasks.ingest import gather
-from nirflow.tasks.settings import Settings
+from nirflow.tasks.export.selection import Taker
+from nirflow.tasks.run.discover import Found, contains, picked
+from nirflow.tasks.run.options import Settings
+from nirflow.tasks.run.work_item import Batch, Conversion
+from nirflow.tasks.steps.ingest import gather
 
 Sources = dict[Conversion, dict[str, str | int]]
 """Each with the columns that its samples get."""

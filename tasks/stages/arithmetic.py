@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.tasks.stages.base import ArrayStage
 from nirflow.tasks.stages.numbers import form, formed, real

@@ -10,12 +10,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from nirflow.storage.array import Allowance, Values
-from nirflow.storage.document import Document, Path, show
+from nirflow.storage.arrays.base import Allowance, Values
+from nirflow.storage.arrays.frames import Frame
 from nirflow.storage.errors import DataError
-from nirflow.storage.findings import Finding
-from nirflow.storage.frames import Frame
-from nirflow.tasks.engine import Engine
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.findings import Finding
+from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.stages.fingerprint import of_plug_in
 
 INTERNAL = {"internal": True}
@@ -149,7 +149,7 @@ class ArrayStage(Stage):
         return np.random.PCG64([seed, self.frame.number, *self.frame.path.encode("utf-8", "replace")])
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
-        from nirflow.tasks.stages.framed import run_chain
+        from nirflow.tasks.stages.apply import run_chain
 
         return run_chain([self], document, context, [applied])
 

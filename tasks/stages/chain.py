@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import same_bits
+from nirflow.storage.arrays.base import same_bits
+from nirflow.storage.arrays.frames import Frame
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.frames import Frame
 from nirflow.tasks.stages.base import ArrayStage
 from nirflow.tasks.stages.specs import stage
 

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from nirflow.storage.array import Array, InMemory, Values
-from nirflow.storage.document import Document
-from nirflow.storage.encoded import Base
+from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import Location, locate
 from nirflow.storage.formats import base as formats
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.encoded import Base
 from nirflow.tasks.stages.base import INTERNAL, ArrayStage
 from nirflow.tasks.stages.numbers import form, formed, real
 
@@ -24,7 +24,7 @@ def as_base(given: Any, folder: str = "") -> Base:
         return Base(formats.read(*formats.find(place := locate(given, folder))), place.address)
     if isinstance(given, np.ndarray):
         return Base(Document("tensors", {"": InMemory(given)}))
-    from nirflow.storage.nir_objects import as_document
+    from nirflow.storage.interop.nir import as_document
 
     return Base(as_document(given))
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays import eden
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
-from nirflow.storage.tensors import eden
 from nirflow.tasks.stages.base import ArrayStage
 from nirflow.tasks.stages.numbers import form, formed, real
 

@@ -9,16 +9,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from nirflow.storage import regions
-from nirflow.storage.array import Array, Values, is_numeric
-from nirflow.storage.document import Document, Path, show
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array, Values, is_numeric
+from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.errors import DataError, NirflowError, UsageError
-from nirflow.storage.kinds import kind_by_name
 from nirflow.storage.limits import MIB
-from nirflow.storage.observables import Grid
-from nirflow.storage.regions import Region, Shape
-from nirflow.storage.timing.rebinned import own_steps
-from nirflow.storage.timing.steps import Seconds, Steps, seconds, seconds_for
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.kinds import kind_by_name
+from nirflow.storage.model.observables import Grid
+from nirflow.storage.model.time import Seconds, Steps, seconds, seconds_for
+from nirflow.storage.views.resample_spikes import own_steps
 from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
 from nirflow.tasks.stages.fingerprint import fingerprint, is_keras
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.array import Array, InMemory
-from nirflow.storage.document import Document, Path, show
+from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
-from nirflow.storage.nir_nodes import NODE_TYPES, as_text, edges_of
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of
 from nirflow.tasks.checks.graph import Outline, check_graph
 from nirflow.tasks.checks.shapes import ELEMENTWISE
 from nirflow.tasks.stages.base import Applied, Context, Stage

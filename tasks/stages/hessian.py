@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from nirflow.storage.deepmd.model import SCRIPT, is_model, section
-from nirflow.storage.document import Document
 from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.formats.deepmd.model import SCRIPT, is_model, section
+from nirflow.storage.model.document import Document
 from nirflow.tasks.stages.base import Applied, Context, Stage
 
 

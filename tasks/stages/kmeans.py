@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays import dtypes
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
-from nirflow.storage.store import dtypes
 from nirflow.tasks.stages.base import ArrayStage, Scan
 from nirflow.tasks.stages.numbers import form, narrowed, real
 

@@ -8,9 +8,9 @@ import imagecodecs
 import numpy as np
 
 from nirflow.storage import limits
-from nirflow.storage.array import Values
+from nirflow.storage.arrays import dtypes
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
-from nirflow.storage.store import dtypes
 from nirflow.tasks.stages.base import ArrayStage
 from nirflow.tasks.stages.numbers import form
 

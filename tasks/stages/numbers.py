@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays import dtypes
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError
-from nirflow.storage.store import dtypes
 
 
 def real(data: Any, finite: bool = True) -> Values:

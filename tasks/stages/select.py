@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nirflow.storage.array import Array, InMemory
-from nirflow.storage.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.observables import Grid, Observable, PaddedEvents
-from nirflow.storage.padding import unpadded
-from nirflow.storage.timing import choice, picked
-from nirflow.storage.timing.rebinned import own_steps
+from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.model.observables import Grid, Observable, PaddedEvents
+from nirflow.storage.model.padding import unpadded
+from nirflow.storage.views import indexing, selection
+from nirflow.storage.views.resample_spikes import own_steps
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.stages.base import Applied, Context, Stage, blaming
 
@@ -40,7 +40,7 @@ class Select(Stage):
         for option in ("nodes", "observables", "samples", "time", "neurons"):
             if (value := getattr(self, option)) is not None:
                 object.__setattr__(self, option, _as_text(value, ":" if option == "time" else "+"))
-        start, stop = choice.in_seconds(self._window())
+        start, stop = indexing.in_seconds(self._window())
         if start == stop:
             raise UsageError(f"the window {self.time} is empty")
         for option in (self.samples, self.neurons):
@@ -128,7 +128,7 @@ class Select(Stage):
         )
 
     def _check_window(self, item: Observable) -> None:
-        start, stop = choice.in_seconds(self._window())
+        start, stop = indexing.in_seconds(self._window())
         end = own_steps(item).start(item.n_steps) if isinstance(item, Grid) else item.t_max
         if item.t0 < end <= start and (isinstance(item, Grid) or not self.allows_short_events):
             raise DataError(f"the window {self.time} starts after the recording's end, at {end:.6g} s")
@@ -142,26 +142,26 @@ class Select(Stage):
         if neurons and len(set(neurons)) < len(neurons):
             raise DataError(f"the neurons {self.neurons} name one twice")
         if isinstance(item, Grid):
-            return picked.of_grid(item, samples, self._window(), neurons)
+            return selection.of_grid(item, samples, self._window(), neurons)
         events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
-        cut = picked.of_events(events, samples, self._window(), neurons, context.engine)
+        cut = selection.of_events(events, samples, self._window(), neurons, context.engine)
         # That they were NIR's rows is what says that such values are 0 in between, and do not hold on.
         may_be_signal = events.value is not None and events.kind in ("signal", "unknown")
         return replace(cut, width=cut.longest) if may_be_signal and events.width is not None else cut
 
-    def _whole_steps(self, document: Document) -> choice.Window:
+    def _whole_steps(self, document: Document) -> indexing.Window:
         """If the grids share their steps, events are cut where they are, so that all keep one origin."""
         found = {own_steps(leaf) for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.aims_at(path)}
         if len(found) != 1:
             return self._window()
-        (steps,), (start, stop) = found, choice.in_seconds(window := self._window())
+        (steps,), (start, stop) = found, indexing.in_seconds(window := self._window())
         first = start if math.isinf(start) else steps.start(int(steps.of(np.array([start]))[0]))
         last = stop if math.isinf(stop) else steps.start(steps.until(stop))
         if math.isclose(first, start, rel_tol=1e-12) and math.isclose(last, stop, rel_tol=1e-12):
             return window
         return None if math.isinf(first) else first, None if math.isinf(last) else last
 
-    def _window(self) -> choice.Window:
+    def _window(self) -> indexing.Window:
         return self.time and tuple(edge.strip() or None for edge in self.time.split(":"))
 
 
@@ -196,7 +196,7 @@ def _as_text(value: Any, separator: str) -> str:
 def each_range(text: str, size: int, name: str) -> list[tuple[str, Sequence[int]]]:
     """Gives each number or range in `text`, with the indices that it picks of so many."""
     try:
-        return [(item, choice.chosen(_range(item), size, name)) for item in text.split("+")]
+        return [(item, indexing.chosen(_range(item), size, name)) for item in text.split("+")]
     except IndexError as error:
         raise DataError(str(error)) from None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.array import Values
+from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
 from nirflow.tasks.stages.base import ArrayStage, Scan
 from nirflow.tasks.stages.numbers import form, formed, real

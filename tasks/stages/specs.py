@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from nirflow.storage import plugins, secrets
+from nirflow.storage import secrets
 from nirflow.storage.errors import UsageError
+from nirflow.storage.model import stage_registry
 from nirflow.tasks.stages.base import Stage
-from nirflow.tasks.stages.foreign import Foreign
+from nirflow.tasks.stages.openfl_adapter import Foreign
 
 _TRUTH = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
@@ -32,15 +33,15 @@ def stage(spec: Any, folder: str = "", **options: Any) -> Stage:
 
 
 def from_record(record: Mapping[str, Any]) -> Stage:
-    kind, options = plugins.load(record["name"]), dict(record["options"])
+    kind, options = stage_registry.load(record["name"]), dict(record["options"])
     return kind.from_record(options) if issubclass(kind, Stage) else _make(record["name"], options, "")
 
 
 def described() -> list[dict[str, Any]]:
     """Every stage that is installed or registered, with its options and their defaults."""
     listed = []
-    for name in plugins.names():
-        kind = plugins.load(name)
+    for name in stage_registry.names():
+        kind = stage_registry.load(name)
         summary = (inspect.getdoc(kind) or "").partition("\n")[0]
         sort = "encoding" if getattr(kind, "stored", True) else "edit"
         lossy = lossy if isinstance(lossy := getattr(kind, "lossy", None), bool) else None
@@ -76,7 +77,7 @@ def _options(kind: type) -> dict[str, Any]:
 
 
 def _make(name: str, options: Mapping[str, Any], folder: str) -> Stage:
-    kind = plugins.load(name)
+    kind = stage_registry.load(name)
     known = _options(kind)
     options = {key if key in known else key.replace("-", "_"): value for key, value in options.items()}
     for option in options.keys() - known.keys():

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from nirflow.storage.document import Path
 from nirflow.storage.errors import DataError
-from nirflow.storage.kinds import kind_by_name
-from nirflow.storage.observables import Events, Grid
-from nirflow.storage.timing.meaning import UnknownKindError
-from nirflow.storage.timing.sparse import gives_back, to_events
+from nirflow.storage.model.document import Path
+from nirflow.storage.model.kinds import kind_by_name
+from nirflow.storage.model.observables import Events, Grid
+from nirflow.storage.views.grid_to_events import gives_back, to_events
+from nirflow.storage.views.infer_kind import UnknownKindError
 from nirflow.tasks.stages.base import INTERNAL, Context, LeafStage
 
 

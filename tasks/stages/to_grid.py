@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from nirflow.storage.document import Document, Path
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.kinds import ObservableKind
-from nirflow.storage.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.padding import unpadded
-from nirflow.storage.timing import read_grid
-from nirflow.storage.timing.meaning import kind_of
-from nirflow.storage.timing.rebinned import Rebinned
-from nirflow.storage.timing.reduce import check_rule, count_dtype
-from nirflow.storage.timing.steps import Seconds, Steps, seconds_for
-from nirflow.storage.timing.survey import survey_events, survey_grid
+from nirflow.storage.model.document import Document, Path
+from nirflow.storage.model.kinds import ObservableKind
+from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.time import Seconds, Steps, seconds_for
+from nirflow.storage.views import read_grid
+from nirflow.storage.views.bin_stats import survey_events, survey_grid
+from nirflow.storage.views.infer_kind import kind_of
+from nirflow.storage.views.kernels import check_rule, count_dtype
+from nirflow.storage.views.resample_spikes import Rebinned
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
 

@@ -7,8 +7,8 @@ import yaml
 
 import nirflow
 import simulate
-from nirflow.flows.job import JobFile, Overrides
-from nirflow.tasks.conversion import Progress
+from nirflow.flows.jobfile.model import JobFile, Overrides
+from nirflow.tasks.run.work_item import Progress
 from serving import serving
 from support import ROOT, SOAK
 

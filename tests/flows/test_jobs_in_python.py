@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import nirflow
-from nirflow.flows.job import JobFile, Overrides
-from nirflow.flows.panels import Tally, summary
-from nirflow.tasks.conversion import Progress
+from nirflow.flows.dashboard.artifacts import Tally, summary
+from nirflow.flows.jobfile.model import JobFile, Overrides
+from nirflow.tasks.run.work_item import Progress
 
 PROGRAM = """
 import os, sys, threading

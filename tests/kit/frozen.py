@@ -1,4 +1,4 @@
-"""What the stores in tests/storage/stores hold. A released version's store is never written again.
+"""What the stores in tests/storage/store/stores hold. A released version's store is never written again.
 
 python tests/kit/frozen.py TARGET  writes one in the current format.
 """

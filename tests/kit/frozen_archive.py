@@ -1,4 +1,4 @@
-"""The sources of tests/storage/stores/first-readers.zip, an archive that the first generation of readers made.
+"""The sources of tests/storage/store/stores/first-readers.zip, an archive that the first generation of readers made.
 
 python tests/kit/frozen_archive.py FOLDER  writes them to FOLDER/rig, and converts them to FOLDER/archive.
 """

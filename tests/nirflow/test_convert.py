@@ -58,7 +58,7 @@ def test_single_file_results_are_known_by_the_jobs_record_or_else_by_value(folde
     nirflow.convert(folder, tmp_path / "out")
     nirflow.convert(tmp_path / "out", tmp_path / "back", to="source")
     with monkeypatch.context() as patch:
-        patch.delattr("nirflow.tasks.current.is_same")
+        patch.delattr("nirflow.tasks.steps.up_to_date.is_same")
         assert nirflow.convert(tmp_path / "out", tmp_path / "back", to="source").counts == {"unchanged": 3}
     with h5py.File(tmp_path / "back/a/net.nir", "r+") as file:
         file["node/nodes/fc1/bias"][0] = 1

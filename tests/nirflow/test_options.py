@@ -13,7 +13,7 @@ import nirflow
 import simulate
 from benchmarks import heidelberg
 from nirflow.storage.formats import base
-from nirflow.storage.hints import NAMES, option
+from nirflow.storage.model.hints import NAMES, option
 from support import cli, save_grid
 
 VALUES = np.arange(24.0).reshape(1, 4, 6) / 7

@@ -1,0 +1,1 @@
+"""This package shows a run on Prefect's dashboard, as artifacts and automations."""

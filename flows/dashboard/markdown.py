@@ -1,0 +1,12 @@
+"""Text from data, made safe to put into Markdown."""
+
+import re
+
+from nirflow.tasks.plots.labels import label
+
+
+def code(text: str) -> str:
+    """A code span, in which nothing becomes a link, a picture or a tag."""
+    text = label(text, 400)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"

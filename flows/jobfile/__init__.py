@@ -1,0 +1,1 @@
+"""This package reads and checks jobs. It imports Prefect only to check a cron line."""

@@ -1,0 +1,1 @@
+"""This package is `nirflow serve`: a Prefect server, and a scheduler that starts the jobs' runs."""

@@ -1,0 +1,1 @@
+"""This package holds lazy arrays and the ways to cut them. It knows no document."""

@@ -1,0 +1,32 @@
+"""Arrays whose values can be worked out for any run of row-major positions."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array, Values
+from nirflow.storage.arrays.regions import Region
+
+
+class Spanned(Array):
+    @abstractmethod
+    def fill(self, start: int, out: Values) -> None:
+        """Fill the flat `out` with the values from the position `start` on."""
+
+    def read_into(self, region: Region, out: Values) -> None:
+        steps = regions.strides(self.shape)
+        first = sum(part.start * step for part, step in zip(region, steps))
+        count = sum((part.stop - 1) * step for part, step in zip(region, steps)) + 1 - first
+        if count == out.size and out.flags.c_contiguous:
+            self.fill(first, out.reshape(-1))
+        else:
+            self.fill(first, span := np.empty(count, self.dtype))
+            out[...] = np.ndarray(out.shape, self.dtype, span, strides=[step * span.itemsize for step in steps])
+
+
+def overlap(out: Values, start: int, values: Values, at: int) -> None:
+    """Copy what `values`, which begin at the position `at`, share with `out`, which begins at `start`."""
+    low, high = max(start, at), min(start + out.size, at + values.size)
+    if low < high:
+        out[low - start : high - start] = values[low - at : high - at]

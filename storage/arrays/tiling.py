@@ -1,0 +1,109 @@
+"""How an array is cut for writing: into blocks, the unit of work, and those into chunks, the unit of reading."""
+
+import math
+from dataclasses import dataclass, field
+
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array
+from nirflow.storage.arrays.regions import Region, Shape
+from nirflow.storage.limits import KIB, MIB
+
+_WHOLE = MIB  # a sample, or an array, up to this size is one chunk
+_PIECE = 256 * KIB  # a larger one is cut into chunks of about this size
+_BLOCKS = 32  # enough to share the work, and to lose little of it in a crash
+_BANDS = 8
+_MANY_BLOCKS = 2**14  # past this they grow as far as memory allows, because each has to be accounted for
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: Shape
+    block: Shape
+    chunk: Shape
+    """Divides `block` on every axis."""
+
+    grid: Shape = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "grid", regions.count(self.shape, self.block))
+
+    def __len__(self) -> int:
+        return math.prod(self.grid)
+
+    def index(self, number: int) -> Shape:
+        index = []
+        for size in reversed(self.grid):
+            number, position = divmod(number, size)
+            index.append(position)
+        return tuple(reversed(index))
+
+    def region(self, number: int) -> Region:
+        if self.block == self.shape:
+            return regions.whole(self.shape)
+        spans = zip(self.index(number), self.block, self.shape)
+        return tuple(slice(i * step, min((i + 1) * step, size)) for i, step, size in spans)
+
+
+def tile(array: Array, largest: int, leading: str = "") -> Tiling:
+    """Blocks of at most `largest` bytes, if the source allows, that decode each source chunk once.
+
+    `leading` names the first axis, if it is "sample" or "event".
+    """
+    # Samples and events are read at random, so their chunks are small. Wide types compress badly in small ones.
+    events = (2**15 if array.dtype.itemsize > 4 else 2**14) * array.dtype.itemsize
+    first = {"sample": 64 * KIB, "event": events}.get(leading, _PIECE)
+    shape = tuple(max(1, size) for size in array.shape)
+    if array.nbytes <= (first if leading else _WHOLE) or not shape:
+        return Tiling(array.shape, shape, shape)
+    tiling = _chunked(array, _block(array, max(largest, array.atom), 1), first)
+    if any(step % unit and step < size for step, unit, size in zip(tiling.block, array.block, shape)):
+        # The source chunks on a block's edge are decoded for both sides, so it should have many more inside.
+        return _chunked(array, _block(array, max(largest, array.atom), _BANDS), first)
+    return tiling
+
+
+def _chunked(array: Array, block: list[int], first: int) -> Tiling:
+    """`first` is the size in bytes for chunks that are cut along the first axis."""
+    chunk = list(block)
+    for axis in range(len(block)):
+        rest = math.prod(block[axis + 1 :]) * array.dtype.itemsize
+        if axis and rest * block[axis] <= _WHOLE:
+            break
+        wanted = max(1, (_PIECE if axis else first) // rest)
+        if wanted < block[axis]:
+            chunk[axis], block[axis] = _divide(block[axis], wanted, free=block[axis] == array.shape[axis])
+        if rest <= _PIECE:
+            break
+    return Tiling(array.shape, tuple(block), tuple(chunk))
+
+
+def _block(array: Array, largest: int, bands: int) -> list[int]:
+    """With at least so many `bands` of source chunks, if those fit."""
+    block = [min(step, size) for step, size in zip(array.block, array.shape)]
+
+    def nbytes() -> int:
+        return math.prod(block) * array.dtype.itemsize
+
+    for axis in range(len(block)):
+        while nbytes() > largest and block[axis] > 1:
+            block[axis] = -(-block[axis] // 2)
+    usual = min(max(array.nbytes // _BLOCKS, 2 * MIB), max(16 * MIB, array.nbytes // _MANY_BLOCKS))
+    for axis in reversed(range(len(block))):
+        # Growing the last axes first, and further, keeps a sample in few pieces.
+        wanted = max(usual, bands * nbytes(), block[0] * _WHOLE if axis else 0)
+        room = max(1, min(largest, wanted) // nbytes())
+        if room * block[axis] < array.shape[axis]:
+            block[axis] *= room if room < 16 else room - room % 16  # round, so that `_divide` finds a divisor
+            break
+        block[axis] = array.shape[axis]
+    return block
+
+
+def _divide(size: int, wanted: int, free: bool) -> tuple[int, int]:
+    """A chunk length near `wanted` and a block length that it divides: `size`, unless `free` or hopeless."""
+    parts = -(-size // wanted)
+    if not free:
+        near = range(max(1, parts // 2), min(size, parts * 4) + 1)
+        parts = min((n for n in near if size % n == 0), key=lambda n: abs(n - parts), default=parts)
+    step = -(-size // parts)
+    return step, step * -(-size // step)

@@ -1,1 +1,0 @@
-"""DeePMD-kit's models."""

@@ -1,0 +1,55 @@
+"""Bittensor's JSON tensor, `{"buffer", "dtype", "shape"}`: one, or a mapping of names to them."""
+
+import re
+from dataclasses import replace
+
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.tensors import sets
+from nirflow.storage.model.document import Document
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+_OPENING = re.compile(
+    rb"""\s*\{\s* (?:"(?:[^"\\]|\\.)*"\s*:\s*\{\s*)?
+    (?:"(?:dtype|shape)"\s*:\s*(?:"[^"]*"|\[[^]]*\])\s*,\s*)*
+    "buffer"\s*:\s*"(?P<msgpack>..QCbm)?""",
+    re.VERBOSE,
+)
+
+
+class Bittensor(Adapting):
+    """A tensor on its own is named "tensor".
+
+    `extras["bittensor"]` lists under "torch" the names whose dtype is spelled that way, and under "scalars" those
+    packed as NumPy scalars. "mapping" marks a mapping whose only name is "tensor".
+    """
+
+    name = "bittensor"
+    suffixes = (".json",)
+    kinds = sets.KINDS
+
+    def recognises(self, source: Source) -> bool:
+        opening = None if source.stat.is_folder else _OPENING.match(head := source.read(0, 4096))
+        return opening is not None and bool(opening["msgpack"] or (b'"dtype"' in head and b'"shape"' in head))
+
+    def read(self, source: Source) -> Document:
+        from nirflow.storage.formats.bittensor import files
+
+        return files.read(source)
+
+    def adapt(self, document: Document) -> Document:
+        from nirflow.storage.formats.bittensor import envelope, files
+
+        flat = sets.tensor_set(document, self.name)
+        flat = sets.with_dtypes(flat, self.name, lambda dtype: dtype.name in envelope.DTYPES)
+        if not flat.tree:
+            raise DataError("there is no array to write")
+        envelopes = files.envelopes(flat)
+        return replace(flat, extras=files.extras(envelopes, files.is_mapping(flat)))
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.bittensor import files
+
+        return files.draft(document, options)

@@ -1,0 +1,1 @@
+"""This package reads and writes DeePMD-kit's five containers for a model."""

@@ -1,0 +1,160 @@
+"""DeePMD-kit's five containers for a model. Only those conversions that need the model built call DeePMD-kit."""
+
+import re
+
+from nirflow.storage.errors import DataError, UnknownFormatError
+from nirflow.storage.files.location import Location
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats import folder_base
+from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.deepmd import hdf5_file, model
+from nirflow.storage.formats.write_only import WriteOnly
+from nirflow.storage.limits import KIB
+from nirflow.storage.model.document import Document
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+
+def _as_model(document: Document) -> Document:
+    """With a `model`, which for a checkpoint has to be rebuilt."""
+    document = model.plain(document)
+    if not model.is_checkpoint(document.tree):
+        return document
+    from nirflow.storage.formats.deepmd.rebuild import from_checkpoint
+
+    return from_checkpoint(document)
+
+
+class Dp(Adapting):
+    name = "dp"
+    suffixes = (".dp",)
+    kinds = ("model",)
+
+    def recognises(self, source: Source) -> bool:
+        return (found := hdf5_file.outline(source)) is not None and not model.is_traced(found)
+
+    def read(self, source: Source) -> Document:
+        return hdf5_file.read(source, self.name)
+
+    def adapt(self, document: Document) -> Document:
+        document = _as_model(document)
+        return hdf5_file.adapt(model.untraced(document) if model.is_traced(document.tree) else document)
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        return hdf5_file.draft(document, options)
+
+
+class Hlo(Adapting):
+    name = "hlo"
+    suffixes = (".hlo",)
+    kinds = ("model",)
+
+    def recognises(self, source: Source) -> bool:
+        return (found := hdf5_file.outline(source)) is not None and model.is_traced(found)
+
+    def read(self, source: Source) -> Document:
+        return hdf5_file.read(source, self.name)
+
+    def adapt(self, document: Document) -> Document:
+        """Programs are kept only as long as no stage has changed the model that is built into them."""
+        document = hdf5_file.adapt(_as_model(document))
+        if model.is_traced(document.tree) and document.extras.get(model.TRACED_FROM) == model.digest(document.tree):
+            return document
+        from nirflow.storage.formats.deepmd.rebuild import traced
+
+        return hdf5_file.adapt(traced(document))
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        return hdf5_file.draft(document, options)
+
+
+class Yaml(Adapting):
+    name = "yaml"
+    suffixes = (".yaml", ".yml")
+    kinds = ("model",)
+    _SIGN = re.compile(rb"""^(?: *["']@(?:class|variables)["'] *:|model_def_script:|software: ["']?deepmd)""", re.M)
+    _INLINE_SIGN = re.compile(rb"""[{,] *["']@(?:class|variables)["'] *:""")
+
+    def recognises(self, source: Source) -> bool:
+        if source.stat.is_folder or b"\0" in source.read(0, 64):
+            return False
+        named = source.location.name.lower().endswith(self.suffixes)
+        head = source.read(0, 256 * KIB if named else KIB)
+        if self._SIGN.search(head) or (named and self._INLINE_SIGN.search(head)):
+            return named or not head.lstrip().startswith((b"{", b"["))
+        if named and head and not head.startswith(b"version https://git-lfs"):
+            raise UnknownFormatError("this YAML file is no DeePMD-kit model: it has no key @class or @variables")
+        return False
+
+    def read(self, source: Source) -> Document:
+        from nirflow.storage.formats.deepmd import yaml_read
+
+        return Document("model", yaml_read.read(source), origin=self.name)
+
+    def adapt(self, document: Document) -> Document:
+        from nirflow.storage.formats.deepmd import yaml_write
+
+        return yaml_write.adapt(model.untraced(_as_model(document)))
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.deepmd.yaml_write import YamlDraft
+
+        return YamlDraft(document)
+
+
+class Jax(folder_base.FolderFormat):
+    name = "jax"
+    suffixes = (".jax",)
+    kinds = ("model",)
+    marker = folder_base.CHECKPOINT
+
+    def is_among(self, names: set[str]) -> bool:
+        return model.SCRIPT in names and not names.isdisjoint(("state", self.marker))
+
+    def read(self, source: Source) -> Document:
+        from nirflow.storage.formats.deepmd import orbax
+
+        return orbax.read(source)
+
+    def adapt(self, document: Document) -> Document:
+        from nirflow.storage.formats.deepmd import orbax_write, rebuild
+
+        document = model.plain(document)
+        return orbax_write.adapt(document if model.is_checkpoint(document.tree) else rebuild.to_checkpoint(document))
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.deepmd.orbax_write import CheckpointDraft
+
+        return CheckpointDraft(document, options)
+
+
+class SavedModel(folder_base.FolderFormat, WriteOnly):
+    name = "savedmodel"
+    suffixes = (".savedmodel",)
+    kinds = ("model",)
+    marker = folder_base.SAVED_MODEL
+
+    def is_among(self, names: set[str]) -> bool:
+        return self.marker in names
+
+    def read(self, source: Source) -> Document:
+        cause = "a .savedmodel cannot be read: it holds compiled programs, not the model's weights and settings"
+        raise DataError(f"{cause}; convert the model that it was made from")
+
+    def adapt(self, document: Document) -> Document:
+        from nirflow.storage.formats.deepmd.rebuild import check_traceable
+
+        document = model.keeping(model.untraced(_as_model(document)))
+        check_traceable(document.tree, ".savedmodel")
+        document.left_out.append("the weights in a form that can be read back")
+        return document
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.deepmd.saved_model import SavedModelDraft
+
+        return SavedModelDraft(document, options)
+
+    def holds(self, target: Location, document: Document) -> bool:
+        from nirflow.storage.formats.deepmd.saved_model import holds
+
+        return holds(target, document.tree)

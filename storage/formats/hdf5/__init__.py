@@ -1,0 +1,1 @@
+"""This package reads and writes HDF5, on which the NIR and spike formats build."""

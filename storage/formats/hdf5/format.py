@@ -1,0 +1,68 @@
+"""Any other HDF5 file: its groups and datasets as a tree, and its attributes beside that."""
+
+from dataclasses import replace
+
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.hdf5 import extras
+from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.omitted import uncarried
+from nirflow.storage.formats.hdf5.read import read_tree, text
+from nirflow.storage.model.document import Document, leaves, show
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+
+class Hdf5Tree(Adapting):
+    name = "tree.h5"
+    suffixes = (".tree.h5",)
+    kinds = ("tensors",)
+    is_last_resort = True
+
+    def recognises(self, source: Source) -> bool:
+        return read_tree(source) is not None
+
+    def read(self, source: Source) -> Document:
+        file = read_tree(source)
+        assert file is not None
+        if flaw := _unfinished(file):
+            raise DataError(flaw)
+        rest = extras.beyond(file, Tree(file.root))
+        return Document("tensors", file.root, rest, self.name, left_out=uncarried(file))
+
+    def adapt(self, document: Document) -> Document:
+        """Further members become part of the tree, since this format takes every member of a file."""
+        if "members" in document.extras:
+            document = extras.fitted(document, Tree(document.tree), {})
+            tree = extras.restored(Tree(document.tree), document.extras).root
+            rest = {key: part for key, part in document.extras.items() if key != "members"}
+            document = replace(document, tree=tree, extras=rest)
+        return extras.fitted(document, Tree(document.tree), {})
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.hdf5.write import Hdf5Draft
+
+        roles = {f"/{show(path)}": (path, None, "") for path, _ in leaves(document.tree)}
+        return Hdf5Draft(extras.restored(Tree(document.tree), document.extras), roles, options)
+
+
+def _unfinished(file: Tree) -> str | None:
+    """What a NIR writer leaves when it is stopped early, or damage makes of its file, must not pass for a tree."""
+    root, bare = file.root, not file.attributes and not file.unreadable
+    if bare and not root:
+        return "the HDF5 file is empty or half-written: it holds nothing"
+    groups = [item for item in root.values() if isinstance(item, dict)]
+    is_graph = any(text(group.get("type")) == "NIRGraph" for group in groups)
+    if text(root.get("version")) and (is_graph or (bare and len(root) == 1)):
+        return "the graph is half-written or damaged: the file has a version, but no group /node"
+    nodes = root.get("nodes")
+    observed = isinstance(nodes, dict) and any(isinstance(n, dict) and "observables" in n for n in nodes.values())
+    types = {text(named.get("__type__")) for path, named in file.attributes.items() if path.startswith("/nodes/")}
+    if (
+        observed
+        or types & {"NIRNodeData", "NIRGraphData"}
+        or (bare and len(root) == 1 and isinstance(nodes, dict) and not nodes)
+    ):
+        return "the recording is half-written or damaged: it has /nodes, but its root has no __type__ NIRGraphData"
+    return None

@@ -1,0 +1,115 @@
+"""Reads a dataset's values through h5py, whatever its filters. Runs in a helper process."""
+
+import functools
+import importlib
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5i, h5t, h5z
+
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.regions import Region
+from nirflow.storage.errors import DataError
+from nirflow.storage.formats.hdf5 import filters
+
+_NAMES = {305: "LZO", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32013: "ZFP"}
+_NAMES |= {32015: "Zstandard", 32026: "Blosc2"}
+
+
+def filters_of(settings: Any) -> tuple[int, ...]:
+    """Gives the filters in a dataset's creation properties, in the order in which they were applied."""
+    return tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
+
+
+def takes_our_codecs(item: Any, codes: tuple[int, ...], plain: bool) -> bool:
+    """Tells whether we undo a dataset's filters, and not h5py. A dataset that neither can read is refused.
+
+    Our codecs go before hdf5plugin, whose Zstandard filter passes damage on as values, unless the reading is `plain`.
+    """
+    is_ours = filters.can_undo(codes) and not item.dtype.hasobject
+    if is_ours and not plain and not set(codes).isdisjoint(filters.NOT_IN_H5PY):
+        return True
+    if not all(map(h5z.filter_avail, codes)):
+        _load_hdf5plugin()
+    missing = [code for code in codes if not h5z.filter_avail(code)]
+    if is_ours or not missing:
+        return bool(missing)
+    name = f" ({_NAMES[missing[0]]})" if missing[0] in _NAMES else ""
+    cause = f"{h5i.get_name(item).decode(errors='replace')} is compressed with HDF5 filter {missing[0]}{name}"
+    if _load_hdf5plugin():
+        raise DataError(f"{cause}, which hdf5plugin lacks; name the folder of its plug-in in HDF5_PLUGIN_PATH")
+    raise DataError(f"{cause}, which is not installed; `pip install hdf5plugin` adds the usual filters")
+
+
+def read(item: Any, region: Region, plain: bool = True) -> Any:
+    """Gives a region of the dataset whose low-level identifier is `item`."""
+    codes = filters_of(item.get_create_plist())
+    if takes_our_codecs(item, codes, plain):
+        return _by_chunk(item, codes, region)
+    return np.asarray(h5py.Dataset(item)[region])
+
+
+def stored_chunk(item: Any, corner: tuple[int, ...]) -> tuple[int, bytes] | None:
+    """Gives the skipped filters and the bytes of the chunk that starts at `corner`, or None if it was never written.
+
+    The dataset must have some chunk. Otherwise HDF5 answers with an arbitrary size.
+    """
+    try:
+        found: tuple[int, bytes] = item.read_direct_chunk(corner)
+    except RuntimeError as error:
+        if "not allocated" not in str(error):
+            raise
+        return None
+    return found
+
+
+def fill_value(item: Any, settings: Any, dtype: np.dtype[Any]) -> Any:
+    """Gives, as an array of one, what h5py reads where nothing was written."""
+    fill = np.zeros(1, dtype)
+    if settings.get_fill_time() != h5d.FILL_TIME_NEVER and settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+        fill[0] = h5py.Dataset(item).fillvalue
+    return fill
+
+
+@functools.cache
+def _load_hdf5plugin() -> bool:
+    """Importing the package registers its filters with h5py."""
+    try:
+        importlib.import_module("hdf5plugin")
+    except ImportError:
+        return False
+    return True
+
+
+def _by_chunk(item: Any, codes: tuple[int, ...], region: Region) -> Any:
+    """h5py finds each chunk and converts its type, and only the filters are undone by us."""
+    settings = item.get_create_plist()
+    chunk, fill = settings.get_chunk(), fill_value(item, settings, item.dtype)
+    out = np.zeros(regions.extent(region), item.dtype)
+    has_chunks = item.chunk_iter(lambda _: True)
+    for index, in_chunk, within in regions.cells(region, chunk):
+        corner = tuple(number * size for number, size in zip(index, chunk))
+        values = _chunk_values(item, codes, corner, chunk) if has_chunks else None
+        out[within] = fill if values is None else values[in_chunk]
+    return out
+
+
+def _chunk_values(item: Any, codes: tuple[int, ...], corner: tuple[int, ...], chunk: tuple[int, ...]) -> Any:
+    """Gives None for a chunk that was never written."""
+    if (found := stored_chunk(item, corner)) is None:
+        return None
+    stored, dtype, count = item.get_type(), item.dtype, math.prod(chunk)
+    (skipped, raw), itemsize = found, stored.get_size()
+    room = np.empty(filters.room_for(codes, count * itemsize), np.uint8)
+    try:
+        data = filters.undone(raw, codes, skipped, itemsize, count * itemsize, room)
+    except (RuntimeError, ValueError) as error:
+        raise DataError(f"the chunk at {list(corner)} is damaged: {error}") from None
+    if not stored.equal(in_memory := h5t.py_create(dtype)):
+        converted = np.zeros(count * max(itemsize, dtype.itemsize), np.uint8)
+        converted[: len(data)] = np.frombuffer(data, np.uint8)
+        h5t.convert(stored, in_memory, count, converted, np.zeros(converted.size, np.uint8))
+        data = converted
+    return np.ndarray(chunk, dtype, data)

@@ -1,0 +1,51 @@
+"""NIR graphs (`.nir`): HDF5 with the root node in /node, a group per node and a dataset per field."""
+
+from typing import Any
+
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.hdf5 import extras
+from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.omitted import uncarried
+from nirflow.storage.formats.hdf5.read import read_tree
+from nirflow.storage.model.document import Document, leaves, show
+from nirflow.storage.model.nir_nodes import with_array_parameters
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+
+class NirGraph(Adapting):
+    name = "nir"
+    suffixes = (".nir",)
+    kinds = ("graph",)
+
+    def recognises(self, source: Source) -> bool:
+        tree = read_tree(source)
+        if tree is None or not isinstance(node := tree.root.get("node"), dict):
+            return False
+        return "version" in tree.root or not node or not node.keys().isdisjoint(("type", "nodes", "edges"))
+
+    def read(self, source: Source) -> Document:
+        tree = read_tree(source)
+        assert tree is not None
+        rest = extras.beyond(tree, Tree({"node": tree.root["node"]}))
+        if "type" not in tree.root["node"]:
+            raise DataError("the graph is half-written: its root node has no type, which NIR writes last")
+        return Document("graph", _node(tree.root["node"]), rest, self.name, left_out=uncarried(tree))
+
+    def adapt(self, document: Document) -> Document:
+        return extras.fitted(document, Tree({"node": document.tree}), {})
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.hdf5.write import Hdf5Draft
+
+        roles = {f"/node/{show(path)}": (path, None, "") for path, _ in leaves(document.tree)}
+        return Hdf5Draft(extras.restored(Tree({"node": document.tree}), document.extras), roles, options)
+
+
+def _node(group: dict[str, Any]) -> dict[str, Any]:
+    node = with_array_parameters(group)
+    if isinstance(children := node.get("nodes"), dict):
+        node["nodes"] = {name: _node(item) if isinstance(item, dict) else item for name, item in children.items()}
+    return node

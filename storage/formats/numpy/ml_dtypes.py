@@ -1,0 +1,54 @@
+"""bfloat16 and the like in NumPy's files, which have no name for them: as raw bytes, with a note of their type."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.arrays import dtypes
+from nirflow.storage.arrays.base import Array, Values
+from nirflow.storage.arrays.regions import Region
+from nirflow.storage.errors import DataError
+from nirflow.storage.model.document import Document, Path, show
+
+_NOTE = "raw_dtypes"
+
+
+def as_raw(document: Document) -> Document:
+    noted = {}
+
+    def change(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Array) or leaf.dtype.isbuiltin != 2:
+            return leaf
+        noted[show(path)] = dtypes.to_json(leaf.dtype)
+        return _Viewed(leaf, np.dtype(f"V{leaf.dtype.itemsize}"))
+
+    raw = document.mapped(change)
+    return replace(raw, extras=document.extras | {_NOTE: noted}) if noted else document
+
+
+def from_raw(document: Document) -> Document:
+    if (noted := document.extras.pop(_NOTE, None)) is None:
+        return document
+
+    def change(path: Path, leaf: Any) -> Any:
+        try:
+            if show(path) not in noted:
+                return leaf
+            dtype = dtypes.from_json(noted[show(path)])
+            if dtype.isbuiltin == 2 and leaf.dtype == f"V{dtype.itemsize}":
+                return _Viewed(leaf, dtype)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            pass
+        raise DataError(f"the note of the dtype of {show(path)} is damaged")
+
+    return document.mapped(change)
+
+
+class _Viewed(Array):
+    def __init__(self, inner: Array, dtype: np.dtype[Any]) -> None:
+        super().__init__(inner.shape, dtype, inner.block, inner.atom)
+        self.inner = inner
+
+    def read_into(self, region: Region, out: Values) -> None:
+        self.inner.read_into(region, out.view(self.inner.dtype))

@@ -1,0 +1,105 @@
+"""Several NumPy arrays (`.npz`): a set of tensors, a recording as nirflow writes one, or other tools' activity."""
+
+from typing import TYPE_CHECKING
+
+from nirflow.storage.errors import DataError, UsageError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.compression import Compression
+from nirflow.storage.formats.numpy import ml_dtypes
+from nirflow.storage.formats.numpy.archive import is_npz, open_archive
+from nirflow.storage.formats.tensors import sets
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.numpy_notes import without_notes
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.writing import Draft, WriteOptions
+
+if TYPE_CHECKING:
+    from nirflow.storage.formats.numpy.activity import Activity
+
+
+class Npz(Adapting):
+    name = "npz"
+    suffixes = (".npz",)
+    kinds = ("recording", *sets.KINDS)
+
+    def recognises(self, source: Source) -> bool:
+        return is_npz(source) and _activity(source) is None
+
+    def read(self, source: Source) -> Document:
+        from nirflow.storage.formats.numpy.layout import described
+
+        archive = open_archive(source)
+        _forget(source)
+        document = ml_dtypes.from_raw(described(archive, self.name))
+        parameters = archive.is_numbered and len(archive.arrays) > 1
+        if not archive.is_ours and not parameters and any(array.ndim > 1 for array in archive.arrays.values()):
+            document.assumed.append("the arrays are tensors; --dt and --axes would make a recording of them")
+        return document
+
+    def adapt(self, document: Document) -> Document:
+        """From another format of tensor sets it takes only the tensors, so that `np.load` shows nothing else."""
+        is_kept = document.kind == "recording" or (document.kind == "tensors" and document.origin not in sets.FORMATS)
+        return without_notes(document) if is_kept else sets.tensor_set(document, self.name)
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.numpy.layout import members_of
+        from nirflow.storage.formats.numpy.write import NpzDraft
+
+        level = _level(options)
+        return NpzDraft(members_of(ml_dtypes.as_raw(document), runner), options.largest_block, level)
+
+
+class NpzActivity(Format):
+    """Other tools' activity. It is written only to give back the file that a store was made from."""
+
+    name = "npz-activity"
+    suffixes = ()
+    kinds = ("recording",)
+
+    @property
+    def suffix(self) -> str:
+        return Npz.suffixes[0]
+
+    def recognises(self, source: Source) -> bool:
+        return is_npz(source) and _activity(source) is not None
+
+    def read(self, source: Source) -> Document:
+        activity = _activity(source)
+        assert activity is not None
+        _forget(source)
+        return activity.document(self.name)
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        from nirflow.storage.formats.numpy.restore import saved_members
+        from nirflow.storage.formats.numpy.write import NpzDraft
+
+        level = _level(options)
+        if document.origin != self.name:
+            raise DataError(f"only a store made from another tool's .npz file goes to {self.name}; use --to npz")
+        return NpzDraft(saved_members(document), options.largest_block, level, is_ours=False)
+
+
+def _level(options: WriteOptions) -> int | None:
+    asked = Compression.parse(options.compression or "none")
+    if asked.name not in ("gzip", "none"):
+        raise UsageError(f"an .npz file takes the compression gzip or none, not {asked.name}")
+    return None if asked.name == "none" else 4 if asked.level is None else asked.level
+
+
+def _activity(source: Source) -> "Activity | None":
+    from nirflow.storage.formats.numpy.activity import Activity
+
+    if "npz-activity" not in source.parsed:
+        archive = open_archive(source)
+        found = None if archive.is_ours else Activity(archive, source)
+        source.parsed["npz-activity"] = found if found and found.is_recording else None
+    activity: Activity | None = source.parsed["npz-activity"]
+    return activity
+
+
+def _forget(source: Source) -> None:
+    """The arrays refer to their source, and in a cycle with it they would keep their temporary files for long."""
+    for key in ("npz", "npz-activity"):
+        source.parsed.pop(key, None)

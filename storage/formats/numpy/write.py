@@ -1,0 +1,106 @@
+"""Writes `.npy` and `.npz` files a block at a time."""
+
+import itertools
+import math
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import SLAB, Values
+from nirflow.storage.formats.numpy.archive import DESCRIPTION
+from nirflow.storage.formats.numpy.header import header_of
+from nirflow.storage.formats.numpy.numpy_read import TENSORS
+from nirflow.storage.model.document import show
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.store.tree_json import Placed
+from nirflow.storage.writing import Block, FileDraft, Piece, Writing
+
+
+class NpyDraft(FileDraft):
+    def __init__(self, members: Sequence[Placed], largest: int) -> None:
+        self.names = [placed.key for placed in members]
+        self.pieces = [Piece.of(p.path, p.array, largest, p.observable, p.column) for p in members]
+        self.headers = [header_of(piece.array, show(piece.path)) for piece in self.pieces]
+        self.task_cost = self.cost
+
+    def write(self, path: str, writing: Writing) -> None:
+        with open(path, "r+b") as file:
+            writing.approve(self.pour(0, file, os.path.dirname(path), writing))
+
+    def pour(self, position: int, file: IO[bytes], scratch: str, writing: Writing) -> list[Finding]:
+        """One array, front to back. Blocks that suit the source but not that order go by way of a second file."""
+        piece = self.pieces[position]
+        file.write(self.headers[position])
+        cut = max((axis for axis, count in enumerate(piece.tiling.grid) if count > 1), default=0)
+        if all(size == 1 for size in piece.tiling.block[:cut]):
+            return self._each(piece, file, writing)
+        with tempfile.TemporaryFile(dir=scratch) as spool:
+            findings = self._each(piece, spool, writing)
+            spool.flush()
+            for values in _in_order(piece, spool.fileno()):
+                file.write(_bytes(values))
+        return findings
+
+    def _each(self, piece: Piece, file: IO[bytes], writing: Writing) -> list[Finding]:
+        """Its blocks, end to end."""
+        findings: list[Finding] = []
+
+        def take(loaded: tuple[Values, list[Finding]]) -> None:
+            values, found = loaded
+            file.write(_bytes(values))
+            findings.extend(found)
+            writing.advance(values.nbytes, False)
+
+        if piece.array.nbytes:
+            writing.runner.each(_load, writing.blocks([piece]), take, self.task_cost)
+        return findings
+
+
+class NpzDraft(NpyDraft):
+    def __init__(self, members: Sequence[Placed], largest: int, level: int | None, is_ours: bool = True) -> None:
+        """`level` is deflate's, or None for no compression. Only a file that `is_ours` is marked as that."""
+        super().__init__(members, largest)
+        self.level = level
+        self.comment = TENSORS if is_ours and DESCRIPTION not in self.names else b""
+
+    def write(self, path: str, writing: Writing) -> None:
+        findings: list[Finding] = []
+        method = zipfile.ZIP_STORED if self.level is None else zipfile.ZIP_DEFLATED
+        with open(path, "r+b") as file, zipfile.ZipFile(file, "w", method, compresslevel=self.level) as archive:
+            archive.comment = self.comment
+            for position, name in enumerate(self.names):
+                # Opened by name, a member is dated 1980, so that the bytes depend on the content alone.
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    findings += self.pour(position, member, os.path.dirname(path), writing)
+        writing.approve(findings)
+
+
+def _load(block: Block) -> tuple[Values, list[Finding]]:
+    region = block.piece.tiling.region(block.number)
+    values = block.piece.array.read(region)
+    return values, block.probe(region, values) if block.probe else []
+
+
+def _in_order(piece: Piece, spool: int) -> Iterator[Values]:
+    """Row-major stretches of an array whose blocks lie end to end. What each takes from a block is in one piece."""
+    tiling, dtype = piece.tiling, piece.array.dtype
+    shapes = [regions.extent(tiling.region(number)) for number in range(len(tiling))]
+    starts = [0, *itertools.accumulate(map(math.prod, shapes))]
+    stretch = regions.grown((1,) * len(tiling.shape), tiling.shape, SLAB // dtype.itemsize)
+    for _, _, region in regions.cells(regions.whole(tiling.shape), stretch):
+        values = np.zeros(regions.extent(region), dtype)
+        for index, in_block, within in regions.cells(region, tiling.block):
+            number, shape = int(np.ravel_multi_index(index, tiling.grid)), regions.extent(in_block)
+            first = starts[number] + int(np.ravel_multi_index([span.start for span in in_block], shapes[number]))
+            data = os.pread(spool, math.prod(shape) * dtype.itemsize, first * dtype.itemsize)
+            values[within] = np.ndarray(shape, dtype, data)
+        yield values
+
+
+def _bytes(values: Values) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data

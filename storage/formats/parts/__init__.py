@@ -1,0 +1,1 @@
+"""This package reads an export's folder of parts as one dataset."""

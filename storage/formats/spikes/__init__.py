@@ -1,0 +1,1 @@
+"""This package reads the spikes in Heidelberg, NWB and SONATA files."""

@@ -1,0 +1,123 @@
+"""The spikes of an NWB file: its units table, or the spike trains that the Allen Institute's tools wrote for NWB 1."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage import limits
+from nirflow.storage.arrays.base import Array, InMemory
+from nirflow.storage.arrays.concat import Joined
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.omitted import untaken
+from nirflow.storage.formats.hdf5.read import read_tree
+from nirflow.storage.formats.spikes import columns as spikes
+from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
+from nirflow.storage.model.hints import Hints
+
+_TIMES, _ENDS = "/units/spike_times", "/units/spike_times_index"
+_LAYOUT = ("namespace", "neurodata_type", "nwb_version", "object_id", "colnames", "target", ".specloc")
+_MOST_UNITS = 2_000_000
+
+
+class Nwb(Format):
+    name = "nwb"
+    suffixes = (".nwb",)
+
+    def recognises(self, source: Source) -> bool:
+        file = read_tree(source)
+        return file is not None and bool(file.is_nwb or _has_table(file) or _trials(file))
+
+    def read(self, source: Source) -> Document:
+        file = read_tree(source)
+        assert file is not None
+        if isinstance(file.root.get("units"), dict):
+            return _table(file, source.hints)
+        if trials := _trials(file):
+            return _trains(file, trials, source.hints)
+        raise DataError("this NWB file has no units table (/units), so it has no spike times to take")
+
+
+def _has_table(file: Tree) -> bool:
+    units = file.root.get("units")
+    is_nir = "node" in file.root or "__type__" in file.attributes.get("/", {})
+    return isinstance(units, dict) and "spike_times" in units and "spike_times_index" in units and not is_nir
+
+
+def _table(file: Tree, hints: Hints) -> Document:
+    """A neuron is a row of the table."""
+    time, index = spikes.column(file, _TIMES, "iuf"), spikes.column(file, _ENDS, "iu")
+    limits.check(index.size, _MOST_UNITS, "rows in the units table")
+    ends = index.read().astype(np.int64)
+    if (np.diff(ends, prepend=0) < 0).any() or ends.min(initial=0) < 0 or ends.max(initial=0) != time.size:
+        raise DataError(f"{_ENDS} must rise to the number of spikes, {time.size:,}; it ends with {ends[-3:].tolist()}")
+    unit = spikes.unit_of(file, _TIMES, 1.0, hints)
+    train = spikes.Train(spikes.Owners(ends, np.arange(len(ends))), time, unit, neurons=len(ends))
+    document = spikes.recording({spikes.NODE: train}, hints, Nwb.name)
+    table = file.root["units"]
+    columns, taken = {}, [_TIMES, _ENDS]
+    for name in sorted(table, key=lambda name: name != "id"):
+        is_index = name.endswith("_index") and name.removesuffix("_index") in table
+        if name != "spike_times" and not is_index and _is_per_unit(table, name, len(ends)):
+            columns[name] = table[name]
+            taken += [f"/units/{name}", f"/units/{name}_index"]
+    if "id" in table and "id" not in columns:
+        raise DataError(f"/units/id does not have one entry for each of the {len(ends):,} rows of {_ENDS}")
+    document.extras = {NEURON_COLUMNS: {spikes.NODE: columns}} if columns else {}
+    document.left_out = untaken(file, taken, _LAYOUT)
+    return document
+
+
+def _is_per_unit(table: dict[str, Any], name: str, units: int) -> bool:
+    """A column with an index has a list for each unit, which will do if every list has one entry."""
+    item, index = table[name], table.get(f"{name}_index")
+    if not isinstance(item, Array) or item.shape[:1] != (units,) or f"{name}_index_index" in table:
+        return False
+    if index is None:
+        return True
+    fits = isinstance(index, Array) and index.shape == (units,) and index.dtype.kind in "iu"
+    return fits and np.array_equal(index.read(), np.arange(1, units + 1))
+
+
+def _trials(file: Tree) -> dict[int, dict[str, Any]]:
+    """By number, in order: each /processing/trial_N/spike_train, which has a group for each neuron."""
+    modules = file.root.get("processing")
+    found = {
+        int(name.removeprefix("trial_")): module["spike_train"]
+        for name, module in (modules.items() if isinstance(modules, dict) else ())
+        if re.fullmatch(r"trial_(0|[1-9][0-9]{0,8})", name)
+        and isinstance(module, dict)
+        and isinstance(module.get("spike_train"), dict)
+    }
+    return dict(sorted(found.items()))
+
+
+def _trains(file: Tree, trials: dict[int, dict[str, Any]], hints: Hints) -> Document:
+    """A trial is a sample, and a group's name is the index of its neuron."""
+    paths, neurons, groups = [], [], [0]
+    for number, trial in trials.items():
+        if odd := [name for name in trial if not re.fullmatch(r"[0-9]{1,18}", name)]:
+            raise DataError(f"/processing/trial_{number}/spike_train has {odd[0]!r}; expected a neuron's number")
+        for name in sorted(trial, key=int):
+            paths.append(f"/processing/trial_{number}/spike_train/{name}/data")
+            neurons.append(int(name))
+        groups.append(len(paths))
+    if not paths:
+        raise DataError("this NWB file has no units table (/units), and its trials have no spike trains")
+    parts = [spikes.column(file, path, "iuf") for path in paths]
+    filled = {path: part for path, part in zip(paths, parts) if part.size} or {paths[0]: parts[0]}
+    kinds = {(part.dtype.name, spikes.unit_of(file, path, None, hints)) for path, part in filled.items()}
+    if len(kinds) > 1:
+        raise DataError(f"the spike trains must share one dtype and one unit in seconds, found {sorted(kinds)}")
+    ends = np.cumsum([part.size for part in parts])
+    idx, time = spikes.Owners(ends, np.array(neurons)), Joined(list(filled.values()))
+    count = max(max(neurons) + 1, hints.neurons or 0)
+    train = spikes.Train(idx, time, kinds.pop()[1], np.append(0, ends)[groups], count)
+    document = spikes.recording({spikes.NODE: train}, hints, Nwb.name)
+    document.assumed += [] if hints.neurons else [f"--neurons is {count}, from the highest index"]
+    document.extras = {SAMPLE_COLUMNS: {"trial": InMemory(np.array(list(trials)))}}
+    document.left_out = untaken(file, paths, ("unit", "dimension"))
+    return document

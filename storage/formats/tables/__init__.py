@@ -1,0 +1,1 @@
+"""This package reads and writes recordings as CSV and Parquet tables."""

@@ -1,0 +1,76 @@
+"""Between NumPy and Arrow, by their buffers. Arrow's own conversions load pandas, for which --memory has no room."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.arrays.base import Values
+from nirflow.storage.errors import DataError
+from nirflow.storage.files.source import Source, SourceFile
+from nirflow.storage.limits import KIB, MIB
+
+LIBRARY = 64 * MIB
+"""What pyarrow holds: itself, and the rows that it is working on."""
+ATOM = LIBRARY // 4
+"""Of arrays that are read through it. A plan leaves room for four atoms, and so for the library."""
+
+
+def arrow(values: Values, missing: Values | None = None) -> Any:
+    """Of flat numbers in this machine's byte order, which are null where `missing`, or of text."""
+    import pyarrow as pa
+
+    if values.dtype.kind == "O":
+        texts = [text.encode() for text in values]
+        offsets = np.cumsum([0, *map(len, texts)]).astype(np.int32)
+        return pa.Array.from_buffers(
+            pa.string(), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
+        )
+    data = np.packbits(values, bitorder="little") if values.dtype.kind == "b" else np.ascontiguousarray(values)
+    valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [valid, pa.py_buffer(data)])
+
+
+def numpy(column: Any) -> Values:
+    """Of Arrow's integers or floats. Nulls are NaN, which makes floats of integers."""
+    values, missing = masked(column)
+    return np.where(missing, np.nan, values) if column.null_count else values
+
+
+def masked(column: Any) -> tuple[Values, Values]:
+    """Gives Arrow's integers or floats in their own type, and tells which are null. Those are NaN, or 0."""
+    import pyarrow as pa
+
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind = "f" if pa.types.is_floating(column.type) else "i" if pa.types.is_signed_integer(column.type) else "u"
+    valid, data = column.buffers()
+    span = slice(column.offset, column.offset + len(column))
+    values = np.frombuffer(data or b"", f"{kind}{column.type.bit_width // 8}", span.stop)[span]
+    if not column.null_count:
+        return values, np.zeros(len(values), bool)
+    missing = np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[span] == 0
+    return np.where(missing, np.nan if kind == "f" else 0, values), missing
+
+
+@contextmanager
+def opened(source: Source, metadata: Any = None) -> Iterator[Any]:
+    """As a `ParquetFile` that holds a page at a time, and checks it."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    buffer = 1024 * KIB if source.location.volume.remote else 64 * KIB
+    try:
+        with source.steady():
+            yield pq.ParquetFile(
+                SourceFile(source),
+                metadata=metadata,
+                buffer_size=buffer,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = " ".join(str(error).split())[:200]
+        raise DataError(f"this Parquet file is damaged or cannot be read: {cause}") from None

@@ -1,0 +1,86 @@
+"""Writes a file from front to back, out of fixed bytes and the values of arrays in row-major order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nirflow.storage.arrays import regions
+from nirflow.storage.arrays.base import Array
+from nirflow.storage.arrays.tiling import Tiling
+from nirflow.storage.files.local import start_writeback
+from nirflow.storage.limits import MIB
+from nirflow.storage.model.document import Path
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.writing import Block, FileDraft, Piece, WriteOptions, Writing, bundled
+
+Write = Callable[[bytes], object]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """An array's place in the file. Its bytes follow `before`."""
+
+    before: bytes
+    path: Path
+    array: Array
+
+    def open(self, write: Write) -> None:
+        write(self.before)
+
+    def put(self, data: bytes, write: Write) -> None:
+        write(data)
+
+    def close(self, write: Write) -> None:
+        """Called after its last bytes."""
+
+
+class StreamDraft(FileDraft):
+    def __init__(self, stretches: Sequence[Stretch], end: bytes, options: WriteOptions) -> None:
+        self.stretches, self.end = stretches, end
+        self.pieces = [Piece(item.path, item.array, _in_runs(item.array, options.largest_block)) for item in stretches]
+
+    def write(self, path: str, writing: Writing) -> None:
+        findings: list[Finding] = []
+        with open(path, "wb") as file:
+            slots, flushed = self._slots(file.write), 0
+
+            def take(blocks: list[tuple[bytes, list[Finding]]]) -> None:
+                nonlocal flushed
+                for data, found in blocks:
+                    next(slots).put(data, file.write)
+                    findings.extend(found)
+                    writing.advance(len(data), False)
+                if file.tell() > flushed + 8 * MIB:
+                    flushed = file.tell()
+                    start_writeback(file.fileno())
+
+            writing.runner.each(_load, bundled(writing.blocks(self.pieces)), take, self.cost)
+            next(slots, None)
+        writing.approve(findings)
+
+    def _slots(self, write: Write) -> Iterator[Stretch]:
+        """The stretch of each block in turn. On the way it writes all that lies between them."""
+        for stretch, piece in zip(self.stretches, self.pieces):
+            stretch.open(write)
+            yield from [stretch] * len(piece.tiling)
+            stretch.close(write)
+        write(self.end)
+
+
+def _in_runs(array: Array, largest: int) -> Tiling:
+    """Blocks that follow one another in row-major order, and span the source's own where memory allows."""
+    sizes, itemsize = tuple(max(1, size) for size in array.shape), array.dtype.itemsize
+    thick = next((axis for axis, size in enumerate(array.block) if size > 1), None)
+    band = itemsize * (1 if thick is None else array.block[thick] * math.prod(sizes[thick + 1 :]))
+    cell = regions.grown((1,) * array.ndim, sizes, min(largest, band * max(1, 2 * MIB // band)) // itemsize)
+    return Tiling(array.shape, cell, cell)
+
+
+def _load(blocks: list[Block]) -> list[tuple[bytes, list[Finding]]]:
+    loaded = []
+    for block in blocks:
+        with block.loaded() as (values, findings):
+            loaded.append((values.reshape(-1).view(np.uint8).tobytes(), findings))
+    return loaded

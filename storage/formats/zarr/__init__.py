@@ -1,0 +1,1 @@
+"""This package offers the store as two formats: a folder and a zip file."""

@@ -1,0 +1,67 @@
+"""The store as a folder (`.zarr`), on a disk or in an object store."""
+
+from nirflow.storage.files.location import Location
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats.base import Format
+from nirflow.storage.model.document import Document
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.store import commit
+from nirflow.storage.store.folder import check_is_store, open_folder
+from nirflow.storage.store.keys import METADATA, WORK, is_passing
+from nirflow.storage.store.layout import Layout
+from nirflow.storage.store.reader import Store
+from nirflow.storage.writing import Commit, Draft, WriteOptions, Writing
+
+
+def is_store_folder(folder: Location) -> bool:
+    """Whether a folder is one document, whole or not, as against a folder of many."""
+    return folder.name.lower().endswith(".zarr") or any((folder / name).stat() for name in (METADATA, WORK))
+
+
+class ZarrFolder(Format):
+    name = "zarr"
+    suffixes = (".zarr",)
+    kinds = ("graph", "recording", "model", "tensors")
+    is_store = True
+
+    def recognises(self, source: Source) -> bool:
+        return source.stat.is_folder and is_store_folder(source.location)
+
+    def store(self, source: Source) -> Store:
+        if "store" not in source.parsed:
+            source.parsed["store"] = open_folder(source.location)
+        store: Store = source.parsed["store"]
+        return store
+
+    def read(self, source: Source) -> Document:
+        return self.store(source).document(source.plain)
+
+    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+        return _FolderDraft(Layout(document, options, runner))
+
+    def occupies(self, target: Location) -> bool:
+        if (stat := target.stat()) is None or not stat.is_folder:
+            return stat is not None
+        names = target.volume.children(target.path)
+        if METADATA in names or (WORK in names and not target.volume.remote):
+            return METADATA in names
+        keys = target.volume.files(target.path)  # some object stores go on listing folders that are empty
+        return not any(key.startswith(f"{WORK}/") for key in keys) and not all(map(is_passing, keys))
+
+    def check_replaceable(self, target: Location) -> None:
+        check_is_store(target)
+
+    def settle(self, target: Location, overwrite: bool) -> bool:
+        return commit.settle(target.resolved(), overwrite)
+
+
+class _FolderDraft(Draft):
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.pieces, self.objects = layout, layout.pieces, layout.objects
+
+    def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit:
+        write = commit.overwrite if overwrite else commit.create
+        return write(self.layout, target.resolved(), writing, self.cost)
+
+    def size(self, target: Location) -> int:
+        return self.layout.finished.nbytes

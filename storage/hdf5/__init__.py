@@ -1,1 +1,0 @@
-"""HDF5 containers: parsed in a helper process, read chunk by chunk, written in parallel."""

@@ -1,0 +1,1 @@
+"""This package converts between documents and the objects of other libraries."""

@@ -1,0 +1,165 @@
+"""Between documents and the objects of the `nir` package."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import nir
+
+from nirflow.storage import limits
+from nirflow.storage.arrays.base import Array, Flattened
+from nirflow.storage.errors import DataError
+from nirflow.storage.interop import nir_times
+from nirflow.storage.model.document import Document, Path, Subrecording, adopt, is_subrecording, leaves, mapped, show
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of, with_array_parameters
+from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.model.time import seconds
+from nirflow.storage.views.apply_hints import described
+
+_GRID_AXES = ("batch", "time", "neuron")
+
+
+def as_document(value: Any) -> Document:
+    """Makes a document of a `nir` node, `nir.NIRGraphData`, document or mapping. Arrays are not copied."""
+    return described(_adopted(value), Hints())
+
+
+def _adopted(value: Any) -> Document:
+    if isinstance(value, Document):
+        return replace(value, tree=adopt(value.tree), extras=adopt(value.extras))
+    if isinstance(value, nir.NIRNode):
+        return Document("graph", adopt(_fields(value, ())), {"members": {"/version": nir.version}}, "nir")
+    if isinstance(value, nir.NIRGraphData):
+        return Document("recording", dict(adopt(_nodes(value, ()))), origin="h5")
+    if isinstance(value, Mapping):
+        document = Document("tensors", adopt(value))
+        if any(isinstance(leaf, Observable) for _, leaf in document.leaves()):
+            document.kind = "recording"
+        return document
+    raise DataError(f"expected a nir graph, nir data, a document or a mapping, found {type(value).__name__}")
+
+
+def to_nir(document: Document, type_check: bool) -> Any:
+    if document.kind == "graph":
+        return _node(document.tree, (), type_check)
+    if document.kind == "recording":
+        observables = (leaf for _, leaf in leaves(document.tree) if isinstance(leaf, Observable))
+        start = nir_times.earliest(0.0 if _is_after_step(leaf) else leaf.t0 for leaf in observables)
+        if start:
+            warnings.warn(f"nir records no start, so all times count from this recording's, {start} s", stacklevel=3)
+        return _graph_data(document.tree, (), start)
+    raise DataError(f"NIR has graphs and recordings, but this document's kind is {document.kind}")
+
+
+def _fields(node: Any, path: Path) -> dict[str, Any]:
+    """Like `node.to_dict()`, which would copy every array and drop attributes that it does not know."""
+    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    if not isinstance(node, nir.NIRNode):
+        raise DataError(f"{show(path)} is a {type(node).__name__}; expected a NIR node")
+    kind = type(node).__name__
+    if kind not in NODE_TYPES:
+        fields = dict(node.to_dict())
+    else:
+        derived = ("input_type", "output_type")
+        fields = {key: item for key, item in vars(node).items() if key not in derived and key[0] != "_"}
+    if kind == "NIRGraph":
+        fields["nodes"] = {name: _fields(child, (*path, "nodes", name)) for name, child in node.nodes.items()}
+    elif kind in ("Input", "Output", "Flatten"):
+        shapes = node.output_type if kind == "Output" else node.input_type
+        fields["input_type" if kind == "Flatten" else "shape"] = next(iter(shapes.values()), None)
+    if isinstance(fields.get("metadata"), dict) and not fields["metadata"]:
+        del fields["metadata"]
+    present = {key: item for key, item in fields.items() if item is not None}
+    return with_array_parameters(present) | {"type": kind}
+
+
+def _nodes(data: Any, path: Path) -> Subrecording:
+    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    tree = Subrecording()
+    for name, node in data.nodes.items():
+        if isinstance(node, nir.NIRGraphData):
+            tree[name] = _nodes(node, (*path, name))
+        elif isinstance(node, nir.NIRNodeData):
+            tree[name] = {key: _observable(item, (*path, name, key)) for key, item in node.observables.items()}
+        else:
+            raise DataError(f"{show((*path, name))} is a {type(node).__name__}; expected NIRNodeData")
+    return tree
+
+
+def _observable(data: Any, path: Path) -> Observable:
+    if isinstance(data, nir.TimeGriddedData):
+        # Both attributes come from a proposed change to NIR.
+        order = tuple(getattr(data, "dimension_order", _GRID_AXES))
+        t0 = data.dt if getattr(data, "dynamic_before_transition", False) else 0.0
+        return Grid(adopt(data.data.transpose([order.index(axis) for axis in _GRID_AXES]), path), data.dt, t0)
+    if isinstance(data, nir.EventData):
+        columns = {name: adopt(getattr(data, name, None), (*path, name)) for name in ("idx", "time", "value")}
+        return PaddedEvents(**columns, n_neurons=data.n_neurons, t_max=data.t_max)
+    raise DataError(f"{show(path)} is a {type(data).__name__}; expected TimeGriddedData or EventData")
+
+
+def _node(node: Any, path: Path, type_check: bool) -> Any:
+    where = show(path) or "the root node"
+    kind = as_text(node.get("type")) if isinstance(node, dict) else None
+    if kind not in NODE_TYPES:
+        raise DataError(f"{where} has the type {kind!r}; nir knows {', '.join(NODE_TYPES)}")
+    rules = NODE_TYPES[kind]
+    if missing := [field for field in rules.required if field not in node and field != "shape"]:
+        raise DataError(f"{where} is a {kind} without {', '.join(missing)}")
+    fields = {key: _loaded(item) for key, item in node.items() if key not in ("nodes", "type")}
+    known = {key: fields.pop(key) for key in list(fields) if rules.knows(key)}
+    defaults = {key: None for key in ("input_shape", "shape") if rules.knows(key)}
+    try:
+        if kind == "NIRGraph":
+            nodes = {name: _node(item, (*path, "nodes", name), type_check) for name, item in node["nodes"].items()}
+            if (edges := edges_of(node)) is None:
+                raise ValueError("its edges are not pairs of names")
+            built = nir.NIRGraph(nodes, edges, known.get("metadata", {}), type_check=type_check)
+        else:
+            built = nir.dict2NIRNode(defaults | known | {"type": kind})
+    except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"nir does not accept {where} as a {kind}: {error}") from error
+    vars(built).update(fields | vars(built))
+    return built
+
+
+def _loaded(value: Any) -> Any:
+    if isinstance(value, Array):
+        return value.read()[()]
+    return mapped(value, lambda _, leaf: leaf.read())
+
+
+def _graph_data(tree: dict[Any, Any], path: Path, start: float) -> Any:
+    nodes = {}
+    for name, node in tree.items():
+        if not isinstance(node, dict):
+            raise DataError(f"{show((*path, name))} is not a mapping of observables, as NIR needs it")
+        if is_subrecording(node):
+            nodes[name] = _graph_data(node, (*path, name), start)
+        else:
+            nodes[name] = nir.NIRNodeData({key: _data(item, (*path, name, key), start) for key, item in node.items()})
+    return nir.NIRGraphData(nodes)
+
+
+def _is_after_step(observable: Observable) -> bool:
+    """Tells whether this is a grid that starts at its dt, and `nir` has the proposed flag to say so."""
+    has_flag = "dynamic_before_transition" in nir.TimeGriddedData.__dataclass_fields__
+    return has_flag and isinstance(observable, Grid) and observable.t0 == observable.dt
+
+
+def _data(observable: Any, path: Path, start: float) -> Any:
+    if isinstance(observable, Grid):
+        is_flagged = _is_after_step(observable) and not start
+        proposed = {"dimension_order": _GRID_AXES, "dynamic_before_transition": is_flagged}
+        options = {key: item for key, item in proposed.items() if key in nir.TimeGriddedData.__dataclass_fields__}
+        if seconds(observable.t0) != start and not is_flagged:
+            warnings.warn(f"{show(path)} starts at {observable.t0} s, which nir cannot record", stacklevel=2)
+        return nir.TimeGriddedData(Flattened(observable.data).read(), float(observable.dt), **options)
+    if not isinstance(observable, Events | PaddedEvents):
+        raise DataError(f"{show(path)} is neither a grid nor events, so NIR has no type for it")
+    rows = nir_times.counted_from(start, nir_times.as_rows(observable, path))
+    columns = {name: column.read() for name, column in rows.columns.items()}
+    kind = nir.ValuedEventData if "value" in columns else nir.EventData
+    return kind(**columns, n_neurons=int(rows.n_neurons), t_max=float(rows.t_max))

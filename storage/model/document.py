@@ -1,0 +1,169 @@
+"""The one model that every format reads into and writes from: a tree with arrays as its leaves."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from nirflow.storage import limits
+from nirflow.storage.arrays.base import Array, as_array
+from nirflow.storage.errors import DataError
+from nirflow.storage.model.findings import Finding
+from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+
+Kind = Literal["graph", "recording", "model", "tensors"]
+Path = tuple[Any, ...]
+"""The keys and list positions that lead to a value."""
+
+SCALARS = (bool, int, float, complex, str, bytes)
+_CONTAINERS, _LEAVES = (dict, list, tuple), (Array, Grid, Events, PaddedEvents)
+EXTRAS = "_extras"
+"""Stands first in the path of what is in `Document.extras`."""
+SAMPLE_COLUMNS, NEURON_COLUMNS = "sample_columns", "neuron_columns"
+"""Keys of `Document.extras`. They are absent, not empty, if there are no such columns."""
+
+
+READERS = 2
+"""Counts the generations of the readers, and is noted in a store's provenance. It is raised when a fix changes what
+is read from a file, so that no rerun takes an earlier result on trust. The first generation made no note."""
+
+
+class Subrecording(dict[Any, Any]):
+    """A recording within a recording. Only an empty one needs this type, to tell it from an empty node."""
+
+
+@dataclass(eq=False, repr=False)
+class Document(Mapping[Any, Any]):
+    """An ordered tree of mappings, lists, tuples, scalars, None, `Array`s and observables.
+
+    A graph's tree is its root node, as in `doc["nodes"]["lif"]["tau"]`. A recording's maps nodes to
+    their observables, as in `doc["lif"]["spikes"]`.
+    """
+
+    kind: Kind
+    tree: dict[Any, Any]
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What the original file held besides the tree, kept so that it can be written again."""
+    origin: str | None = None
+    """The name of the original file's format."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """If it was read from a store, what that says of how it was made."""
+    left_out: list[str] = field(default_factory=list)
+    """What its file holds that it does not, each as a path or a phrase. With any, it is no full copy of that file."""
+    assumed: list[str] = field(default_factory=list)
+    """What neither its file nor the user said and was taken from the data, as in "--t-max is 0.3 s, the last spike"."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """By name, the options that were given for its file and not taken, each with a sentence that says why."""
+    declared: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By path, the fields of an observable that an option has set, with what its file gave for them."""
+
+    @property
+    def sample_columns(self) -> dict[str, Array]:
+        """A recording's labels and the like: arrays with one row for each sample."""
+        return dict(self.extras.get(SAMPLE_COLUMNS, {}))
+
+    @property
+    def neuron_columns(self) -> dict[str, dict[str, Array]]:
+        """By node: arrays with one row for each of its neurons, such as their ids."""
+        return dict(self.extras.get(NEURON_COLUMNS, {}))
+
+    @property
+    def is_from_earlier_readers(self) -> bool:
+        """Tells whether it was read from a store that an earlier generation of the readers made."""
+        return "nirflow" in self.provenance and self.provenance.get("readers") != READERS
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What validation found when the store was written."""
+        return [Finding(**finding) for finding in self.provenance.get("findings", ())]
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self.tree:
+            raise KeyError(f"{key!r} is not in this {self.kind}; it has {list(self.tree)[:20]}")
+        return self.tree[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tree)
+
+    def __len__(self) -> int:
+        return len(self.tree)
+
+    def __repr__(self) -> str:
+        return f"<Document {self.kind} {list(self.tree)[:20]}>"
+
+    def leaves(self) -> Iterator[tuple[Path, Array | Observable]]:
+        """Every array and observable, those in `extras` too."""
+        yield from leaves(self.tree)
+        yield from leaves(self.extras, (EXTRAS,))
+
+    def arrays(self) -> Iterator[Array]:
+        for _, leaf in self.leaves():
+            yield from [leaf] if isinstance(leaf, Array) else leaf.columns.values()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
+    def mapped(self, change: Callable[[Path, Any], Any]) -> "Document":
+        """A copy in which each array and observable of the tree is what `change` makes of it."""
+        return replace(self, tree=mapped(self.tree, change))
+
+    def to_nir(self, type_check: bool = False) -> Any:
+        """Load it all as a `nir` node or `nir.NIRGraphData`, with NIR's defaults for what is absent.
+
+        `type_check` runs NIR's own inference, which adds missing inputs and outputs and rejects many old files.
+        """
+        from nirflow.storage.interop.nir import to_nir
+
+        return to_nir(self, type_check)
+
+
+def show(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def is_subrecording(node: Mapping[Any, Any]) -> bool:
+    return isinstance(node, Subrecording) or any(isinstance(value, Mapping) for value in node.values())
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Array | Observable]]:
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, _CONTAINERS):
+            yield from leaves(item, (*path, key))
+        elif type(item) not in SCALARS and isinstance(item, _LEAVES):
+            yield (*path, key), item
+
+
+def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    if isinstance(value, dict):
+        return type(value)({key: mapped(item, change, (*path, key)) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return type(value)(mapped(item, change, (*path, i)) for i, item in enumerate(value))
+    return change(path, value) if isinstance(value, Array | Observable) else value
+
+
+def adopt(value: Any, path: Path = ()) -> Any:
+    """A caller's value in the model's own types. Arrays are not copied."""
+    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    if value is None or type(value) in SCALARS or isinstance(value, Array | Observable):
+        return value
+    if isinstance(value, np.generic) and not value.dtype.hasobject:
+        return value
+    if isinstance(value, Mapping):
+        kind = Subrecording if isinstance(value, Subrecording) else dict
+        return kind({_key(key, path): adopt(item, (*path, key)) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        items = [adopt(item, (*path, i)) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if hasattr(value, "__array__"):
+        return as_array(value, show(path))
+    raise DataError(f"{show(path)} is a {type(value).__name__}; expected an array, a scalar, a list or a mapping")
+
+
+def _key(key: Any, path: Path) -> Any:
+    if isinstance(key, tuple):
+        return tuple(_key(part, path) for part in key)
+    if key is None or type(key) in SCALARS or isinstance(key, np.generic):
+        return key
+    raise DataError(f"{show(path)} has a key of type {type(key).__name__}; expected text or a number")

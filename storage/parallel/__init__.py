@@ -1,0 +1,1 @@
+"""This package says how storage code has work done, and runs the helper processes."""

@@ -1,1 +1,0 @@
-"""Sets of named tensors, and the files that hold them."""

@@ -1,1 +1,0 @@
-"""Time: the one rule for steps, and observables seen as grids or as events."""

@@ -1,0 +1,1 @@
+"""This package shows an observable lazily in another form: selected, joined, as a grid or as events."""

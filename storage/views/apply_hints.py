@@ -1,0 +1,142 @@
+"""Sees to it that every option that describes a file is used or refused, whatever the format.
+
+Each document passes through `described` after its format has read it. That applies the options which work alike for
+all formats, and then holds each option against the result. A format that overlooks one therefore refuses it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nirflow.storage.arrays.base import Unflattened
+from nirflow.storage.errors import DataError
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.hints import Hints, agrees, names, option
+from nirflow.storage.model.kinds import kind_by_name
+from nirflow.storage.model.observables import EventList, Grid, Observable
+from nirflow.storage.model.time import seconds
+from nirflow.storage.views.event_clock import on_clock
+
+_LONE_ARRAY = "npy"
+"""The name of such a file's grid is ours, and says nothing of its kind. Its earliest stores do not note that."""
+_UNSEEN = ("axes", "columns", "time_unit")
+"""The options whose effect a document does not show."""
+
+
+def described(document: Document, hints: Hints) -> Document:
+    """Gives the document as the options describe it. Unless they are shared, one that it does not take is refused."""
+    if document.kind == "recording":
+        document = replace(document, declared=dict(document.declared), left_out=list(document.left_out))
+        document = document.mapped(lambda path, leaf: _describe(document, path, leaf, hints))
+    unused = {}
+    for name, given in hints.given().items():
+        if reason := _why_unused(document, hints, name, given):
+            unused[name] = f"{option(name)} is not used: {reason}"
+    document = replace(document, unused=unused)
+    if not hints.is_shared:
+        refuse_unused([document], hints)
+    return document
+
+
+def refuse_unused(documents: Sequence[Document], hints: Hints) -> None:
+    """Refuses an option that none of the documents has taken. Events that are on no clock may keep their times."""
+    for name in hints.given():
+        is_for_events = name == "dt" and any(map(_has_only_free_events, documents))
+        if not is_for_events and all(name in document.unused for document in documents):
+            raise DataError(documents[0].unused[name])
+
+
+def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
+    if not isinstance(leaf, Observable):
+        return leaf
+    is_lone = document.origin == _LONE_ARRAY and isinstance(leaf, Grid) and "readers" not in document.provenance
+    if leaf.kind is None and (kind := "unknown" if is_lone else kind_by_name(path[-1])):
+        leaf = replace(leaf, kind=kind)
+    before: dict[str, Any] = {}
+    said = hints.kind_of(show(path))
+    if said not in (None, leaf.kind) and not (said == "signal" and _is_bare(leaf)):
+        before["kind"], leaf = leaf.kind, replace(leaf, kind=said)
+    if hints.sensor and len(leaf.neuron_shape) == 1 and (shape := _sensor_shape(hints.sensor, int(leaf.n_neurons))):
+        before["neuron_shape"] = ()
+        if isinstance(leaf, Grid):
+            leaf = replace(leaf, data=Unflattened(leaf.data, shape))
+        else:
+            leaf = replace(leaf, neuron_shape=shape)
+    if hints.dt and not isinstance(leaf, Grid) and (clocked := on_clock(leaf, hints.dt)):
+        if clocked.time_unit != leaf.time_unit:
+            document.left_out.append(f"the drift of {show(path)} from the clock of --dt")
+        before["dt"], leaf = None, clocked
+    if before:
+        document.declared[show(path)] = before
+    return leaf
+
+
+def _sensor_shape(sensor: tuple[int, int], neurons: int) -> tuple[int, ...] | None:
+    """A sensor has one plane of pixels, or one for each polarity."""
+    width, height = sensor
+    return {width * height: (height, width), 2 * width * height: (2, height, width)}.get(neurons)
+
+
+def _why_unused(document: Document, hints: Hints, name: str, given: Any) -> str | None:
+    if name in hints.stated:
+        return f"the file states {_shown(name, hints.stated[name])}"
+    if name in hints.used or _is_recorded(document, name, given):
+        return None
+    observables = {show(path): leaf for path, leaf in document.leaves() if isinstance(leaf, Observable)}
+    if not observables:
+        return f"this is of kind {document.kind}, and holds no spikes or signals"
+    if name in ("spikes", "signals"):
+        return _why_unnamed(observables, name, given)
+    if name in _UNSEEN:
+        return f"nothing in this file depends on being told its {name.replace('_', ' ')}"
+    found = [value for leaf in observables.values() if (value := _value(leaf, name)) is not None]
+    if any(agrees(given, value) for value in found):
+        return None
+    if not found and name == "dt":
+        return "the times of the events are no ticks of such a clock, so they stay as they are"
+    if not found:
+        return f"no observable has {math.prod(given):,} neurons, or twice as many"
+    return f"the file states {', '.join(dict.fromkeys(_shown(name, value) for value in found[:5]))}"
+
+
+def _why_unnamed(observables: dict[str, Observable], name: str, patterns: Sequence[str]) -> str | None:
+    for pattern in patterns:
+        named = [leaf for path, leaf in observables.items() if names(pattern, path)]
+        if not named:
+            return f"nothing is named {pattern}; there are {', '.join(list(observables)[:12])}"
+        if name == "signals" and all(map(_is_bare, named)):
+            return f"{pattern} is a list of events without values"
+    return None
+
+
+def _is_recorded(document: Document, name: str, given: Any) -> bool:
+    """A store was made with options that its document does not show, and giving them again agrees with it."""
+    recorded = document.provenance.get("hints", {}).get(name)
+    return name in _UNSEEN and recorded is not None and getattr(Hints(**{name: recorded}), name) == given
+
+
+def _value(leaf: Observable, name: str) -> Any:
+    """Gives what an observable has in the place of an option, if anything."""
+    if name == "sensor":
+        return leaf.neuron_shape[:-3:-1] if len(leaf.neuron_shape) > 1 else None
+    if name == "t_max" and isinstance(leaf, Grid):
+        return seconds(leaf.t0) + leaf.n_steps * seconds(leaf.dt)
+    return getattr(leaf, "n_neurons" if name == "neurons" else name, None)
+
+
+def _shown(name: str, value: Any) -> str:
+    if name == "time_unit":
+        return next((unit for unit in ("s", "ms", "us", "ns") if agrees(seconds(unit), value)), f"{value:.12g} s")
+    if name in ("dt", "t0", "t_max"):
+        return f"{seconds(value):.12g} s"
+    return ("x" if name == "sensor" else ",").join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+def _is_bare(leaf: Observable) -> bool:
+    return isinstance(leaf, EventList) and leaf.value is None
+
+
+def _has_only_free_events(document: Document) -> bool:
+    steps = [leaf.dt for _, leaf in document.leaves() if isinstance(leaf, Observable)]
+    return bool(steps) and all(dt is None for dt in steps)

@@ -1,0 +1,210 @@
+"""Pieces of recordings as one recording, if they fit together."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+
+from nirflow.storage.arrays.base import Array, Converted, InMemory
+from nirflow.storage.arrays.concat import Joined, Repeated
+from nirflow.storage.errors import DataError
+from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.model.observables import Events, Grid
+from nirflow.storage.model.signature import Agreement, mismatch, signature
+from nirflow.storage.model.time import seconds
+from nirflow.storage.views.infer_kind import counted, is_silent
+from nirflow.tasks.export.partition import Piece
+
+_REMEDIES = {
+    "observables": "only equal names are joined; if all have some, choose those with --nodes and --observables",
+    "form": "give them one with --stage to-events or --stage to-grid",
+    "kind": "say which it is with --spikes or --signal",
+    "dt": "give them one with --stage to-grid:dt=...",
+    "steps": "choose a window that all cover with --time, or give --t-max for files that do not say when they end",
+    "neurons": "for files that do not say how many they have, give --neurons, or a camera's --sensor",
+    "time type": "widening times would change which step some are in; use --stage to-grid:dt=...",
+}
+_ASSUMPTIONS = 3  # that a result names
+
+
+@dataclass
+class _Shared:
+    """What one observable is like in all pieces."""
+
+    agreement: Agreement = field(default_factory=Agreement)
+    end: float = -np.inf
+    ends_differ: bool = False
+    clock: dict[str, Any] = field(default_factory=dict)
+    """For events: the `dt` that all have, and a `grid_dtype` that holds the grids of all; or None."""
+    time_unit: float | None = None
+    has_bare: bool = False
+    has_pulses: bool = False
+    """Whether some are spikes of the height 1/dt."""
+    others: list[Grid | Events] = field(default_factory=list, repr=False)
+
+    @functools.cached_property
+    def needs_counts(self) -> bool:
+        """Once all are added, tells whether pulses lie beside other spikes, which have another scale."""
+        return self.has_pulses and not all(map(is_silent, self.others))
+
+    def add(self, item: Grid | Events) -> None:
+        if counted(item) is item:
+            self.others.append(item)
+        else:
+            self.has_pulses = True
+        if isinstance(item, Events):
+            if item.time.size or "time type" not in self.agreement.known:
+                self.time_unit = item.time_unit
+            self.has_bare |= item.value is None
+            self.ends_differ |= bool(self.clock) and item.t_max != self.end
+            self.end = max(self.end, item.t_max)
+            own = {"dt": item.dt, "grid_dtype": item.grid_dtype}
+            before = self.clock or own
+            if before["dt"] != item.dt or not (before["grid_dtype"] and item.grid_dtype):
+                own = {"dt": item.dt if before["dt"] == item.dt else None, "grid_dtype": None}
+            elif before["grid_dtype"] != item.grid_dtype:
+                own["grid_dtype"] = np.result_type(before["grid_dtype"], item.grid_dtype).name
+            self.clock = own
+        self.agreement.add(item)
+
+
+@dataclass
+class Common:
+    """What suits all the pieces that were added, so that all parts are alike."""
+
+    observables: dict[Path, _Shared] = field(default_factory=dict)
+    dtypes: dict[tuple[Path, str], np.dtype[Any]] = field(default_factory=dict)
+    facts: dict[tuple[Path, str], Any] = field(default_factory=dict, repr=False)
+    said_by: dict[tuple[Path, str], str] = field(default_factory=dict, repr=False)
+    """The first piece from which each fact is known."""
+    _widths: dict[tuple[Path, str], set[np.dtype[Any]]] = field(default_factory=dict, repr=False)
+
+    def add(self, piece: Piece) -> None:
+        """Refuses a piece that does not fit those before it."""
+        facts, observables = _facts(piece), piece.observables
+        for (path, what), expected in self.facts.items():
+            if (found := facts.get((path, what))) != expected:
+                raise self._misfit(path, what, found, expected)
+        for path, shared in self.observables.items():
+            if wrong := mismatch(_bridged(signature(observables[path])), _bridged(shared.agreement.known)):
+                raise self._misfit(path, *wrong)
+            if wrong := shared.agreement.other_gaps(observables[path]):
+                cause = f"{show(path)} has the values {wrong.found}, but others have those {wrong.expected}"
+                raise DataError(f"{cause}; give them one form with --stage to-grid:dt=...")
+        self.facts = facts
+        said = list(facts)
+        for path, item in observables.items():
+            shared = self.observables.setdefault(path, _Shared())
+            has_times = "time type" in shared.agreement.known
+            shared.add(item)
+            said += [(path, what) for what in shared.agreement.known]
+            if not has_times:  # without events, the type of the times says nothing
+                self._widths.pop((path, "time"), None)
+            for name, column in item.columns.items():
+                if name != "time" or column.size or not has_times:
+                    self._widen(path, name, column.dtype)
+        for name, column in piece.document.sample_columns.items():
+            self._widen((name,), "rows", column.dtype)
+        self.said_by = dict.fromkeys(said, piece.name) | self.said_by
+
+    def join(self, pieces: Sequence[Piece]) -> Document:
+        """Puts pieces that were added end to end."""
+        first, all_observables = pieces[0].document, [piece.observables for piece in pieces]
+        columns = {
+            name: _end_to_end([piece.document.sample_columns[name] for piece in pieces], self.dtypes[(name,), "rows"])
+            for name in first.sample_columns
+        }
+
+        def join(path: Path, leaf: Grid | Events) -> Grid | Events:
+            items, shared = [observables[path] for observables in all_observables], self.observables[path]
+            items = [cast("Grid | Events", counted(item)) for item in items] if shared.needs_counts else items
+            if isinstance(leaf, Grid):
+                data = _end_to_end([item.columns["data"] for item in items], self.dtypes[path, "data"])
+                return replace(leaf, data=data, kind=shared.agreement.kind)
+            events = cast(list[Events], items)
+            if shared.ends_differ:
+                ends = np.repeat([seconds(item.t_max) for item in events], [item.n_samples for item in events])
+                columns.setdefault("t_max", InMemory(ends))
+            return self._events(events, path)
+
+        tree = first.mapped(join).tree
+        left_out = list(dict.fromkeys(what for piece in pieces for what in piece.document.left_out))
+        assumed = [f"in {piece.name} {what}" for piece in pieces for what in piece.document.assumed]
+        if len(assumed) > _ASSUMPTIONS:
+            assumed[_ASSUMPTIONS:] = [f"and {len(assumed) - _ASSUMPTIONS:,} more"]
+        return Document("recording", tree, first.extras | {SAMPLE_COLUMNS: columns}, left_out=left_out, assumed=assumed)
+
+    def has_duration(self) -> bool:
+        """Tells whether any observable lasts at all."""
+        return any(not -np.inf < shared.end <= shared.agreement.known["start"] for shared in self.observables.values())
+
+    def _events(self, items: Sequence[Events], path: Path) -> Events:
+        """Beside events with values, a bare one gets the value 1, which is what it adds to a grid."""
+        shared, changed = self.observables[path], dict[str, Any]()
+        for name in ("idx", "time", "value"):
+            if (dtype := self.dtypes.get((path, name))) is not None:
+                if name == "value" and shared.has_bare and shared.clock["grid_dtype"] and dtype.itemsize < 8:
+                    dtype = np.result_type(dtype, shared.clock["grid_dtype"])  # it must hold their counts too
+                parts = [item.per_event.get(name, Repeated(1, item.idx.size, dtype)) for item in items]
+                changed[name] = _end_to_end(parts, dtype)
+        widths = [item.width for item in items if item.width is not None]
+        offsets = np.append(0, np.concatenate([np.diff(item.starts) for item in items]).cumsum())
+        changed |= shared.clock | {"width": max(widths, default=None), "fills": None, "bounds": None}
+        changed |= {"t_max": shared.end, "time_unit": shared.time_unit, "kind": shared.agreement.kind}
+        return replace(items[0], offsets=InMemory(offsets), **changed)
+
+    def _widen(self, path: Path, name: str, dtype: np.dtype[Any]) -> None:
+        if dtype not in (found := self._widths.setdefault((path, name), set())):
+            self.dtypes[path, name] = _holding(found | {dtype}, path)
+            found.add(dtype)
+
+    def _misfit(self, path: Path, what: str, found: Any, expected: Any) -> DataError:
+        other = self.said_by[path, what]
+        if what == "values":
+            return DataError(f"its neurons differ from those of {other} in the column {show(path)}")
+        remedy = f"; {_REMEDIES[what]}" if what in _REMEDIES else ""
+        return DataError(f"{show(path) if path else 'it'} has the {what} {found}, but {expected} in {other}{remedy}")
+
+
+def _bridged(said: dict[str, Any]) -> dict[str, Any]:
+    return said | {"form": said["form"].removeprefix("valued ")}
+
+
+def _facts(piece: Piece) -> dict[tuple[Path, str], Any]:
+    """Gives what has to be equal besides the observables' signatures."""
+    document, observables = piece.document, piece.observables
+    by_neuron = {(node, name): c for node, columns in document.neuron_columns.items() for name, c in columns.items()}
+    facts: dict[tuple[Path, str], Any] = {
+        ((), "observables"): sorted(map(show, observables)),
+        ((), "exact names"): sorted(map(repr, observables)),
+        ((), "sample columns"): sorted(document.sample_columns),
+        ((), "neuron columns"): sorted(map(show, by_neuron)),
+    }
+    for path, item in observables.items():
+        is_padded = isinstance(item, Events) and item.width is not None
+        facts[path, "padding mark"] = int(cast(Events, item).no_event) if is_padded else -1
+    for name, column in document.sample_columns.items():
+        facts[(name,), "rows"] = f"{'text' if column.dtype.kind in 'OSU' else 'numbers'} of shape {column.shape[1:]}"
+    for path, column in by_neuron.items():
+        facts[path, "values"] = hashlib.sha256(repr(column.read().tolist()).encode()).digest()
+    return facts
+
+
+def _holding(dtypes: set[np.dtype[Any]], path: Path) -> np.dtype[Any]:
+    if any(dtype.kind in "OSU" for dtype in dtypes):
+        return np.dtype(object)
+    common = np.result_type(*dtypes) if len(dtypes) > 1 else next(iter(dtypes))
+    if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
+        raise DataError(f"no type holds all of {', '.join(sorted(map(str, dtypes)))} in {show(path)}; use --stage cast")
+    return common
+
+
+def _end_to_end(arrays: Sequence[Array], common: np.dtype[Any]) -> Array:
+    if common.hasobject:
+        values = np.concatenate([array.read().astype(object) for array in arrays])
+        texts = [item.decode(errors="backslashreplace") if isinstance(item, bytes) else item for item in values.flat]
+        return InMemory(np.array(texts, object).reshape(values.shape))
+    return Joined([array if array.dtype == common else Converted(array, common) for array in arrays])

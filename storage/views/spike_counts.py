@@ -1,0 +1,76 @@
+"""Counts from spikes that are saved as pulses of some height, as Nengo's are, and the pulses from those counts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.arrays.base import SLAB, Array, Values
+from nirflow.storage.arrays.regions import Region
+from nirflow.storage.arrays.transposed import pieces
+from nirflow.storage.errors import DataError
+
+LEAST_HEIGHT = 10  # a lower pulse could as well be a count
+
+
+@dataclass(frozen=True)
+class Pulses:
+    counts: Array
+    least: int
+    """The least count other than 0."""
+    heights: dict[int, float] | None
+    """The exact value that stands for each count, unless some count is saved in two ways."""
+
+
+def pulses_in(data: Array, dt: float) -> Pulses | None:
+    """Counts them, if all values are whole multiples of 1/dt and not all are 0."""
+    if data.dtype.kind != "f" or 1 / dt < LEAST_HEIGHT:
+        return None
+    heights: dict[int, float] = {}
+    is_exact = data.dtype.itemsize <= 8
+    for piece in pieces(data):
+        values = piece[(piece != 0) | np.signbit(piece)]
+        if (counts := multiples(values, 1 / dt)) is None:
+            return None
+        distinct, at = np.unique(values, return_index=True)
+        for count, value in zip(counts[at].tolist(), distinct.astype(np.float64).tolist()):
+            is_exact &= heights.setdefault(int(count), value) == value and count != 0
+    if not (found := heights.keys() - {0}):
+        return None
+    dtype = np.min_scalar_type(max(found)) if min(found) > 0 else np.dtype(np.int16)
+    return Pulses(Counts(data, 1 / dt, dtype), min(found), heights if is_exact else None)
+
+
+def multiples(values: Values, height: float) -> Values | None:
+    """Gives how many times each value holds `height`, if that is whole for all, to float32's rounding."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        exact = values.astype(np.float64) / height
+        counts: Values = np.rint(exact)
+        return counts if ((np.abs(exact - counts) <= 1e-6 * np.abs(counts)) & (np.abs(counts) < 2**15)).all() else None
+
+
+class Counts(Array):
+    def __init__(self, pulses: Array, height: float, dtype: np.dtype[Any]) -> None:
+        super().__init__(pulses.shape, dtype, pulses.block, pulses.atom)
+        self.pulses, self.height = pulses, height
+
+    def read_into(self, region: Region, out: Values) -> None:
+        for box, within in self.pulses.slabs(region):
+            out[within] = np.rint(self.pulses.read(box) / self.height)
+
+
+class Heights(Array):
+    """Gives the pulses back from their counts."""
+
+    def __init__(self, counts: Array, heights: dict[int, float], dtype: np.dtype[Any]) -> None:
+        super().__init__(counts.shape, dtype, counts.block, counts.atom + 2 * SLAB)
+        self.counts, self.heights = counts, heights
+
+    def read_into(self, region: Region, out: Values) -> None:
+        out[...] = 0
+        for box, within in self.slabs(region):
+            counts = self.counts.read(box)
+            found, which = np.unique(counts[is_spike := counts != 0], return_inverse=True)
+            if strange := set(found.tolist()) - self.heights.keys():
+                raise DataError(f"the file had no {min(strange)} spikes in one step, so they were changed since")
+            out[within][is_spike] = np.array([self.heights[count] for count in found.tolist()])[which]

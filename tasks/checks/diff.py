@@ -1,0 +1,238 @@
+"""Compares two documents by structure and by value, bit for bit, a block at a time."""
+
+import copy
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from nirflow.storage.arrays.base import Array, InMemory, Values, same_bits
+from nirflow.storage.arrays.buffers import borrowed
+from nirflow.storage.arrays.regions import Region, extent, whole
+from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.limits import MIB
+from nirflow.storage.model.document import EXTRAS, Document, Path, show
+from nirflow.storage.model.observables import EventList, Events, Grid, Observable, PaddedEvents, content
+from nirflow.storage.model.padding import padded, unpadded
+from nirflow.storage.model.signature import signature
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.writing import Piece
+from nirflow.tasks.execution.engine import Engine
+
+Pair = tuple[Path, Array, Array]
+_SMALL, _BUNDLE = MIB, 32
+
+
+@dataclass(frozen=True)
+class Difference:
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path or '/'}: {self.message}"
+
+
+def differences(a: Document, b: Document, engine: Engine, runner: Runner, order: bool = False) -> list[Difference]:
+    """All that differs. `order` counts the order of names too, which `nir.write` does not keep."""
+    found: list[Difference] = []
+    _Comparison(engine, runner, order, found.append, eager=False).run(a, b)
+    return found
+
+
+def first_difference(
+    a: Document, b: Document, engine: Engine, runner: Runner, values: bool = True
+) -> Difference | None:
+    """Stops at the first, and counts the order of names. Without `values`, no array's values are compared."""
+    return _first(engine, runner, lambda comparison: comparison.run(a, b, values))
+
+
+def is_same(a: Document, b: Document, engine: Engine, runner: Runner) -> bool:
+    return first_difference(a, b, engine, runner) is None
+
+
+def first_unequal(pairs: Iterable[Pair], engine: Engine, runner: Runner) -> Difference | None:
+    """Compares arrays that are known to have the same shapes and dtypes."""
+    return _first(engine, runner, lambda comparison: comparison.all_values(pairs))
+
+
+def _first(engine: Engine, runner: Runner, compare: Callable[["_Comparison"], None]) -> Difference | None:
+    def stop(difference: Difference) -> None:
+        raise _Differs(difference)
+
+    try:
+        compare(_Comparison(engine, runner, True, stop, eager=True))
+    except _Differs as differs:
+        return cast(Difference, differs.args[0])
+    return None
+
+
+class _Differs(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Mismatch:
+    count: int
+    index: tuple[int, ...]
+    values: str
+
+
+@dataclass
+class _Comparison:
+    engine: Engine
+    runner: Runner
+    order: bool
+    report: Callable[[Difference], None]
+    eager: bool
+
+    def run(self, a: Document, b: Document, values: bool = True) -> None:
+        if a.kind != b.kind:
+            self.differ((), f"a {a.kind} against a {b.kind}")
+            return
+        extras = [{name: part for name, part in x.extras.items() if self.order or name != "order"} for x in (a, b)]
+        pairs = [*self.structure(a.tree, b.tree, ()), *self.structure(extras[0], extras[1], (EXTRAS,))]
+        self.all_values(pairs if values else [])
+
+    def all_values(self, pairs: Iterable[Pair]) -> None:
+        """Compares small arrays side by side, and then each large one by its blocks."""
+        small, large = list[Pair](), list[Pair]()
+        for pair in pairs:
+            is_small = max(pair[1].nbytes, pair[1].atom, pair[2].atom) <= _SMALL
+            (small if is_small else large).append(pair)
+        bundles = [small[start : start + _BUNDLE] for start in range(0, len(small), _BUNDLE)]
+
+        def take(found: list[Difference]) -> None:
+            for difference in found:
+                self.report(difference)
+
+        self.runner.each(_compare_whole, bundles, take, 6 * _SMALL)
+        for pair in large:
+            self.values(*pair)
+
+    def differ(self, path: Path, message: str) -> None:
+        self.report(Difference(show(path), message))
+
+    def structure(self, a: Any, b: Any, path: Path) -> Iterator[Pair]:
+        """Reports what differs without reading, and gives the arrays whose values are still to compare."""
+        if isinstance(a, Observable) and isinstance(b, Observable):
+            self.kinds(a, b, path)
+        if isinstance(a, dict) and isinstance(b, dict):
+            for key in a | b:
+                if key in a and key in b:
+                    yield from self.structure(a[key], b[key], (*path, key))
+                else:
+                    self.differ((*path, key), f"only in the {'first' if key in a else 'second'}")
+            if self.order and a.keys() == b.keys() and list(a) != list(b) and path[:1] != (EXTRAS,):
+                self.differ(path, f"the order {_brief(list(a))} against {_brief(list(b))}")
+        elif isinstance(a, list | tuple) and isinstance(b, list | tuple):
+            if len(a) != len(b):
+                self.differ(path, f"{len(a)} items against {len(b)}")
+            for position, (left, right) in enumerate(zip(a, b)):
+                yield from self.structure(left, right, (*path, position))
+        elif isinstance(a, Grid) and isinstance(b, Grid):
+            yield from self.structure(a.data, b.data, path)
+            yield from self.structure({"dt": a.dt, "t0": float(a.t0)}, {"dt": b.dt, "t0": float(b.t0)}, path)
+        elif isinstance(a, Events | PaddedEvents) and isinstance(b, Events | PaddedEvents):
+            one, other = self.alike(a, b)
+            yield from self.structure(one, other, path)
+        elif type(a) is type(b) and isinstance(a, str | bytes | int | None):
+            if a != b:
+                self.differ(path, f"{_brief(a)} against {_brief(b)}")
+        elif (left := _as_array(a)) is None or (right := _as_array(b)) is None:
+            self.differ(path, f"{_brief(a)} against {_brief(b)}")
+        elif left.shape != right.shape:
+            self.differ(path, f"the shape {left.shape} against {right.shape}")
+        elif left.dtype != right.dtype:
+            self.differ(path, f"the dtype {left.dtype} against {right.dtype}")
+        else:
+            yield path, left, right
+
+    def kinds(self, a: Observable, b: Observable, path: Path) -> None:
+        """An unknown kind contradicts no other, but a copy has to keep one that is known."""
+        first, second = (signature(item)["kind"] for item in (a, b))
+        if first and first != second and (second or self.order):
+            self.differ(path, f"the kind {first} against {second or 'unknown'}")
+
+    def alike(self, a: Events | PaddedEvents, b: Events | PaddedEvents) -> list[dict[str, Any]]:
+        """Two lists of events in one layout. Against padded rows, flat events are padded as an export would be."""
+        both: list[Events | PaddedEvents] = [a, b]
+        if type(a) is not type(b):
+            both = [padded(x) if isinstance(x, Events) else x for x in both]
+        if both[0].idx.shape != both[1].idx.shape:
+            both = [unpadded(x, self.runner) if isinstance(x, PaddedEvents) else x for x in (a, b)]
+        described = [{k: v for k, v in content(x).items() if k != "kind"} for x in both]
+        if not all("width" in entry for entry in described):
+            described = [{k: v for k, v in entry.items() if k not in ("width", "fills")} for entry in described]
+        return described
+
+    def values(self, path: Path, a: Array, b: Array) -> None:
+        common = copy.copy(a)  # blocks that suit both, so that neither's chunks are decoded over and over
+        common.block, common.atom = tuple(map(max, a.block, b.block)), max(a.atom, b.atom)
+        tiling = tile(common, self.engine.largest_block)
+        cost = Piece(path, common, tiling).cost * 5 // 4
+        self.engine.check_fits(cost, f"comparing {show(path)}")
+        found: list[_Mismatch] = []
+
+        def take(mismatch: _Mismatch | None) -> None:
+            found.extend([mismatch] if mismatch else [])
+            if mismatch and self.eager:
+                self.report(_difference(path, a, found))
+
+        self.runner.each(_compare, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
+        if found:
+            self.report(_difference(path, a, found))
+
+
+def _difference(path: Path, array: Array, found: list[_Mismatch]) -> Difference:
+    first, count = min(found, key=lambda item: item.index), sum(item.count for item in found)
+    where = f"{count:,} of {array.size:,} values differ, first at {list(first.index)}: " if array.shape else ""
+    return Difference(show(path), where + first.values)
+
+
+def _compare_whole(pairs: list[Pair]) -> list[Difference]:
+    found = ((path, a, _mismatch(a.read(), b.read(), whole(a.shape))) for path, a, b in pairs if a.size)
+    return [_difference(path, a, [mismatch]) for path, a, mismatch in found if mismatch]
+
+
+def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:
+    a, b, region = item
+    with borrowed(extent(region), a.dtype) as left, borrowed(extent(region), b.dtype) as right:
+        a.read_into(region, left)
+        b.read_into(region, right)
+        return _mismatch(left, right, region)
+
+
+def _mismatch(left: Values, right: Values, region: Region) -> _Mismatch | None:
+    if left.dtype.kind != "O" and left.nbytes % 8 == 0:  # the usual case, eight bytes at a time
+        words = [values.reshape(-1).view(np.uint8).view(np.uint64) for values in (left, right)]
+        if np.array_equal(words[0], words[1]):
+            return None
+    same = same_bits(left, right)
+    if same.all():
+        return None
+    at = np.unravel_index(same.argmin(), same.shape)
+    index = tuple(int(i) + part.start for i, part in zip(at, region))
+    return _Mismatch(same.size - int(np.count_nonzero(same)), index, f"{_brief(left[at])} against {_brief(right[at])}")
+
+
+def _as_array(value: Any) -> Array | None:
+    """A format may keep a scalar or a list as an array."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, dict | Grid | EventList | None):
+        return None
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        return None
+    if values.dtype.kind in "US" and not isinstance(value, np.bytes_):
+        return InMemory(np.array(value, object))
+    return None if values.dtype.kind == "O" else InMemory(values)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Grid | EventList):
+        return "a grid" if isinstance(value, Grid) else "events"
+    return str(value) if isinstance(value, np.generic) else reprlib.repr(value)

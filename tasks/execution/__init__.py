@@ -1,0 +1,1 @@
+"""This package runs work on threads or a cluster within a memory limit. It knows no conversion."""

@@ -1,1 +1,0 @@
-"""Pictures of documents, for the dashboard and for `nirflow inspect --plot`."""

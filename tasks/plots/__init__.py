@@ -1,0 +1,1 @@
+"""This package draws graphs and recordings."""

@@ -1,0 +1,226 @@
+"""From a file, folder or glob to the documents in it, and the name that each gets in a target folder.
+
+A search lists all that it meets, except its own target and the notes that nirflow keeps there.
+"""
+
+import fnmatch
+import glob
+import itertools
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nirflow.storage.errors import DamageError, DataError, naming
+from nirflow.storage.files import local
+from nirflow.storage.files.location import Location
+from nirflow.storage.files.volume import Stat
+from nirflow.storage.formats import base
+from nirflow.storage.formats.folder_base import FolderFormat
+from nirflow.storage.formats.parts import part_list
+from nirflow.storage.formats.zarr.folder import is_store_folder
+from nirflow.storage.store.keys import METADATA, NEW, OLD, WORK, is_object, is_passing
+
+LEDGER = ".nirflow-job"
+_COMMON = (".yaml", ".yml", ".json")
+"""Suffixes that a format shares with job files and all manner of settings."""
+
+_Rests = frozenset[tuple[str, ...]]
+"""The parts of a pattern that are still to be matched, for each way in which it has matched so far."""
+_ALL: _Rests = frozenset([()])
+
+
+@dataclass(frozen=True)
+class Found:
+    location: Location
+    stat: Stat | None
+    name: str
+    """Its path below the folder that was searched."""
+    searched: bool
+    """Whether a search found it, as against the user naming it."""
+    flaw: str | None = None
+    """Why it fails without being opened, as a folder does that may not be read."""
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.searched and self.location.name.startswith(".")
+
+    @property
+    def exclusion(self) -> str | None:
+        """Says why it is never opened, if so. It is then listed as skipped, and counts as excluded."""
+        if self.is_hidden:
+            return "hidden"
+        if not self.searched:
+            return None
+        if is_passing(self.location.name):
+            return "left by a file manager"
+        return self.stat.special if self.stat else None
+
+    def matches(self, pattern: str) -> bool:
+        """Tells whether a name or pattern picks it, or a folder above it.
+
+        That may be one name, a path below the folder that was searched, or a path as reports print it.
+        """
+        names, pattern = self.name.split("/"), pattern.rstrip("/")
+        paths = list(itertools.accumulate(names, posixpath.join))
+        if any(_fits(name, pattern) for name in (*names, *paths)):
+            return True
+        remote = self.location.volume.remote
+        top = (str(self.location) if remote else self.location.path).removesuffix(self.name)
+        spelled = pattern if remote else os.path.abspath(pattern)
+        if spelled in (str(self.location), top.rstrip("/")):
+            return True
+        return spelled.startswith(top) and any(_fits(path, spelled.removeprefix(top)) for path in paths)
+
+    @property
+    def may_be_other(self) -> bool:
+        """Whether it is no fault if no format knows it, as with a README among graphs."""
+        return self.searched and (base.by_suffix(self.name) is None or self.name.lower().endswith(_COMMON))
+
+
+def discover(source: Location, leave_out: Location | None = None) -> list[Found]:
+    """The documents at `source`, by name. `leave_out` is a folder not to look into."""
+    with naming(source):
+        stat, search = source.stat(), _Search(leave_out)
+        if stat is None and not source.volume.is_http and (top := _literal(source)) != source.path:
+            pattern = tuple(filter(None, source.path.removeprefix(top).split("/")))
+            folder = Location(source.volume, top or "/")
+            found = list(search.below(folder, "", _with_skips({pattern}), frozenset()))
+            if all(item.exclusion for item in found):
+                raise DataError("no file matches this pattern")
+        elif stat is not None and stat.is_folder and not _is_document(source):
+            found = list(search.below(source, "", _ALL, frozenset()))
+        else:
+            flaw = f"this is {stat.special}, and no file" if stat and stat.special else None
+            found = [Found(source, stat, source.name, searched=False, flaw=flaw)]
+    return sorted(found, key=lambda item: item.name)
+
+
+def picked(found: Sequence[Found], only: str | None) -> list[Found]:
+    """Gives those that `only` picks, and refuses it if that is none. A folder that may not be read may hide some."""
+    chosen = [item for item in found if not only or item.flaw or item.matches(only)]
+    if found and only and all(item.exclusion for item in chosen):
+        names = ", ".join(item.name for item in found[:5]) + (", ..." if len(found) > 5 else "")
+        raise DataError(f"`only` is {only!r}, which picks none of the sources; they are {names}")
+    return chosen
+
+
+def target_name(name: str, format: base.Format, original: str | None = None) -> str:
+    """`a/net.nir` becomes `a/net.nir.zarr`, and that `a/net.nir` again. `original` is what a store was made from."""
+    stem, own = base.split_suffix(name)
+    name = stem if own and own.is_store else name
+    fits = not format.is_store and (base.by_suffix(name) is format or posixpath.basename(name) == original)
+    return name if fits else name + format.suffix
+
+
+def contains(outer: str, inner: str) -> bool:
+    """Whether the address `inner` is `outer` or lies below it, also by a hard link or in another case."""
+    if f"{inner}/".startswith(f"{outer.rstrip('/')}/"):
+        return True
+    return os.path.isabs(outer) and os.path.isabs(inner) and local.holds(outer, inner)
+
+
+@dataclass(frozen=True)
+class _Search:
+    leave_out: Location | None
+
+    def below(self, folder: Location, prefix: str, rests: _Rests, above: frozenset[str]) -> Iterator[Found]:
+        """Gives what the pattern matches in a folder. `above` has the addresses of the folders that led there."""
+        try:
+            children = folder.volume.children(folder.path)
+        except PermissionError:
+            if not prefix:
+                raise
+            yield Found(folder, None, prefix[:-1], searched=True, flaw="this folder may not be read")
+            return
+        is_model = any(format.is_among(set(children)) for format in _folder_formats())
+        if prefix and (METADATA in children or WORK in children or is_model):
+            if () in rests:
+                yield Found(folder, Stat(is_folder=True), prefix[:-1], searched=True)
+            else:
+                yield from _strangers(folder, prefix, rests)
+            return
+        above |= {folder.address}
+        for name, stat in _entries(folder, children).items():
+            if name == part_list.UNFINISHED:
+                yield Found(folder / name, None, prefix + name, searched=True, flaw=part_list.WHY_UNFINISHED)
+            elif inner := _advanced(rests, name):
+                yield from self._entry(Found(folder / name, stat, prefix + name, True), rests, inner, above)
+
+    def _entry(self, found: Found, rests: _Rests, inner: _Rests, above: frozenset[str]) -> Iterator[Found]:
+        location, stat, is_match = found.location, found.stat, () in inner
+        is_spelled = any(rest and rest[0].startswith(".") and _fits(location.name, rest[0]) for rest in rests)
+        is_closed = found.is_hidden and (is_match or not is_spelled)
+        if stat and stat.flaw and not found.is_hidden:
+            yield Found(location, None, found.name, searched=True, flaw=stat.flaw)
+        elif stat is None or not stat.is_folder:
+            if () in rests or any(len(rest) == 1 and _fits(location.name, rest[0]) for rest in rests):
+                yield found
+        elif is_closed or (is_match and location.name.lower().endswith(".zarr")):
+            yield found
+        elif (address := location.address) in above:
+            yield Found(location, Stat(False, special="a link to a folder above it"), found.name, searched=True)
+        elif not (self.leave_out and address == self.leave_out.address):
+            yield from self.below(location, f"{found.name}/", inner, above)
+
+
+def _entries(folder: Location, children: dict[str, Stat]) -> dict[str, Stat | None]:
+    """Drops nirflow's own notes, and adds what should be there: an export's parts, and stores being replaced."""
+    entries: dict[str, Stat | None] = dict(children)
+    try:
+        if part_list.DONE in children and (listed := part_list.listed(folder)):
+            del entries[part_list.DONE]
+            entries = dict.fromkeys(listed) | entries
+    except DamageError as error:
+        entries[part_list.DONE] = Stat(False, flaw=error.cause)
+    for name in (name for name, stat in children.items() if stat.is_folder):
+        if name.endswith(NEW):
+            entries.setdefault(name.removesuffix(NEW), None)
+        store = name.removesuffix(OLD)
+        is_replaced = name != store and (store in children or store + NEW in children)
+        if name == LEDGER or name.endswith(NEW) or is_replaced or fnmatch.fnmatchcase(name, ".*.nirflow-draft"):
+            del entries[name]
+    return entries
+
+
+def _strangers(folder: Location, prefix: str, rests: _Rests) -> Iterator[Found]:
+    """Gives the files that a pattern matches inside a store or a model, other than a store's own."""
+    for key, stat in folder.volume.files(folder.path).items():
+        inner = rests
+        for name in key.split("/"):
+            inner = _advanced(inner, name)
+        if () in inner and not (is_object(key) or is_passing(key)):
+            yield Found(folder / key, (folder / key).stat() or stat, prefix + key, searched=True)
+
+
+def _advanced(rests: _Rests, name: str) -> _Rests:
+    """Gives what remains to be matched below a name. All that lies below a match is taken."""
+    if () in rests:
+        return _ALL
+    return _with_skips({rest if rest[0] == "**" else rest[1:] for rest in rests if _fits(name, rest[0])})
+
+
+def _with_skips(rests: set[tuple[str, ...]]) -> _Rests:
+    """`**` may also stand for no folder at all."""
+    return frozenset(rests | {tuple(itertools.dropwhile("**".__eq__, rest)) for rest in rests})
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _is_document(folder: Location) -> bool:
+    return is_store_folder(folder) or any(format.is_at(folder) for format in _folder_formats())
+
+
+def _folder_formats() -> list[FolderFormat]:
+    return [format for format in base.installed().values() if isinstance(format, FolderFormat)]
+
+
+def _literal(pattern: Location) -> str:
+    """The part before the first wildcard. A folder that really has brackets in its name is none."""
+    names = pattern.path.split("/")
+    for depth, name in enumerate(names):
+        if glob.has_magic(name) and not pattern.volume.stat("/".join(names[: depth + 1])):
+            return "/".join(names[:depth])
+    return pattern.path

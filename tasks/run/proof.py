@@ -1,0 +1,143 @@
+"""Proves a copy full, without trusting the reader that made it.
+
+The copy is turned back into the form of its source. Then either the format's own library finds everything in the
+source equal to that and nothing else in it, or the file that it makes has the source's SHA-256.
+"""
+
+import hashlib
+import tempfile
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from nirflow.storage.errors import DamageError, DataError, UsageError
+from nirflow.storage.files.source import Source
+from nirflow.storage.formats import base
+from nirflow.storage.formats.adapting import adapted
+from nirflow.storage.formats.tables.base import TableFormat
+from nirflow.storage.limits import MIB
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.encoded import Base, with_bases
+from nirflow.storage.model.numpy_notes import without_notes
+from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.proof import contents, turn_back
+from nirflow.storage.proof.contents import Contents
+from nirflow.storage.writing import Draft, FileDraft, WriteOptions, Writing
+from nirflow.tasks.checks.diff import first_difference, first_unequal
+from nirflow.tasks.execution.engine import Engine
+
+
+@dataclass(frozen=True)
+class Proof:
+    how: Literal["bytes", "values"]
+    covers_copy: bool
+    """Whether every value of the copy went into it. If not, the copy also holds values derived from the source's."""
+
+
+class Unproven(Exception):
+    """The copy does not give its source back. The argument says why."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """A source as it was opened, before any stage."""
+
+    source: Source
+    format: base.Format
+    document: Document
+    bases: list[Base]
+
+    @property
+    def has_plain_reading(self) -> bool:
+        """A table has only one reader, and parsing it again would show nothing."""
+        return not isinstance(self.format, TableFormat)
+
+    def read_plainly(self) -> Document:
+        """Opens the same version of the file again, for the format's own library to read its values."""
+        source = Source(self.source.location, self.source.stat, self.source.hints)
+        source.plain = source.checked_later = True
+        return with_bases(base.read(source, self.format), self.bases)
+
+
+def why_never_full(format: base.Format) -> str | None:
+    """Says why no copy of a file in this format can be proven, if none can."""
+    if isinstance(format, TableFormat):
+        return "a table's own layout does not come back"
+    return None if format.kinds else f"a file of the format {format.name} cannot be written again"
+
+
+def prove(
+    original: Original, copy: Document, stages: list[turn_back.StageRecord], engine: Engine, runner: Runner
+) -> Proof:
+    """Raises `Unproven` unless `copy`, which went through `stages`, is a full copy."""
+    whole = turn_back.with_grids(copy, stages, runner)
+    copy = turn_back.without_additions(whole, stages)
+    is_all = copy is whole
+    if original.format.is_store:
+        _require(
+            first_difference(original.read_plainly(), copy, engine, runner), "zarr-python finds more or other values"
+        )
+        return Proof("values", covers_copy=is_all)
+    both = without_notes(original.document), without_notes(copy)
+    _require(first_difference(*both, engine, runner, values=False), "it is not what the file holds")
+    draft = _as_source(original, copy, engine, runner)
+    if (given := contents.of_draft(draft)) is not None:
+        _compare(contents.of_file(original.source, given.library), given, engine, runner)
+        return Proof("values", covers_copy=is_all and (given.library == "h5py" or not copy.extras))
+    if not isinstance(draft, FileDraft) or not _gives_bytes(draft, original.source, runner):
+        raise Unproven("the file does not come back byte for byte")
+    return Proof("bytes", covers_copy=False)
+
+
+def _require(difference: object, otherwise: str) -> None:
+    if difference:
+        raise Unproven(f"{otherwise}: {difference}")
+
+
+def _as_source(original: Original, copy: Document, engine: Engine, runner: Runner) -> Draft:
+    """Plans the file that `--to source` would write."""
+    provenance = copy.provenance | {"hints": original.source.hints.given()}
+    document = replace(copy, origin=original.document.origin, provenance=provenance)
+    document = turn_back.undeclared(document, original.document.declared)
+    try:
+        return original.format.draft(adapted(document, original.format), WriteOptions(engine.largest_block), runner)
+    except DamageError:
+        raise
+    except (DataError, UsageError) as error:
+        raise Unproven(f"the file cannot be written again: {error.cause}") from None
+
+
+def _compare(found: Contents, given: Contents, engine: Engine, runner: Runner) -> None:
+    there, back = (side.groups | side.arrays for side in (found, given))
+    if lacking := found.others + [name for name in there if name not in back]:
+        more = f", and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
+        raise Unproven(f"it lacks {lacking[0]}{more}")
+    if added := [name for name in back if name not in there]:
+        raise Unproven(f"it would come back with {added[0]}, which the file does not have")
+    for path, names in found.groups.items():
+        if given.groups.get(path) != names:
+            raise Unproven(f"{path} would not come back as a group with its names in their order")
+    for name, array in found.arrays.items():
+        other = given.arrays.get(name)
+        if other is None or array.shape != other.shape or _described(array.dtype) != _described(other.dtype):
+            raise Unproven(f"{name} would come back with another shape or type than {found.library} finds")
+    pairs = [((name,), array, given.arrays[name]) for name, array in found.arrays.items()]
+    _require(first_unequal(pairs, engine, runner), f"{found.library} finds other values")
+
+
+def _described(dtype: np.dtype[Any]) -> object:
+    """Adds what comparing dtypes overlooks: an enumeration's names, and the encoding of text."""
+    return dtype, dict(dtype.base.metadata or {}), [_described(dtype.base[name]) for name in dtype.base.names or ()]
+
+
+def _gives_bytes(draft: FileDraft, source: Source, runner: Runner) -> bool:
+    writing = Writing(runner, "", lambda _: None, lambda *_: None, lambda _: {})
+    with tempfile.NamedTemporaryFile(prefix="nirflow-") as file:
+        draft.write(file.name, writing)
+        with open(file.name, "rb") as written:
+            back = hashlib.file_digest(written, "sha256")
+    own = hashlib.sha256()
+    for start in range(0, source.stat.size, 4 * MIB):
+        own.update(source.read(start, start + 4 * MIB))
+    return own.digest() == back.digest()

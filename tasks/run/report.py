@@ -1,0 +1,128 @@
+"""What happened to each file."""
+
+import collections
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from nirflow.storage.errors import NirflowError
+from nirflow.storage.model.findings import Finding
+
+Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "compared", "skipped", "waiting", "failed"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    bytes: int
+    """Of the values to write, before compression."""
+    objects: int
+    blocks: int
+    peak_memory: int
+
+
+@dataclass
+class Result:
+    source: str
+    target: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    """Why it failed, was skipped or waits, in one line."""
+    kind: str | None = None
+    source_bytes: int = 0
+    target_bytes: int = 0
+    resumed_bytes: int = 0
+    """Of the plan's bytes, those that an earlier run had written."""
+    seconds: float = 0.0
+    verified: bool = False
+    plan: Estimate | None = None
+    findings: list[Finding] = field(default_factory=list)
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    """Each stage with its options and, by path, the counts of what it did."""
+    full_copy: bool = True
+    """False if there is no copy, or if it is known not to give its source back. Only a `proof` makes this certain."""
+    shortfall: str | None = None
+    """Why a copy is not full."""
+    proof: Literal["bytes", "values", "partial"] | None = None
+    """Once it is verified against a file: whether that comes back byte for byte, or with all its values, or neither."""
+    problems: list[str] = field(default_factory=list)
+    """The damage and the differences that verification found."""
+    error: Exception | None = field(default=None, repr=False)
+
+    def record(self) -> dict[str, Any]:
+        """What is kept with the target, for a rerun to report."""
+        kept = {"findings": list(map(asdict, self.findings)), "stages": self.stages, "full_copy": self.full_copy}
+        return kept | ({"shortfall": self.shortfall} if self.shortfall else {})
+
+    def adopt(self, record: dict[str, Any]) -> None:
+        self.findings = [Finding(**finding) for finding in record.get("findings", [])]
+        self.stages = record.get("stages", [])
+        if not record.get("full_copy", True):
+            self.falls_short(str(record.get("shortfall") or "something was dropped when it was made"))
+
+    def falls_short(self, why: str) -> None:
+        """Notes that the copy is not full. The first reason is kept."""
+        self.full_copy, self.shortfall = False, self.shortfall or why
+
+    @property
+    def is_partial(self) -> bool:
+        """Tells whether there is a copy, but no full one."""
+        return not self.full_copy and self.outcome not in ("failed", "skipped", "waiting")
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, NirflowError):
+            cause = NirflowError(f"unexpected {type(error).__name__}: {error}", self.source)
+            cause.__cause__, error = error, cause
+        self.outcome, self.error, self.full_copy = "failed", error, False
+        self.reason = error.cause if error.where in (None, self.source) else str(error)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(replace(self, error=None)).items() if name != "error"}
+
+
+@dataclass
+class Report:
+    results: list[Result]
+    seconds: float = 0.0
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.outcome == "failed"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for result in self.results for finding in result.findings]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(collections.Counter(str(result.outcome) for result in self.results))
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items()) or "no files"
+        partial = sum(result.is_partial for result in self.results)
+        return counts + (f" ({partial:,} not a full copy)" if partial else "")
+
+    def to_json(self) -> dict[str, Any]:
+        results = [result.to_json() for result in self.results]
+        return {"ok": self.ok, "counts": self.counts, "seconds": self.seconds, "results": results}
+
+    def raise_failures(self) -> None:
+        """A lone file's own error, or one that lists those of many."""
+        if len(self.results) == 1 and (error := self.results[0].error):
+            raise error
+        if self.failures:
+            raise BatchError(self)
+
+
+class BatchError(NirflowError):
+    """Some files failed. The others are done, and `report` has them all."""
+
+    def __init__(self, report: Report) -> None:
+        named = "; ".join(f"{result.source}: {result.reason}" for result in report.failures[:3])
+        super().__init__(f"{report}: {named}")
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchError, (self.report,)

@@ -1,0 +1,268 @@
+"""Runs array stages over a document's arrays, frame by frame, and measures what they do to them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from nirflow.storage.arrays.base import Array, Values, is_numeric
+from nirflow.storage.arrays.frames import Frame, frames_of, per_read, read_frames
+from nirflow.storage.arrays.regions import Region
+from nirflow.storage.errors import DataError
+from nirflow.storage.model import encoded_frames as blobs
+from nirflow.storage.model import stage_registry
+from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.encoded import CAST, WORKING_BYTES, Encoded, values_of, with_values
+from nirflow.storage.model.findings import Finding, merged
+from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.model.padding import unpadded
+from nirflow.storage.store import blosc
+from nirflow.storage.writing import Piece, Probe
+from nirflow.tasks.checks.values import probe_for
+from nirflow.tasks.stages import chain
+from nirflow.tasks.stages.arithmetic import Cast, Scale
+from nirflow.tasks.stages.base import Applied, ArrayStage, Context, blaming
+from nirflow.tasks.stages.delta import Delta
+from nirflow.tasks.stages.openfl_adapter import Foreign
+
+_STRUCTURE = {
+    "shape",
+    "input_shape",
+    "input_type",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "kernel_size",
+    "start_dim",
+    "end_dim",
+}
+
+
+def run_chain(
+    stages: Sequence[ArrayStage], document: Document, context: Context, applied: Sequence[Applied]
+) -> Document:
+    """Encodings that follow one another, or one edit. The figures of a chain go with its last stage."""
+
+    def change(path: Path, leaf: Array | Observable) -> Array | Observable:
+        if isinstance(leaf, PaddedEvents) and leaf.value is not None and any(item.aims_at(path) for item in stages):
+            leaf = unpadded(leaf, context.engine)
+        chosen = [i for i, item in enumerate(stages) if _takes(item, document, path, leaf)]
+        if not chosen:
+            return leaf
+        values = values_of(leaf)
+        if values is None or not values.size:
+            return leaf
+        observable = None if isinstance(leaf, Array) else leaf
+        probe = probe_for(document, Piece(path, values, frames_of(values.shape), observable, "value"))
+        own = [stages[i] for i in chosen]
+        with blaming(" + ".join(item.name for item in own), show(path)):
+            _refuse_offset(own[0], leaf)
+            changed, figures, fills_zeros = _apply(own, values, show(path), probe, context)
+        if fills_zeros and isinstance(leaf, Grid) and leaf.kind == "spikes":
+            leaf = replace(leaf, kind="unknown")  # as spikes, every silent cell would now be one
+        for i in chosen:
+            applied[i][show(path)] = figures if i == chosen[-1] else {}
+        return with_values(leaf, changed)
+
+    if isinstance(first := stages[0], Cast) and first.on is None:  # a format that has only this type may then round
+        document = replace(document, provenance=document.provenance | {CAST: first.dtype})
+    return document.mapped(change)
+
+
+def _refuse_offset(item: ArrayStage, leaf: Array | Observable) -> None:
+    if isinstance(item, Scale) and item.offset and isinstance(leaf, Events) and leaf.grid_dtype:
+        raise DataError("these events leave out their grid's zeros, which the offset would miss; scale the grid")
+
+
+def _takes(item: ArrayStage, document: Document, path: Path, leaf: Array | Observable) -> bool:
+    values = values_of(leaf)
+    if values is None or not item.aims_at(path) or not is_numeric(values.dtype):
+        return False
+    if isinstance(item, Delta):
+        return item.matches(show(path), values) and values.dtype.kind != "b"
+    if not item.lossy:
+        return True
+    if document.kind == "graph" and path[-1] in _STRUCTURE:
+        return False
+    is_float = values.dtype.kind == "f" or (values.dtype.isbuiltin == 2 and "float" in values.dtype.name)
+    is_weight = path[-1] == "weight" and "metadata" not in path if document.kind == "graph" else values.ndim > 0
+    return item.on is not None or (is_float and is_weight and (document.kind != "recording" or leaf is not values))
+
+
+@dataclass(frozen=True)
+class _Source:
+    """An array on its way through some stages."""
+
+    array: Array
+    path: str
+    base: Array | None
+    stages: tuple[ArrayStage, ...] = ()
+
+    def outputs(self, numbers: range) -> Iterator[tuple[Frame, Values, Any, list[Any]]]:
+        for number, region, values in read_frames(self.array, numbers):
+            frame = Frame(number, region, self.path, self.base)
+            yield frame, values, *chain.forward(self.stages, values, frame)
+
+
+def _apply(
+    stages: list[ArrayStage], array: Array, path: str, probe: Probe | None, context: Context
+) -> tuple[Array, dict[str, Any], bool]:
+    """Gives the new array, the figures for the report, and whether any zero has become something else."""
+    engine, count = context.engine, len(frames_of(array.shape))
+    step = per_read(array, engine.largest_block)
+    atom = array.atom + step * math.prod(frames_of(array.shape).block) * array.dtype.itemsize
+    engine.check_fits(cost := 2 * atom + 2 * WORKING_BYTES, f"a frame of {path}")
+    reads = [range(start, min(start + step, count)) for start in range(0, count, step)]
+    source = _Source(array, path, next((item.array(path) for item in stages if isinstance(item, Delta)), None))
+
+    def scan(work: Callable[[Values], Any], take: Callable[[Any], object]) -> None:
+        engine.each(functools.partial(_scan, source, work), reads, lambda results: list(map(take, results)), cost)
+
+    for item in chain.Pipeline(stages).stages:
+        source = replace(source, stages=(*source.stages, replace(item, statistics=item.gather(scan))))
+    stored, total, kept = source.stages[0].stored, _Measure(), dict[int, bytes]()
+    reader = _encoded(source, _Codes(source, 0, step, atom, {})) if stored else None
+
+    def take(measure: _Measure) -> None:
+        total.add(measure)
+        kept.update((number, blob) for number, blob in measure.blobs.items() if context.room.take(len(blob)))
+
+    keep = engine.cluster is None  # a cluster's workers encode again, rather than send data here
+    engine.each(functools.partial(_measure, source, reader, probe if stored else None, keep), reads, take, cost)
+    context.findings += merged(total.findings)
+    figures: dict[str, Any] = {"bytes": total.nbytes, "bytes saved": array.nbytes - total.nbytes}
+    if any(item.lossy for item in source.stages):
+        relative = math.sqrt(total.wrong / total.energy) if 0 < total.energy < math.inf else float(total.wrong > 0)
+        figures |= {"max error": min(total.worst, float(np.finfo(float).max)), "relative error": min(relative, 1e300)}
+    if not stored:
+        return _Edited(source, total.dtype), figures, total.fills_zeros
+    # A transformer's bytes may vary a little from call to call, as gzip's do with the clock.
+    spare = total.longest // 64 + 64 if any(isinstance(item, Foreign) for item in source.stages) else 0
+    return _encoded(source, _Codes(source, total.longest + spare, step, atom, kept)), figures, total.fills_zeros
+
+
+def _encoded(source: _Source, codes: Array) -> Encoded:
+    for item in source.stages:
+        if (
+            item.registered
+            if isinstance(item, Foreign)
+            else stage_registry.name_of(Delta if isinstance(item, Delta) else type(item))
+        ) != item.name:
+            raise DataError(
+                f"readers could not undo {item.name}; register its class, by entry point or nirflow.register"
+            )
+    steps = [
+        item.to_json() | {"options": {k: v for k, v in item.options().items() if k != "on"}} for item in source.stages
+    ]
+    encoded = Encoded(source.array.shape, source.array.dtype, codes, steps, source.path, fresh=True)
+    encoded.base, encoded.original = source.base, source.array
+    return encoded
+
+
+def _scan(source: _Source, work: Callable[[Values], Any], numbers: range) -> list[Any]:
+    return [work(output) for _, _, output, _ in source.outputs(numbers)]
+
+
+@dataclass
+class _Measure:
+    nbytes: int = 0
+    longest: int = 0
+    worst: float = 0.0
+    wrong: float = 0.0
+    energy: float = 0.0
+    dtype: Any = None
+    """Of an edit's output."""
+    fills_zeros: bool = False
+    blobs: dict[int, bytes] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    sums: list[tuple[float, float]] = field(default_factory=list)
+
+    def add(self, other: "_Measure") -> None:
+        self.nbytes += other.nbytes
+        self.longest, self.worst = max(self.longest, other.longest), max(self.worst, other.worst)
+        self.dtype, self.fills_zeros = other.dtype, self.fills_zeros or other.fills_zeros
+        self.findings += other.findings
+        for wrong, energy in other.sums:  # frame by frame, so that the rounding is the same in any memory
+            self.wrong, self.energy = self.wrong + wrong, self.energy + energy
+
+
+def _measure(source: _Source, reader: Encoded | None, probe: Probe | None, keep: bool, numbers: range) -> _Measure:
+    """An encoding is undone as a reader will: from its bytes, by stages made afresh from their record."""
+    measure, lossy = _Measure(), any(item.lossy for item in source.stages)
+    for frame, values, output, metadata in source.outputs(numbers):
+        blob = blobs.pack(output, metadata)
+        measure.nbytes += len(blosc.compress(memoryview(blob), blosc.FOR_CODES, 1))
+        measure.longest = max(measure.longest, len(blob))
+        measure.findings += probe(frame.region or (), values) if probe else []
+        if reader is not None:
+            restored = reader.decode(frame.number, blob)
+            measure.blobs |= {frame.number: blob} if keep else {}
+        else:
+            measure.dtype, restored = output.dtype, source.stages[0].at(frame).backward(output, metadata[0])
+        if not lossy and values.tobytes() != restored.tobytes():
+            raise DataError("the stages say that they are lossless, but a reader would not get these values back")
+        if lossy:
+            result = np.asarray(output if reader is None else restored).reshape(values.shape)
+            measure.fills_zeros |= bool(result[values == 0].any())
+            worst, *sums = _errors(values, restored)
+            measure.worst = max(measure.worst, worst)
+            measure.sums.append((sums[0], sums[1]))
+    return measure
+
+
+def _errors(values: Values, restored: Values) -> tuple[float, float, float]:
+    """The largest error, the sum of their squares, and the sum of the values' squares."""
+    wide = np.complex128 if values.dtype.kind == "c" else np.float64
+    original, result = values.astype(wide).reshape(-1), np.asarray(restored).astype(wide).reshape(-1)
+    finite = np.isfinite(original)
+    if not np.isfinite(result)[finite].all() or not np.array_equal(original[~finite], result[~finite], equal_nan=True):
+        raise DataError("NaN or infinity would be lost, or would spread to other values")
+    if not finite.all():
+        original, result = original[finite], result[finite]
+    with np.errstate(over="ignore"):
+        errors = np.abs(np.subtract(result, original, out=result))
+        if values.dtype.kind in "iu" and values.itemsize == 8 and np.asarray(restored).dtype == values.dtype:
+            errors = (np.maximum(values, restored) - np.minimum(values, restored)).view(np.uint64).astype(float)
+        return float(errors.max(initial=0)), float(np.square(errors).sum()), float(np.square(np.abs(original)).sum())
+
+
+class _Codes(Array):
+    """A blob for each frame, filled up with zeros. Those that planning has `kept` are not made again."""
+
+    def __init__(self, source: _Source, width: int, step: int, atom: int, kept: dict[int, bytes]) -> None:
+        super().__init__(
+            (len(frames_of(source.array.shape)), width), np.uint8, (step, max(1, width)), atom + WORKING_BYTES
+        )
+        self.source, self.kept = source, kept
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"kept": {}}
+
+    def read_into(self, region: Region, out: Values) -> None:
+        rows, columns = region
+        out[...] = 0
+        for start in range(rows.start - rows.start % self.block[0], rows.stop, self.block[0]):
+            numbers = range(max(start, rows.start), min(start + self.block[0], rows.stop))
+            made = (blobs.pack(output, metadata) for _, _, output, metadata in self.source.outputs(numbers))
+            for number, blob in zip(numbers, map(self.kept.get, numbers) if self.kept.keys() >= set(numbers) else made):
+                if blob is None or len(blob) > self.shape[1]:
+                    raise DataError(f"the stages on {self.source.path} gave another result than while planning")
+                piece = np.frombuffer(blob[columns], np.uint8)
+                out[number - rows.start, : len(piece)] = piece
+
+
+class _Edited(Array):
+    """Edits work value by value, so any region will do for a frame."""
+
+    def __init__(self, source: _Source, dtype: Any) -> None:
+        super().__init__(source.array.shape, dtype, source.array.block, source.array.atom + WORKING_BYTES)
+        self.source = source
+
+    def read_into(self, region: Region, out: Values) -> None:
+        for box, within in self.source.array.slabs(region):
+            frame = Frame(0, box, self.source.path)
+            out[within] = chain.forward(self.source.stages, self.source.array.read(box), frame)[0]

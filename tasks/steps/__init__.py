@@ -1,0 +1,1 @@
+"""This package holds the steps of a conversion, and what they decide by."""

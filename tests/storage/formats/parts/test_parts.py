@@ -1,0 +1,82 @@
+"""A folder of parts is one export, or does not pass for one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import nirflow
+from nirflow.storage.formats.parts import part_list
+from nirflow.tasks.run.work_item import Progress
+from support import files
+
+
+def export(folder, values, **options):
+    nirflow.write(
+        {"lif": {"v": nirflow.Grid(np.reshape(values, (-1, 1, 1)), 1e-3)}}, folder / "in.zarr", overwrite=True
+    )
+    return nirflow.export(folder / "in.zarr", folder / "out", part_samples=1, check=False, **options)
+
+
+def values(folder):
+    return nirflow.open(folder / "out")["lif"]["v"].grid().ravel().tolist()
+
+
+def assert_refused(folder, message):
+    report = nirflow.verify(folder / "out", check=False)
+    assert report.failures and all(message in result.reason for result in report.failures)
+    with pytest.raises(nirflow.DamageError, match=message):
+        nirflow.open(folder / "out")
+    assert not nirflow.export(folder / "out", folder / "again.zarr", check=False).ok
+
+
+class Interrupting(Progress):
+    def finish(self, result):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("to", ["zarr", "parquet"])
+def test_an_overwrite_that_fails_or_is_stopped_leaves_no_dataset_until_it_is_finished(to, tmp_path):
+    export(tmp_path, [1.0, 1, 1], to=to)
+    assert not export(tmp_path, [2, np.nan, 2], to=to, overwrite=True, strict=True).ok
+    assert_refused(tmp_path, "did not finish")
+    with pytest.raises(KeyboardInterrupt):
+        export(tmp_path, [3.0, 3, 3], to=to, overwrite=True, progress=Interrupting())
+    assert_refused(tmp_path, "did not finish")
+    export(tmp_path, [3.0, 3, 3], to=to, overwrite=True)
+    assert values(tmp_path) == [3, 3, 3] and nirflow.verify(tmp_path / "out").counts == {"verified": 3}
+
+
+def test_a_failure_that_changes_no_part_leaves_the_folder_as_it_was(tmp_path):
+    assert not export(tmp_path, [np.nan], strict=True).ok and not (tmp_path / "out").exists()
+    export(tmp_path, [1.0, 2])
+    before = files(tmp_path / "out")
+    assert not export(tmp_path, [np.nan, 5], overwrite=True, strict=True).ok
+    assert not export(tmp_path, [4.0, 5, 6]).ok
+    assert files(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("to", ["zarr", "zarr.zip", "h5", "npz", "parquet", "csv"])
+def test_a_part_that_is_replaced_by_a_copy_of_another_is_noticed(to, tmp_path):
+    export(tmp_path, [1.0, 2], to=to)
+    first, second = sorted((tmp_path / "out").glob("part-*"))
+    second.rename(tmp_path / "away")
+    (shutil.copytree if to == "zarr" else shutil.copy)(first, second)
+    assert_refused(tmp_path, "not the part that _SUCCESS lists")
+
+
+def test_a_list_of_names_alone_still_opens_and_verifies_but_a_torn_list_does_not(tmp_path):
+    export(tmp_path, [1.0, 2])
+    done = tmp_path / "out/_SUCCESS"
+    done.write_text(json.dumps(list(json.loads(done.read_text())), indent=0))
+    assert values(tmp_path) == [1, 2] and nirflow.verify(tmp_path / "out").counts == {"verified": 2}
+    done.write_text(done.read_text()[:-9])
+    assert_refused(tmp_path, "list of parts is damaged")
+
+
+def test_verifying_reads_the_list_a_fixed_number_of_times(tmp_path, monkeypatch):
+    export(tmp_path, np.arange(8.0))
+    listed, calls = part_list.listed, []
+    monkeypatch.setattr(part_list, "listed", lambda folder: calls.append(folder) or listed(folder))
+    assert nirflow.verify(tmp_path / "out", workers=1).counts == {"verified": 8} and len(calls) == 2
