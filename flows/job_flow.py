@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import pydantic
-from prefect import Flow, State, get_run_logger, tags, task
-from prefect.cache_policies import NO_CACHE
+from prefect import Flow, State, tags
 from prefect.client.schemas import FlowRun
 from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
@@ -17,15 +16,14 @@ from prefect.states import Cancelled, Completed, Failed
 from nirflow.flows.connection import AWAY, unreachable
 from nirflow.flows.dashboard.artifacts import summary
 from nirflow.flows.dashboard.crash_automation import TAG
-from nirflow.flows.dashboard.reporter import Watch
-from nirflow.flows.jobfile.model import JobFile, Overrides
+from nirflow.flows.dashboard.reporter import DashboardReporter
+from nirflow.flows.jobfile.model import Job, Overrides
+from nirflow.flows.step_tasks import StepTasks
 from nirflow.storage import errors
+from nirflow.tasks.driver import Driver
 from nirflow.tasks.incremental.job_lock import AlreadyRunning
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.run.progress import Progress
 from nirflow.tasks.run.report import Report
-from nirflow.tasks.run.work_item import Batch, Progress, Run, Step, pending
-
-_LOGGED = 20  # failures for each task
 
 
 class JobRun:
@@ -35,7 +33,7 @@ class JobRun:
     """
 
     def __init__(
-        self, name: str, job: Callable[[], JobFile], progress: Progress, stopped: threading.Event | None = None
+        self, name: str, job: Callable[[], Job], progress: Progress, stopped: threading.Event | None = None
     ) -> None:
         self.job, self.progress, self.stopped = job, progress, stopped
         self.outcome: Report | BaseException | None = None
@@ -83,11 +81,11 @@ class JobRun:
         self.outcome, stopped = None, self.stopped or threading.Event()
         try:
             job = self.job()
-            engine = job.engine(overrides)
-            engine.stopped = stopped
-            with Watch(job, overrides, stopped, self.progress) as watch:
-                self.outcome = report = job.work(overrides, engine, watch, _as_task)
-            engine.check_going()  # Prefect lets a run that is being cancelled end in no other way
+            with DashboardReporter(job, overrides, stopped, self.progress) as reporter:
+                run = job.prepare_run(overrides, reporter)
+                run.engine.stopped = stopped
+                self.outcome = report = job.work(Driver(run, StepTasks()))
+            run.engine.raise_if_cancelled()  # Prefect lets a run that is being cancelled end in no other way
         except errors.Cancelled as error:
             self.outcome = self.outcome or error
             return Cancelled(message="What was written is kept, and the next run resumes the work.")
@@ -101,28 +99,3 @@ class JobRun:
         if report.ok:
             return Completed(message=summary(report))
         return Failed(message=summary(report))
-
-
-def _as_task(step: Step, batch: Batch, run: Run) -> None:
-    """The batch goes in by closure: as a parameter, Prefect would walk and hash it."""
-    head, *rest = pending(batch) or batch
-    first = label(head.found.name if head.found else head.result.source, 120)
-    files = f"{first} and {len(rest)} more" if rest else first
-    raised: list[BaseException] = []
-
-    def work() -> State[Any] | None:
-        sound = [conversion.result for conversion in batch if conversion.result.outcome != "failed"]
-        try:
-            step(batch, run)
-        except (errors.Cancelled, Exception) as error:
-            raised.append(error)
-            return Cancelled() if isinstance(error, errors.Cancelled) else Failed(message=label(error, 1000))
-        failures = [label(f"{item.source}: {item.reason}", 1000) for item in sound if item.outcome == "failed"]
-        for failure in failures[:_LOGGED]:
-            get_run_logger().error("%s", failure)
-        return Failed(message=failures[0]) if failures else None
-
-    name = f"{step.__name__} {files}".replace("{", "{{").replace("}", "}}")  # Prefect takes it for a format string
-    task(name=step.__name__, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(work)(return_state=True)
-    if raised:
-        raise raised[0]

@@ -2,18 +2,19 @@
 
 import collections
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from nirflow.flows.jobfile.model import JobFile, Overrides
+from nirflow.flows.jobfile.model import Job, Overrides
 from nirflow.flows.prefect_settings import own_settings, without_telemetry
 from nirflow.storage.errors import UsageError
+from nirflow.tasks.run.progress import Progress
 from nirflow.tasks.run.report import Report
-from nirflow.tasks.run.work_item import Progress
 
 
 @without_telemetry()
-def run_job(path: str, overrides: Overrides, progress: Progress) -> Report:
-    job = JobFile(path)
-    job.engine(overrides)
+def run_job(given: Any, storage_options: Any, overrides: Overrides, progress: Progress) -> Report:
+    """Run a job once, as a flow. It is `given` as `Job` takes it."""
+    job = Job(given, storage_options)
     from nirflow.flows.connection import connected
     from nirflow.flows.job_flow import JobRun
 
@@ -23,7 +24,7 @@ def run_job(path: str, overrides: Overrides, progress: Progress) -> Report:
 
 @without_telemetry()
 def serve_jobs(paths: Sequence[str], port: int, say: Callable[..., None]) -> None:
-    jobs = [JobFile(path) for path in paths]
+    jobs = [Job(path) for path in paths]
     name, count = collections.Counter(job.name for job in jobs).most_common(1)[0]
     if count > 1:
         raise UsageError(f"{count} jobs are named {name}; give each its own `name`")

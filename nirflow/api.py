@@ -1,33 +1,36 @@
-"""The functions that users call. docs/python.md shows them at work."""
+"""Users call these functions. docs/python.md shows them at work.
+
+Their `**options` are those of `tasks/run/options.py` and `storage/model/hints.py`, and `storage_options` for fsspec.
+"""
 
 import builtins
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Sequence
-from typing import IO, TYPE_CHECKING, Any, TypeGuard
+from collections.abc import Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
 
 from nirflow.storage.errors import UsageError
-from nirflow.storage.files.location import Location, Place, locate
-from nirflow.storage.formats import base as formats
-from nirflow.storage.formats.parts.format import open_dataset
+from nirflow.storage.files.location import Location, Place, is_place, locate
+from nirflow.storage.files.storage_options import using_storage_options
+from nirflow.storage.formats import registry
+from nirflow.storage.formats.open import open_location
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base
-from nirflow.storage.model.hints import Hints
-from nirflow.storage.views.apply_hints import described, refuse_unused
-from nirflow.tasks import pipeline
+from nirflow.storage.options import as_tuple, read_keywords, spell
+from nirflow.storage.views.apply_hints import refuse_unused
+from nirflow.tasks.call import read_call, takes_options_of
 from nirflow.tasks.checks.diff import Difference, differences
-from nirflow.tasks.checks.graph import Outline, outline_of
-from nirflow.tasks.execution.engine import MEMORY, Engine
+from nirflow.tasks.convert import convert as convert_sources
+from nirflow.tasks.driver import Driver
 from nirflow.tasks.inspect import summarise
-from nirflow.tasks.run.options import Settings
+from nirflow.tasks.run.options import Options
+from nirflow.tasks.run.progress import Progress
 from nirflow.tasks.run.report import Report, Result
-from nirflow.tasks.run.work_item import Progress
+from nirflow.tasks.run.run import Run
 from nirflow.tasks.stages import specs
 from nirflow.tasks.stages.base import Stage
-from nirflow.tasks.stages.delta import as_base
-from nirflow.tasks.steps.validate import validate_all
+from nirflow.tasks.validate import validate_all
 from nirflow.tasks.verify_archive import verify_archive
 
 if TYPE_CHECKING:
@@ -36,342 +39,188 @@ if TYPE_CHECKING:
 Target = Place | IO[bytes]
 
 
-def open(url: Place, base: Any = None, **hints: Any) -> Document:
-    """The document at a path or URL, in any format, or an export's parts as one. Large arrays are read on demand.
+@takes_options_of("open")
+def open(url: Place, base: Any = None, **options: Any) -> Document:
+    """Open the document at a path or URL, in any format, or an export's parts as one. Large arrays are read on demand.
 
-    `base` is what a store made by the stage `delta` was taken against. `hints`, here and in the other functions, are
-    what a file does not say about itself: dt, axes, time_unit, columns, t0, t_max, neurons, sensor, spikes and signal.
+    `base` is what a store made by the stage `delta` was taken against.
     """
-    document = open_dataset(locate(url), _bases(base), Hints.parse(hints))
+    (location,), given, _ = read_call("open", options | {"base": base}, url)
+    document = open_location(location, given.hints, given.source_bases).document
     for message in document.unused.values():
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(spell(message), stacklevel=3)
     return document
 
 
-def stage(spec: Any, **options: Any) -> Stage:
-    """A stage from its name or specification, a function, a Keras layer or an OpenFL transformer."""
-    return specs.stage(spec, **options)
+def stage(spec: Any, *, storage_options: Mapping[str, Any] | None = None, **options: Any) -> Stage:
+    """Make a stage from its name or specification, a function, a Keras layer or an OpenFL transformer."""
+    with using_storage_options(storage_options):
+        return specs.stage(spec, **options)
 
 
-def write(obj: Any, url: Target, **options: Any) -> Result:
-    """Write a `nir` graph, `nir` data, a document or a mapping of arrays. Takes the options of `convert`."""
-    return convert(_document(obj), url, **options).results[0]
+@takes_options_of("convert")
+def write(obj: Any, url: Target, *, progress: Progress | None = None, check: bool = True, **options: Any) -> Result:
+    """Write a `nir` graph, `nir` data, a document or a mapping of arrays, as `convert` would."""
+    return convert(_document(obj), url, progress=progress, check=check, **options).results[0]
 
 
+@takes_options_of("convert")
 def convert(
     src: Place | Sequence[Place] | Document,
     dst: Target,
     *,
-    exclude: str | Sequence[str] = (),
-    to: str | None = None,
-    stages: Sequence[Any] = (),
-    base: Any = None,
-    graph: Place | None = None,
-    compression: str | None = None,
-    strict: bool = False,
-    overwrite: bool = False,
-    verify: bool = False,
-    dry_run: bool = False,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    scheduler: str | None = None,
     progress: Progress | None = None,
     check: bool = True,
-    **hints: Any,
+    **options: Any,
 ) -> Report:
     """Convert a file, a folder, a glob or a list of those. `dst` may also be a binary file open for writing.
 
     One file's failure does not stop the others. It is raised at the end, unless `check` is false.
     """
-    sources = [item if isinstance(item, Document) else locate(item) for item in _listed(src)]
-    places = [item for item in sources if isinstance(item, Location)]
-
-    def into(target: Location, to: str | None) -> Report:
-        parsed = _stages(stages)
-        settings = Settings(
-            to,
-            parsed,
-            compression,
-            strict,
-            overwrite,
-            verify,
-            dry_run,
-            _base(base),
-            graph=_outline(graph),
-            hints=Hints.parse(hints),
-            exclude=_patterns(exclude),
-        )
-        engine = _engine(memory, workers, target, *places, scheduler=scheduler)
-        return pipeline.convert(sources, target, settings, engine, progress or Progress())
-
-    if isinstance(dst, str | os.PathLike | Location):
-        report = into(locate(dst), to)
-    else:
-        format = formats.named(to) if to else _usual_format(sources[0])
-        if scheduler:
-            raise UsageError("a cluster's workers cannot write to an open file; give a path or URL")
-        if format.name == "zarr" or len(sources) > 1:
-            raise UsageError("an open file takes one document, in a format that is a single file")
-        # Drafted in full first, so that any stream will do and a failure leaves it untouched.
-        with tempfile.TemporaryDirectory(prefix="nirflow-") as folder:
-            report = into(locate(draft := f"{folder}/draft{format.suffixes[0]}"), None)
-            if report.ok and not dry_run:
-                with builtins.open(draft, "rb") as file:
-                    shutil.copyfileobj(file, dst)
-        for result in report.results:
-            result.target = None
-    if check:
-        report.raise_failures()
-    return report
+    (target, *sources), given, _ = read_call("convert", options, dst, *_listed(src))
+    run = Run.start(given, [target, *sources], progress)
+    if isinstance(target, Location):
+        return _checked(convert_sources(sources, target, Driver(run)), check)
+    return _checked(_convert_to_stream(sources, target, run), check)
 
 
+@takes_options_of("export")
 def export(
-    src: Place | Sequence[Place],
-    dst: Place,
-    *,
-    exclude: str | Sequence[str] = (),
-    nodes: Any = None,
-    observables: Any = None,
-    samples: Any = None,
-    time: Any = None,
-    where: str | Sequence[str] = (),
-    part_size: str | int | None = None,
-    part_samples: int | None = None,
-    to: str | None = None,
-    stages: Sequence[Any] = (),
-    base: Any = None,
-    graph: Place | None = None,
-    compression: str | None = None,
-    strict: bool = False,
-    overwrite: bool = False,
-    verify: bool = False,
-    dry_run: bool = False,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
-    check: bool = True,
-    **hints: Any,
+    src: Place | Sequence[Place], dst: Place, *, progress: Progress | None = None, check: bool = True, **options: Any
 ) -> Report:
     """Join recordings along the sample axis, into one dataset or into a folder of parts. docs/exports.md has more.
 
     A source may be a pattern with fields, as in "runs/{chip}/{run}.h5", and `where` filters on those and on labels,
     as in "chip=speck". The `graph` is checked against the result, and saved beside it.
     """
-    from nirflow.tasks.export import run as exports
+    from nirflow.tasks.export.run import export as export_sources
 
-    sources, target = [locate(item) for item in _listed(src)], locate(dst)
-    choice = exports.Choice.parse(
-        where, part_size, part_samples, nodes=nodes, observables=observables, samples=samples, time=time
-    )
-    settings = Settings(
-        to,
-        _stages(stages),
-        compression,
-        strict,
-        overwrite,
-        verify,
-        dry_run,
-        _base(base),
-        _outline(graph),
-        Hints.parse(hints),
-        exclude=_patterns(exclude),
-    )
-    engine = _engine(memory, workers, target, *sources, scheduler=scheduler)
-    carried = None if graph is None else locate(graph)
-    report = exports.export(sources, target, choice, carried, settings, engine, progress or Progress())
-    if check:
-        report.raise_failures()
-    return report
+    places, given, own = read_call("export", options, dst, *_listed(src))
+    target, *sources = map(locate, places)
+    return _checked(export_sources(sources, target, own, Driver(Run.start(given, places, progress))), check)
 
 
-def validate(
-    src: Place | Sequence[Place] | Any,
-    graph: Place | Any = None,
-    *,
-    base: Any = None,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    progress: Progress | None = None,
-    **hints: Any,
-) -> Report:
-    """Everything that is wrong with files, folders or an object that `write` takes, in `findings`.
+@takes_options_of("validate")
+def validate(src: Any, graph: Any = None, *, progress: Progress | None = None, **options: Any) -> Report:
+    """Report in `findings` everything that is wrong with files, folders or an object that `write` takes.
 
     With a `graph`, recordings are also held against it. A document with errors fails, but nothing is raised.
     """
-    given = list(src) if isinstance(src, list | tuple) else [src]
-    sources = [locate(item) if _is_place(item) else _document(item) for item in given]
-    engine = _engine(memory, workers, *(item for item in sources if isinstance(item, Location)))
-    return validate_all(sources, _outline(graph), _base(base), Hints.parse(hints), engine, progress or Progress())
+    sources, given, _ = read_call("validate", options | {"graph": graph}, *as_tuple(src))
+    return validate_all(list(map(_source, sources)), Driver(Run.start(given, sources, progress)))
 
 
+@takes_options_of("verify")
 def verify(
-    store: Place,
-    against: Place | None = None,
-    *,
-    allow_partial: bool = False,
-    exclude: str | Sequence[str] = (),
-    base: Any = None,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    progress: Progress | None = None,
-    check: bool = True,
-    **hints: Any,
+    store: Place, against: Place | None = None, *, progress: Progress | None = None, check: bool = True, **options: Any
 ) -> Report:
     """Check every object of a store, or of a folder of stores, and with `against` that every source has a full copy.
 
-    `allow_partial` accepts copies that are right but do not give their sources back, and `exclude` has patterns for
-    files to leave out. Failures are raised, unless `check` is false.
+    Failures are raised, unless `check` is false.
     """
-    stores, sources = locate(store), None if against is None else locate(against)
-    settings = Settings(base=_base(base), hints=Hints.parse(hints), exclude=_patterns(exclude))
-    engine = _engine(memory, workers, stores, sources or stores)
-    report = verify_archive(stores, sources, allow_partial, settings, engine, progress or Progress())
-    if check:
-        report.raise_failures()
-    return report
+    (copies,), given, _ = read_call("verify", options | {"against": against}, store)
+    return _checked(verify_archive(copies, Driver(Run.start(given, [copies, given.against], progress))), check)
 
 
-def diff(
-    a: Place, b: Place, *, base: Any = None, memory: str | int = MEMORY, workers: int | None = None, **hints: Any
-) -> list[Difference]:
-    """How two documents differ in structure or in any bit of a value, whatever their formats."""
-    engine, bases = _engine(memory, workers, locate(a), locate(b)), _bases(base)
-    documents = [open_dataset(locate(side), bases, Hints.parse(hints).shared()) for side in (a, b)]
-    refuse_unused(documents, Hints.parse(hints))
-    return differences(documents[0], documents[1], engine, engine)
+@takes_options_of("diff")
+def diff(a: Place, b: Place, **options: Any) -> list[Difference]:
+    """List how two documents differ in structure or in any bit of a value, whatever their formats."""
+    sides, given, _ = read_call("diff", options, a, b)
+    engine = Run.start(given, sides).engine
+    first, second = (open_location(side, given.hints.shared(), given.source_bases).document for side in sides)
+    refuse_unused([first, second], given.hints)
+    return differences(first, second, engine, engine)
 
 
-def compare(
-    a: Place | Any,
-    b: Place | Any,
-    *,
-    tolerance: int = 0,
-    lag: int | str = 0,
-    step: float | str | None = None,
-    graph: Place | Any = None,
-    pairs: Sequence[str] = (),
-    fail_under: float | None = None,
-    html: Place | None = None,
-    b_hints: dict[str, Any] | None = None,
-    base: Any = None,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    progress: Progress | None = None,
-    **hints: Any,
-) -> "Comparison":
-    """Where the recording `b` departs from `a`. Each is a path, a URL or what `write` takes. See docs/comparing.md.
+@takes_options_of("compare")
+def compare(a: Any, b: Any, *, progress: Progress | None = None, **options: Any) -> "Comparison":
+    """Find where the recording `b` departs from `a`. Each is a path, a URL or what `write` takes.
 
-    `b_hints` are those of `hints` that differ for `b`. A score below `fail_under` makes the result's `ok` false.
+    A score below `fail_under` makes the result's `ok` false. docs/comparing.md has more.
     """
-    from nirflow.tasks.compare import page, run
+    from nirflow.tasks.compare.job import compare_sides, open_sides
 
-    terms = run.Terms.parse(tolerance, lag, step, fail_under, pairs=pairs)
-    if html is not None:
-        page.check_place(locate(html))
-    both, only_b = Hints.parse(hints), Hints.parse(b_hints or {})
-    first = _named(a, "A", base, both.shared())
-    second = _named(b, "B", base, Hints(**both.given() | only_b.given()).shared())
-    refuse_unused([first[1], second[1]], both)
-    refuse_unused([second[1]], only_b)
-    engine = _engine(memory, workers, *(locate(item) for item in (a, b) if _is_place(item)))
-    ordering = None if graph is None else _named(graph, "", None, Hints())[1]
-    found = run.compare(first, second, terms, ordering, both.dt, engine, progress or Progress())
-    if html is not None:
-        from nirflow.tasks.compare.overlays import overlays
-
-        page.save(found, overlays(found, first[1], second[1]), locate(html))
-    return found
+    sources, given, own = read_call("compare", options, a, b)
+    run = Run.start(given, sources, progress)
+    return compare_sides(open_sides(list(map(_source, sources)), own, run), own, run)
 
 
-def inspect(
-    url: Place, plot: Place | None = None, *, sample: int = 0, base: Any = None, **hints: Any
-) -> dict[str, Any]:
-    """A summary of a document, as plain JSON values.
+@takes_options_of("inspect")
+def inspect(url: Place, plot: Place | None = None, **options: Any) -> dict[str, Any]:
+    """Summarise a document as plain JSON values.
 
     `plot` is a .png, .svg or .pdf file for the diagram of a graph, or the spikes and traces of one `sample`.
     """
-    if plot is not None:
+    (location,), given, _ = read_call("inspect", options | {"plot": plot}, url)
+    opened = open_location(location, given.hints, given.source_bases)
+    if given.plot:
         from nirflow.tasks.plots.draw import save
 
-        save(open(url, base, **hints), locate(url), locate(plot), sample)
-    return summarise(locate(url), Hints.parse(hints))
+        save(opened.document, location, given.plot, given.sample)
+    return summarise(opened)
 
 
+@takes_options_of("run")
 def run(
-    job: str | os.PathLike[str],
+    job: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    only: str | None = None,
-    dry_run: bool = False,
-    workers: int | None = None,
-    retry_failed: bool = False,
     progress: Progress | None = None,
     check: bool = True,
-    **others: Any,
+    **options: Any,
 ) -> Report:
-    """Run a job file as a Prefect flow: on the configured server, on that of `nirflow serve`, or on an embedded one.
+    """Run a job as a Prefect flow: on the configured server, on that of `nirflow serve`, or on an embedded one.
 
-    `only` is a pattern for the names of the files to take.
+    The job is a file, or a mapping with the same keys. The `options` are all in which one run may differ from it.
     """
-    if others:
-        known = "only, dry_run, workers and retry_failed; all else belongs in the job file"
-        raise UsageError(f"a run has no option {next(iter(others))!r}; it takes {known}")
     from nirflow.flows.jobfile.model import Overrides
     from nirflow.flows.launch import run_job
 
-    report = run_job(os.path.abspath(job), Overrides(only, dry_run, workers, retry_failed), progress or Progress())
+    storage_options = options.pop("storage_options", None)
+    (overrides,) = read_keywords("run", options, Options)
+    return _checked(run_job(job, storage_options, Overrides(**overrides), progress or Progress()), check)
+
+
+def _convert_to_stream(sources: list[Any], stream: IO[bytes], run: Run) -> Report:
+    """Draft the file in full first, so that any stream will do and a failure leaves it untouched."""
+    options, first = run.options, sources[0]
+    if options.to:
+        format = registry.named(options.to)
+    else:
+        kind = (first if isinstance(first, Document) else open_location(first, options.hints).document).kind
+        format = registry.named({"graph": "nir", "recording": "h5"}.get(kind, "zarr.zip"))
+    if options.scheduler:
+        raise UsageError("a cluster's workers cannot write to an open file; give a path or URL")
+    if format.is_folder or len(sources) > 1:
+        raise UsageError("an open file takes one document, in a format that is a single file")
+    with tempfile.TemporaryDirectory(prefix="nirflow-") as folder:
+        draft = f"{folder}/draft{format.suffixes[0]}"
+        report = convert_sources(sources, locate(draft), Driver(run.with_options(to=None)))
+        if report.ok and not options.dry_run:
+            with builtins.open(draft, "rb") as file:
+                shutil.copyfileobj(file, stream)
+    for result in report.results:
+        result.target = None
+    return report
+
+
+def _checked(report: Report, check: bool) -> Report:
     if check:
         report.raise_failures()
     return report
 
 
-def _is_place(given: Any) -> TypeGuard[Place]:
-    return isinstance(given, str | os.PathLike | Location)
-
-
-def _named(given: Any, otherwise: str, base: Any, hints: Hints) -> tuple[str, Document]:
-    if _is_place(given):
-        return str(locate(given)), open_dataset(locate(given), _bases(base), hints)
-    return otherwise, described(_document(given), hints)
-
-
 def _listed(src: Any) -> list[Any]:
-    given = [src] if isinstance(src, str | os.PathLike | Location | Document) else list(src)
+    given = [src] if is_place(src) or isinstance(src, Document) else list(src)
     if not given:
         raise UsageError("there is no source")
     return given
 
 
-def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
-def _stages(given: Any) -> tuple[Stage, ...]:
-    return tuple(map(specs.stage, given if isinstance(given, list | tuple) else [given]))
+def _source(given: Any) -> Location | Document:
+    return given if isinstance(given, Location) else _document(given)
 
 
 def _document(obj: Any) -> Document:
     from nirflow.storage.interop.nir import as_document
 
     return as_document(obj)
-
-
-def _base(given: Any) -> Base | None:
-    return None if given is None else as_base(given)
-
-
-def _bases(given: Any) -> list[Base]:
-    return [] if given is None else [as_base(given)]
-
-
-def _outline(graph: Place | Any) -> Outline | None:
-    return None if graph is None else outline_of(_named(graph, "", None, Hints())[1])
-
-
-def _engine(memory: str | int, workers: int | None, *places: Location, scheduler: str | None = None) -> Engine:
-    return Engine(memory, workers, any(place.volume.remote for place in places), scheduler=scheduler)
-
-
-def _usual_format(source: Location | Document) -> formats.Format:
-    kind = (source if isinstance(source, Document) else open(source)).kind
-    return formats.named({"graph": "nir", "recording": "h5"}.get(kind, "zarr.zip"))

@@ -12,13 +12,13 @@ from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Values, is_numeric
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.observables import GRID_OPTIONS, Grid, Observable, PaddedEvents, refuse_unknown
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.signature import signature
 from nirflow.storage.model.time import seconds
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views import read_grid
 from nirflow.storage.views.bin_stats import counts_dtype
-from nirflow.storage.views.indexing import chosen, in_seconds
+from nirflow.storage.views.indexing import to_indices, window_in_seconds
 from nirflow.storage.views.infer_kind import kind_of
 from nirflow.storage.views.kernels import count_dtype
 
@@ -46,7 +46,7 @@ class Dataset:
         if len(set(counts)) > 1:
             raise UsageError(f"the observables and labels must have one number of samples, found {counts}")
         starts = sorted({signature(item)["start"] for item in observables})
-        if len(starts) > 1 and in_seconds(options.get("time"))[0] < starts[-1]:
+        if len(starts) > 1 and window_in_seconds(options.get("time"))[0] < starts[-1]:
             remedy = f"give a window that all cover, as in time=({starts[-1]}, None)"
             raise UsageError(f"the observables start at {starts} s, so their steps would not line up; {remedy}")
         for item in observables:
@@ -69,7 +69,7 @@ class Dataset:
         return list(batch[0]) if len(batch) == 1 else list(zip(*batch))
 
     def _batch(self, pick: Any) -> list[Any]:
-        samples = chosen(pick, len(self), "sample")
+        samples = to_indices(pick, len(self), "sample")
         grids = [_typed(self._grid(item, samples), dtype) for item, dtype in zip(self.observables, self.dtypes)]
         return grids if self.labels is None else [*grids, self.labels[np.array(samples, int)]]
 
@@ -88,10 +88,10 @@ class Dataset:
         if item.value is not None or getattr(array, "is_own_grid", False):
             return array.dtype
         if isinstance(item, PaddedEvents):
-            item = unpadded(item, Inline())
+            item = unpad(item, InlineExecutor())
         if item.grid_dtype == "bool" and item.dt and steps.dt <= 255 * seconds(item.dt):
             return array.dtype
-        return counts_dtype(item, steps.dt, Inline())
+        return counts_dtype(item, steps.dt, InlineExecutor())
 
 
 def _numeric(dtype: DTypeLike | None) -> np.dtype[Any] | None:

@@ -1,24 +1,25 @@
 """Recording from a running simulation, and recovering what an interrupted one had flushed."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from nirflow import api
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UsageError, naming
-from nirflow.storage.files.location import Location, Place, locate
-from nirflow.storage.formats import base as formats
+from nirflow.storage.files.location import Location, Place
+from nirflow.storage.formats import registry
 from nirflow.storage.interop.nir import as_document
-from nirflow.storage.live.assemble import assembled
-from nirflow.storage.live.batches import Batches
-from nirflow.storage.live.journal import Journal
+from nirflow.storage.live.assemble import assemble
+from nirflow.storage.live.batches import BatchBuffer
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.time import Seconds
-from nirflow.tasks.execution.engine import MEMORY, Engine
+from nirflow.storage.store.journal import Journal
+from nirflow.tasks.call import options_for, read_call, takes_options_of
+from nirflow.tasks.run.options import Options
 from nirflow.tasks.run.report import Report, Result
+from nirflow.tasks.run.run import Run
 
 
 class Recorder:
@@ -27,7 +28,7 @@ class Recorder:
     Every batch has the observables, neurons and dtypes of the first. One that is refused leaves the rest as it was.
     """
 
-    def __init__(self, journal: Journal, batches: Batches, buffer: int, options: dict[str, Any]) -> None:
+    def __init__(self, journal: Journal, batches: BatchBuffer, buffer: int, options: Options) -> None:
         self._journal, self._batches, self._buffer, self._options = journal, batches, buffer, options
         self._segments, self._is_open = 0, True
         self.result: Result | None = None
@@ -52,7 +53,7 @@ class Recorder:
             with naming(self._journal.target):
                 self._journal.check_ours()
             # A flush that failed may have left its segment, which this one then replaces.
-            place, memory = self._journal.segment(self._segments), self._options["memory"]
+            place, memory = self._journal.segment(self._segments), self._options.memory
             api.convert(self._batches.segment(), place, overwrite=True, memory=memory, workers=1)
             self._segments += 1
             self._batches.release()
@@ -108,74 +109,50 @@ class Recorder:
             self.flush()
 
 
-def record(
-    url: Place,
-    dt: Seconds | None = None,
-    *,
-    t0: Seconds = 0.0,
-    stages: Sequence[Any] = (),
-    overwrite: bool = False,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    **unknown: NoReturn,
-) -> Recorder:
+@takes_options_of("record")
+def record(url: Place, dt: Seconds | None = None, *, t0: Seconds = 0.0, **options: Any) -> Recorder:
     """Start a recording, for use in a `with` block. docs/python.md shows it at work.
 
     `dt` and `t0` are those of bare arrays. Batches go to a journal beside `url`, and the target is made from that at
     the end, through the `stages`. Until then, whatever was at `url` stays as it is.
     """
-    _refuse(unknown, record)
-    target, hints = locate(url).resolved(), Hints(dt=dt, t0=t0)  # type: ignore[arg-type]
-    buffer = Engine(memory, workers, target.volume.remote).largest_block // 4
-    parsed = [api.stage(spec) for spec in (stages if isinstance(stages, list | tuple) else [stages])]
-    options = {"stages": parsed, "overwrite": overwrite, "memory": memory, "workers": workers}
+    (location,), given, _ = read_call("record", options, url)
+    target, hints = location.resolved(), Hints(dt=dt, t0=t0)  # type: ignore[arg-type]
+    buffer = Run.start(given, [target]).engine.largest_block // 4
     with naming(target):
-        if (format := formats.by_suffix(target.name)) is None or format.name == "npy":
+        if (format := registry.by_suffix(target.name)) is None or format.name == "npy":
             raise UsageError("its suffix names no format that holds a recording; use .zarr, for example")
-        formats.check_holds(format, "recording")
-        if format.settle(target, overwrite) and format.occupies(target):
+        registry.check_holds(format, "recording")
+        if format.recover_interrupted(target, given.overwrite) and format.occupies(target):
             format.check_replaceable(target)
-            if not overwrite:
-                raise TargetError("this already holds something; overwrite=True replaces it")
-        return Recorder(Journal.begin(target, overwrite), Batches(hints.dt, hints.t0 or 0.0), buffer, options)
+            if not given.overwrite:
+                raise TargetError("this already holds something; --overwrite replaces it")
+        return Recorder(Journal.begin(target, given.overwrite), BatchBuffer(hints.dt, hints.t0 or 0.0), buffer, given)
 
 
-def recover(
-    url: Place,
-    *,
-    stages: Sequence[Any] = (),
-    overwrite: bool = False,
-    force: bool = False,
-    memory: str | int = MEMORY,
-    workers: int | None = None,
-    **unknown: NoReturn,
-) -> Report:
+@takes_options_of("recover")
+def recover(url: Place, **options: Any) -> Report:
     """Make the target of an interrupted recording from all that it had flushed.
 
     A last batch with fewer steps than the others becomes a recording of its own: `run.partial.zarr` beside `run.zarr`.
     `force` says that the recording has ended, where that cannot be seen from this machine.
     """
-    _refuse(unknown, recover)
-    target = locate(url).resolved()
+    (location,), given, _ = read_call("recover", options, url)
+    target = location.resolved()
     with naming(target):
         if (journal := Journal.at(target)) is None:
             raise DataError("there is no unfinished recording for this target")
-        if not force and (running := journal.is_running()) is not False:
+        if not given.force and (running := journal.is_running()) is not False:
             state = "is still running" if running else "was started on another machine, and may still be running"
-            raise TargetError(f"the recording {state}; if it has ended, force recovers it")
-        return _finish(journal, {"stages": stages, "overwrite": overwrite, "memory": memory, "workers": workers})
+            raise TargetError(f"the recording {state}; if it has ended, --force recovers it")
+        return _finish(journal, given)
 
 
-def _refuse(unknown: Mapping[str, Any], function: Callable[..., Any]) -> None:
-    for name in unknown:
-        options = ", ".join(list(inspect.signature(function).parameters)[1:-1])
-        raise UsageError(f"{function.__name__} has no option {name!r}; it takes {options}")
-
-
-def _finish(journal: Journal, options: dict[str, Any]) -> Report:
-    documents = assembled(journal)
+def _finish(journal: Journal, options: Options) -> Report:
+    documents = assemble(journal)
     places = (journal.target, _partial(journal.target))
-    reports = [api.convert(document, place, verify=True, **options) for document, place in zip(documents, places)]
+    keywords = {found.name: getattr(options, found.name) for found in options_for("record")}
+    reports = [api.convert(document, place, verify=True, **keywords) for document, place in zip(documents, places)]
     journal.remove()
     if not reports:
         raise DataError("nothing was recorded, or nothing of it flushed, so there is no result")
@@ -183,5 +160,5 @@ def _finish(journal: Journal, options: dict[str, Any]) -> Report:
 
 
 def _partial(target: Location) -> Location:
-    stem = formats.split_suffix(target.name)[0]
+    stem = registry.split_suffix(target.name)[0]
     return target.parent / f"{stem}.partial{target.name.removeprefix(stem)}"

@@ -15,8 +15,8 @@ from nirflow.tasks.checks.diff import Difference
 from nirflow.tasks.compare.results import Comparison
 from nirflow.tasks.compare.tables import remarks, tables
 from nirflow.tasks.execution.units import show_size
+from nirflow.tasks.run.progress import Progress
 from nirflow.tasks.run.report import Report, Result
-from nirflow.tasks.run.work_item import Progress
 
 
 def one_line(text: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 import nirflow
 from nirflow.storage.arrays.base import Array, Values
-from nirflow.storage.formats import base
+from nirflow.storage.formats import registry
 from nirflow.tasks.stages import specs
 from nirflow.tasks.stages.base import ArrayStage
 
@@ -27,7 +27,7 @@ def check_stage(spec: Any, arrays: Iterable[Values] | None = None) -> None:
             _check_array(nirflow.Pipeline(stage), values)
     for document in _documents().values():
         with tempfile.TemporaryDirectory() as folder:
-            runs = [{"memory": "256MiB", "workers": 1}, {"memory": "1GiB", "workers": 3}]
+            runs: list[dict[str, Any]] = [{"memory": "256MiB", "workers": 1}, {"memory": "1GiB", "workers": 3}]
             results = [
                 nirflow.write(document, f"{folder}/{i}.zarr", stages=[stage], verify=True, **run)
                 for i, run in enumerate(runs)
@@ -38,7 +38,7 @@ def check_stage(spec: Any, arrays: Iterable[Values] | None = None) -> None:
 
 def check_format(name: str, documents: Iterable[Any] | None = None) -> None:
     """Raises AssertionError unless an installed format keeps the contract, on `documents` or on ours of its kinds."""
-    format = base.named(name)
+    format = registry.named(name)
     for document in (
         [item for kind, item in _documents().items() if kind in format.kinds] if documents is None else documents
     ):

@@ -30,6 +30,6 @@ class Contiguous(Array):
             first = sum(part.start * step for part, step in zip(box, steps))
             last = sum((part.stop - 1) * step for part, step in zip(box, steps))
             spans.append((self.offset + first, self.offset + last + self.dtype.itemsize))
-        with naming(self.source.location), self.source.steady():
+        with naming(self.source.location), self.source.checking_unchanged():
             for within, data in zip(places, self.source.ranges(spans)):
                 out[within] = np.ndarray(regions.extent(within), self.dtype, data, strides=steps)

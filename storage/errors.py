@@ -1,7 +1,7 @@
 """The exceptions, split by what the caller can do about them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nirflow.storage.secrets import scrub
@@ -14,6 +14,11 @@ class NirflowError(Exception):
         self.cause = scrub(cause)
         self.where = None if where is None else scrub(str(where))
         super().__init__(self.cause)
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Replace the cause with what `change` makes of it."""
+        self.cause = change(self.cause)
+        self.args = (self.cause,)
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause}" if self.where else self.cause

@@ -1,13 +1,16 @@
 """Credentials typed into URLs: take them out, and keep them out of every message."""
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
 # A password may hold "/" and "@".
 _USERINFO = re.compile(r"(?<=://)(?:([^/:@\[]*):([^@]*(?:@[^/@]*(?=@))*)|([^/:@]+))@")
 _PORT = re.compile(r"(?!s3a?:)\w+://[^/:@]*:\d*/")  # "host:80/a@b" is a plain path; buckets have no port
 _LAST_LINK = re.compile(r".*::(?=\w+://)")  # in "zip://a::s3://b" only the last URL reaches a service
+_SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|cookie|connection_string", re.IGNORECASE)
 _SHORTEST = 6  # hiding anything shorter would garble ordinary words
 
 _seen: set[str] = set()
@@ -18,13 +21,23 @@ class Credentials:
     user: str = field(default="", repr=False)
     password: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    """These are the caller's `storage_options`, which go to the fsspec driver."""
 
     def remember(self) -> None:
         """Have `scrub` hide these from now on, in this process."""
         values = [self.user, self.password, self.query, *(value for _, value in parse_qsl(self.query))]
-        for value in values:
+        for value in [*values, *_secrets_in(self.options)]:
             if len(value) >= _SHORTEST:
                 _seen.update((value, quote(value), quote(value, safe="")))
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
+            yield from (value, value.rpartition(" ")[2])  # as in "Bearer TOKEN"
 
 
 def split(url: str) -> tuple[str, Credentials]:

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from nirflow.storage.arrays import buffers
 from nirflow.storage.arrays.base import SLAB, Array, Values
@@ -17,7 +16,8 @@ from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import Path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.observables import Observable
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.provenance import Provenance
+from nirflow.storage.parallel.executor import Executor
 
 Probe = Callable[[Region, Values], list[Finding]]
 """Checks the values of one block while they are in memory anyway."""
@@ -35,7 +35,7 @@ class WriteOptions:
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class OutputArray:
     """One array of the output. `column` says which of its `observable`'s arrays it is, if it has one."""
 
     path: Path
@@ -47,7 +47,7 @@ class Piece:
     @classmethod
     def of(
         cls, path: Path, array: Array, largest: int, observable: Observable | None = None, column: str = ""
-    ) -> "Piece":
+    ) -> "OutputArray":
         leading = "" if observable is None or column == "offsets" else "event" if array.ndim == 1 else "sample"
         return cls(path, array, tile(array, largest, leading), observable, column)
 
@@ -55,7 +55,7 @@ class Piece:
     def cost(self) -> int:
         """Bytes held while one block is done: its values, their encoding, and what reading takes."""
         block = math.prod(self.tiling.block) * self.array.dtype.itemsize
-        return 2 * block + 2 * self.array.atom + 2 * min(SLAB, block)
+        return 2 * block + 2 * self.array.min_read_bytes + 2 * min(SLAB, block)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Block:
     """The unit of work: block `number` of the draft's piece at `position`."""
 
     position: int
-    piece: Piece
+    piece: OutputArray
     number: int
     probe: Probe | None
 
@@ -84,23 +84,23 @@ class Block:
 class Writing:
     """One write's link to the steps around it."""
 
-    runner: Runner
+    executor: Executor
     fingerprint: str
     """Equal for writes that give the same bytes."""
-    probe: Callable[[Piece], Probe | None]
+    probe: Callable[[OutputArray], Probe | None]
     advance: Callable[[int, bool], None]
     """Told the bytes of each finished block, and whether an earlier run had finished it."""
-    approve: Callable[[list[Finding]], dict[str, Any]]
+    approve: Callable[[list[Finding]], Provenance]
     """Given what the probes found, once all blocks are done. Raises to stop the commit, or gives the
     provenance and findings to keep."""
 
-    def blocks(self, pieces: Sequence[Piece]) -> Iterator[Block]:
+    def blocks(self, pieces: Sequence[OutputArray]) -> Iterator[Block]:
         for position, piece in enumerate(pieces):
             probe = self.probe(piece)
             yield from (Block(position, piece, number, probe) for number in range(len(piece.tiling)))
 
 
-def bundled(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+def bundle_blocks(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     """Small blocks in groups, so that each task is worth scheduling."""
     bundle: list[Block] = []
     held = 0
@@ -118,7 +118,7 @@ def bundled(blocks: Iterable[Block]) -> Iterator[list[Block]]:
 class Draft(ABC):
     """A planned output. Making one writes nothing."""
 
-    pieces: list[Piece]
+    pieces: list[OutputArray]
     objects = 1
     """How many files or objects the target will consist of."""
 

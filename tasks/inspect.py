@@ -8,46 +8,43 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.files.location import Location
-from nirflow.storage.formats import base
-from nirflow.storage.formats.zarr.folder import ZarrFolder
-from nirflow.storage.model.document import EXTRAS, NEURON_COLUMNS, SAMPLE_COLUMNS, Path, show
-from nirflow.storage.model.hints import Hints
+from nirflow.storage.formats import registry
+from nirflow.storage.formats.open import Opened
+from nirflow.storage.model.document import EXTRAS, NEURON_COLUMNS, SAMPLE_COLUMNS, Path, show_path
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.nir_nodes import as_text, edges_of
-from nirflow.storage.model.numpy_notes import without_notes
+from nirflow.storage.model.numpy_notes import without_numpy_notes
 from nirflow.storage.model.observables import Events, Grid, Observable
-from nirflow.tasks.run.proof import why_never_full
 from nirflow.tasks.steps.validate import check_reading
 
 _FEW_VALUES = 4
 
 
-def summarise(location: Location, hints: Hints) -> dict[str, Any]:
-    source, format = base.find(location, None, hints)
-    document = base.read(source, format)
-    origin = base.installed().get(document.origin or "") if format.is_store else None
+def summarise(opened: Opened) -> dict[str, Any]:
+    """Describe a document in plain JSON values."""
+    document = opened.document
+    origin = registry.installed().get(document.origin or "") if opened.store else None
     summary: dict[str, Any] = {
-        "source": str(location),
-        "format": format.name,
+        "source": str(opened.source.location),
+        "format": opened.format.name,
         "kind": document.kind,
         "origin": document.origin,
-        "stored_bytes": format.store(source).record.nbytes if isinstance(format, ZarrFolder) else source.stat.size,
+        "stored_bytes": opened.nbytes,
         "bytes": document.nbytes,
-        "stages": [stage["name"] for key in ("earlier_stages", "stages") for stage in document.provenance.get(key, [])],
-        "full_copy": document.provenance.get("full_copy", True) and not (origin and why_never_full(origin)),
+        "stages": [stage["name"] for stage in document.provenance.all_stages],
+        "full_copy": document.provenance.full_copy and not (origin and origin.why_never_full),
         "arrays": [],
         "observables": [],
-        "findings": list(map(asdict, document.findings or check_reading(document))),
+        "findings": [asdict(found.spelled()) for found in document.findings or check_reading(document)],
     }
-    for path, leaf in without_notes(document).leaves():
+    for path, leaf in without_numpy_notes(document).leaves():
         if not isinstance(leaf, Array):
-            summary["observables"].append({"path": show(path)} | _observable(leaf) | _kind(leaf, path))
+            summary["observables"].append({"path": show_path(path)} | _observable(leaf) | _kind(leaf, path))
         elif path[0] == EXTRAS and path[1] in (SAMPLE_COLUMNS, NEURON_COLUMNS):
             dtype = "text" if leaf.is_text else str(leaf.dtype)
-            summary["arrays"].append({"path": show(path[1:]), "shape": list(leaf.shape), "dtype": dtype})
+            summary["arrays"].append({"path": show_path(path[1:]), "shape": list(leaf.shape), "dtype": dtype})
         elif not leaf.is_text:
-            summary["arrays"].append({"path": show(path), "shape": list(leaf.shape), "dtype": str(leaf.dtype)})
+            summary["arrays"].append({"path": show_path(path), "shape": list(leaf.shape), "dtype": str(leaf.dtype)})
     if document.kind == "graph":
         summary["version"] = as_text(document.extras.get("members", {}).get("/version"))
         summary["nodes"] = list(_nodes(document.tree, ()))
@@ -90,7 +87,7 @@ def _nodes(node: Any, names: Path) -> Iterator[dict[str, Any]]:
     node = node if isinstance(node, dict) else {}
     shapes = {str(key): list(item.shape) for key, item in node.items() if isinstance(item, Array) and not item.is_text}
     values = {str(key): _numbers(np.asarray(item).tolist()) for key, item in node.items() if _is_small(item)}
-    entry = {"name": show(names), "type": as_text(node.get("type")), "parameters": shapes, "values": values}
+    entry = {"name": show_path(names), "type": as_text(node.get("type")), "parameters": shapes, "values": values}
     yield entry | ({"edges": edges_of(node)} if "edges" in node else {})
     if isinstance(node.get("nodes"), dict):
         for name, child in node["nodes"].items():

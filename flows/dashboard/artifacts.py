@@ -13,21 +13,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from nirflow.flows.dashboard.markdown import code
-from nirflow.flows.jobfile.model import JobFile
+from nirflow.flows.jobfile.model import Job
 from nirflow.storage.errors import NirflowError, StorageError
 from nirflow.storage.files.location import Location
-from nirflow.storage.formats import base
-from nirflow.storage.model.encoded import with_bases
+from nirflow.storage.formats.open import open_location
+from nirflow.tasks.compare.results import Comparison
+from nirflow.tasks.compare.tables import remarks, tables
 from nirflow.tasks.execution.units import show_size
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.plots.labels import printable
 from nirflow.tasks.run.report import Report, Result
 
 _ROWS = {"failed": 100, "waiting": 20, "partial": 100, "converted": 100, "planned": 100, "skipped": 10, "unchanged": 10}
-_PROBLEMS, _PICTURES, _NAMED = 100, 3, 3
+_PROBLEMS, _COMPARED, _PICTURES, _NAMED = 100, 100, 3, 3
 
 
 @dataclass(frozen=True)
-class Panel:
+class Artifact:
     name: str
     type: str
     """One of Prefect's types of artifact."""
@@ -50,7 +51,7 @@ class _Problem:
         return f"**{self.severity}** {code(self.file)}{others}\n\n- {code(self.text)}\n- {self.remedy}"
 
 
-class Tally:
+class RunSummary:
     def __init__(self, sources: Sequence[Location]) -> None:
         self.folders = [f"{place}/" for source in sources for place in (source, source.parent)]
         self.files, self.expected, self.done = 0, 0, 0.0
@@ -88,23 +89,23 @@ class Tally:
         kinds = [[item for o in outcomes for item in self.examples[o, kind]] for kind in ("recording", "graph")]
         return [(self._name(result), result) for results in kinds for result in results[:_PICTURES]]
 
-    def panels(self) -> list[Panel]:
+    def panels(self) -> list[Artifact]:
         done, finished = min(self.done, self.expected), self.counts.total()
         share = 1.0 if self.seconds else done / self.expected if self.expected else 0.0
         speed = done / max(self.seconds or time.monotonic() - self.started, 1e-3)
         progress = f"{show_size(done)} of {show_size(self.expected)} at {show_size(speed)}/s"
-        panels = [Panel("progress", "progress", f"{progress}; {finished:,} of {self.files:,} files", 100 * share)]
+        panels = [Artifact("progress", "progress", f"{progress}; {finished:,} of {self.files:,} files", 100 * share)]
         if rows := [self._row(result) for results in self.kept.values() for result in results]:
             counts = ", ".join(f"{count:,} {outcome}" for outcome, count in self.counts.items())
             counts += f" ({self.partial:,} not a full copy)" if self.partial else ""
             sizes = f"; {show_size(self.before)} became {show_size(self.after)}" if self.before else ""
             cut = f". {len(rows)} are listed; to see others, run the job with `only`" if len(rows) < finished else ""
-            panels.append(Panel("files", "table", counts + sizes + cut, json.dumps(rows)))
+            panels.append(Artifact("files", "table", counts + sizes + cut, json.dumps(rows)))
         if self.problems:
             order = ("failed", "error", "warning")
             problems = sorted(self.problems.values(), key=lambda problem: order.index(problem.severity))
             text = "\n\n".join(map(str, problems))
-            panels.append(Panel("problems", "markdown", "Failures and findings, with remedies", text))
+            panels.append(Artifact("problems", "markdown", "Failures and findings, with remedies", text))
         return panels
 
     def _note(self, result: Result, kind: tuple[str, str], problem: str, remedy: str) -> None:
@@ -115,7 +116,7 @@ class Tally:
 
     def _name(self, result: Result) -> str:
         folder = next((folder for folder in self.folders if result.source.startswith(folder)), "")
-        return label(result.source.removeprefix(folder), 80)
+        return printable(result.source.removeprefix(folder), 80)
 
     def _row(self, result: Result) -> dict[str, Any]:
         moved = result.outcome == "converted" and result.seconds
@@ -128,7 +129,7 @@ class Tally:
             "before": show_size(result.source_bytes),
             "after": show_size(result.target_bytes) if result.target_bytes else "",
             "speed": f"{show_size(result.source_bytes / result.seconds)}/s" if moved else "",
-            "note": label(", ".join(filter(None, notes)), 200),
+            "note": printable(", ".join(filter(None, notes)), 200),
         }
 
 
@@ -139,7 +140,7 @@ def summary(report: Report) -> str:
     if partial and any(result.full_copy and result.target for result in report.results):
         more = f" and {len(partial) - _NAMED:,} more" if len(partial) > _NAMED else ""
         sentences.append(f"Not a full copy: {', '.join(partial[:_NAMED])}{more}")
-    return label(". ".join(sentences), 1000)
+    return printable(". ".join(sentences), 1000)
 
 
 def _remedy(result: Result) -> str:
@@ -148,7 +149,7 @@ def _remedy(result: Result) -> str:
     return "Mend the cause. The next run tries again if the file or the job has changed, or with retry_failed."
 
 
-def pictures(results: Sequence[tuple[str, Result]], job: JobFile) -> list[Panel]:
+def pictures(results: Sequence[tuple[str, Result]], job: Job) -> list[Artifact]:
     """Of the targets, which shows what has really been stored."""
     images = []
     for name, result in results:
@@ -156,8 +157,20 @@ def pictures(results: Sequence[tuple[str, Result]], job: JobFile) -> list[Panel]
 
         with suppress(NirflowError, OSError, ValueError, OverflowError):  # the run's outcome does not hang on these
             below = str(result.target).removeprefix(str(job.target)).lstrip("/")
-            document = base.read(*base.find(job.target / below if below else job.target))
-            image = picture(with_bases(document, job.settings.bases), name)
+            stored = open_location(job.target / below if below else job.target, bases=job.options.target_bases)
+            image = picture(stored.document, name)
             title = "diagram" if result.kind == "graph" else "raster"
             images.append(f"![{title}](data:image/png;base64,{base64.b64encode(image).decode()})")
-    return [Panel("pictures", "markdown", "A few of the results", "\n\n".join(images))] if images else []
+    return [Artifact("pictures", "markdown", "A few of the results", "\n\n".join(images))] if images else []
+
+
+def comparison_artifact(comparison: Comparison, pictures: Sequence[str]) -> Artifact:
+    """What the page has, since the dashboard shows no HTML."""
+    parts = [f"**A** {code(comparison.a)}", f"**B** {code(comparison.b)}"]
+    parts.append("\n".join(f"- {code(line)}" for line in remarks(comparison)[:_COMPARED]))
+    for header, *rows in tables(comparison):
+        # In a table, even a code span ends at a bar.
+        cells = [[code(name.replace("|", "¦")), *rest] for name, *rest in rows[:_COMPARED]]
+        parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells)))
+    parts += [f"![overlay]({url})" for url in pictures]
+    return Artifact("comparison", "markdown", "The comparison", "\n\n".join(parts))

@@ -2,11 +2,11 @@
 
 import re
 
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.plots.labels import printable
 
 
 def code(text: str) -> str:
     """A code span, in which nothing becomes a link, a picture or a tag."""
-    text = label(text, 400)
+    text = printable(text, 400)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"

@@ -4,6 +4,7 @@ import contextvars
 import re
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 from uuid import UUID
@@ -13,25 +14,25 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
 from nirflow.flows.connection import AWAY, impatient_client
-from nirflow.flows.dashboard.artifacts import Panel, Tally, pictures
+from nirflow.flows.dashboard.artifacts import Artifact, RunSummary, comparison_artifact, pictures
 from nirflow.flows.dashboard.crash_automation import HEARTBEAT, send_heartbeat, watch_for_crashes
-from nirflow.flows.jobfile.model import JobFile, Overrides
+from nirflow.flows.jobfile.model import Job, Overrides
+from nirflow.tasks.run.progress import Progress
 from nirflow.tasks.run.report import Result
-from nirflow.tasks.run.work_item import Progress
 
 _EVERY = 2.0  # seconds
 _PATIENCE = 20.0  # seconds that the last update waits for a server that is away
 
 
-class Watch(Progress):
+class DashboardReporter(Progress):
     """Sets `stopped` when the run is cancelled. `also` is told all that this is."""
 
-    def __init__(self, job: JobFile, overrides: Overrides, stopped: threading.Event, also: Progress) -> None:
+    def __init__(self, job: Job, overrides: Overrides, stopped: threading.Event, also: Progress) -> None:
         self.job, self.overrides, self.stopped, self.also = job, overrides, stopped, also
         self.run, self.tags = UUID(flow_run.id), list(flow_run.tags)
-        self.tally, self.lock, self.ended = Tally(job.sources), threading.Lock(), threading.Event()
-        self.last: list[Panel] = []
-        self.shown: dict[str, tuple[UUID, Panel]] = {}
+        self.tally, self.lock, self.ended = RunSummary(job.sources), threading.Lock(), threading.Event()
+        self.last: list[Artifact] = []
+        self.shown: dict[str, tuple[UUID, Artifact]] = {}
         self.thread = threading.Thread(target=contextvars.copy_context().run, args=[self._watch], daemon=True)
 
     def __enter__(self) -> Self:
@@ -63,8 +64,8 @@ class Watch(Progress):
             self.tally.add(result)
         self.also.finish(result)
 
-    def show(self, name: str, markdown: str) -> None:
-        self.last = [*self.last, Panel(name, "markdown", f"The {name}", markdown)]
+    def show_comparison(self, comparison: Any, pictures: Sequence[str]) -> None:
+        self.last = [*self.last, comparison_artifact(comparison, pictures)]
 
     def _watch(self) -> None:
         with impatient_client() as client:
@@ -95,7 +96,7 @@ class Watch(Progress):
             return False
         return True
 
-    def _show(self, client: SyncPrefectClient, panel: Panel) -> None:
+    def _show(self, client: SyncPrefectClient, panel: Artifact) -> None:
         if panel.name not in self.shown:
             key = re.sub("[^a-z0-9]+", "-", f"{self.job.name}-{panel.name}".lower()).strip("-")
             made = ArtifactCreate(

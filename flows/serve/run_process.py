@@ -9,10 +9,10 @@ from uuid import UUID
 from prefect.client.orchestration import get_client
 
 from nirflow.flows.job_flow import JobRun
-from nirflow.flows.jobfile.model import JobFile
+from nirflow.flows.jobfile.model import Job
 from nirflow.flows.serve import subprocesses
 from nirflow.storage.errors import Cancelled, NirflowError
-from nirflow.tasks.run.work_item import Progress
+from nirflow.tasks.run.progress import Progress
 
 COMPLETED, FAILED, CANCELLED = 0, 3, 4
 """Exit codes, which tell how the run ended even if the Prefect server could not be told."""
@@ -20,7 +20,7 @@ COMPLETED, FAILED, CANCELLED = 0, 3, 4
 
 def _main(path: str, identity: UUID) -> int:
     stopped = threading.Event()
-    run = JobRun(os.path.basename(path), functools.cache(lambda: JobFile(path)), Progress(), stopped)
+    run = JobRun(os.path.basename(path), functools.cache(lambda: Job(path)), Progress(), stopped)
     subprocesses.when_told_to_stop(stopped.set)
     with get_client(sync_client=True) as client:
         scheduled = client.read_flow_run(identity)

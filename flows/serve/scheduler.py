@@ -24,12 +24,12 @@ from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 from nirflow.flows.connection import AWAY, impatient_client, password_file, unreachable
 from nirflow.flows.dashboard.crash_automation import TAG, watch_for_crashes
 from nirflow.flows.job_flow import JobRun
-from nirflow.flows.jobfile.model import JobFile
+from nirflow.flows.jobfile.model import Job
 from nirflow.flows.serve import run_process, subprocesses
 from nirflow.flows.serve.prefect_server import Server, running
 from nirflow.storage.errors import StorageError
 from nirflow.storage.secrets import split
-from nirflow.tasks.run.work_item import Progress
+from nirflow.tasks.run.progress import Progress
 
 Say = Callable[..., None]
 """Takes a line for the operator, and its facts by name."""
@@ -48,14 +48,14 @@ _unless_busy = tenacity.Retrying(
 
 
 class _Deployment:
-    def __init__(self, job: JobFile, client: SyncPrefectClient, say: Say) -> None:
+    def __init__(self, job: Job, client: SyncPrefectClient, say: Say) -> None:
         self.job, self.client, self.say = job, client, say
         self.current: tuple[UUID, subprocesses.Child] | None = None
         self.register()
 
     def register(self) -> None:
         """An operator's pause outlasts this."""
-        name, schedule = self.job.name, self.job.keys.schedule
+        name, schedule = self.job.name, self.job.schedule
         flow = JobRun(name, lambda: self.job, Progress()).flow
         paused = False
         with suppress(ObjectNotFound):
@@ -73,17 +73,17 @@ class _Deployment:
 
     def tend(self, due: list[FlowRunResponse]) -> None:
         """Of the scheduled runs that are `due`, oldest first, only the newest is kept: it does the work of all."""
-        self.settle()
+        self.reap()
         _announce(self.client, [run for run in due if run.auto_scheduled and run.state_name == "Scheduled"])
         for run in [run for run in due if run.auto_scheduled][:-1]:
             self.client.set_flow_run_state(run.id, Cancelled(name="Skipped", message="A later run does its work."))
             due.remove(run)
         is_free = due and self.current is None
         if is_free and self.client.set_flow_run_state(due[0].id, Pending()).status == SetStateStatus.ACCEPT:
-            self.current = due[0].id, subprocesses.start(run_process.__name__, self.job.path, str(due[0].id))
+            self.current = due[0].id, subprocesses.start(run_process.__name__, str(self.job.path), str(due[0].id))
             self.say(f"{self.job.name}: started", job=self.job.name, run=str(due[0].id), pid=self.current[1].pid)
 
-    def settle(self) -> None:
+    def reap(self) -> None:
         """Once the run's process has ended, see to it that the server knows how."""
         if self.current is None or (code := self.current[1].poll()) is None:
             return
@@ -118,7 +118,7 @@ def _announce(client: SyncPrefectClient, runs: Sequence[FlowRunResponse]) -> Non
         client.request("POST", "/events", json=[event.model_dump(mode="json") for event in events])
 
 
-def serve(jobs: Sequence[JobFile], port: int, say: Say) -> None:
+def serve(jobs: Sequence[Job], port: int, say: Say) -> None:
     """Until SIGINT, SIGTERM or SIGHUP."""
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -142,7 +142,7 @@ def serve(jobs: Sequence[JobFile], port: int, say: Say) -> None:
         else:
             say(f"Using the Prefect server at {split(str(client.api_url))[0]}")
         for job in jobs:
-            say(f"{job.name}: runs {job.keys.schedule or 'when started from the dashboard'}", job=job.name)
+            say(f"{job.name}: runs {job.schedule or 'when started from the dashboard'}", job=job.name)
         stack.callback(_wind_down, deployments)
         _tend(deployments, server, stopping, say)
         say("Stopping. The next start resumes any work in progress.")
@@ -204,4 +204,4 @@ def _wind_down(deployments: Sequence[_Deployment]) -> None:
     subprocesses.stop([deployment.current[1] for deployment in deployments if deployment.current])
     with suppress(*AWAY):
         for deployment in deployments:
-            deployment.settle()
+            deployment.reap()

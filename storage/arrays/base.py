@@ -61,7 +61,7 @@ class LikeNumPy(NDArrayOperatorsMixin, ABC):
     def __iter__(self) -> Iterator[Any]:
         array, length = self._array, len(self)
         row = max(1, array.nbytes // max(1, length))
-        step = max(1, min(array.block[0], max(array.atom, 32 * SLAB) // row))
+        step = max(1, min(array.block[0], max(array.min_read_bytes, 32 * SLAB) // row))
         step *= max(1, SLAB // (step * row))
         return (item for start in range(0, length, step) for item in array[start : start + step])
 
@@ -76,15 +76,18 @@ def _loaded(value: Any) -> Any:
 class Array(LikeNumPy):
     """An n-dimensional array that is read on demand. It pickles, so it holds no open file.
 
-    `block` is the shape of the pieces that are cheapest to read. `atom` is the size in bytes of the
+    `block` is the shape of the pieces that are cheapest to read. `min_read_bytes` is the size in bytes of the
     largest piece that a read has to hold whole, such as one compressed chunk.
     """
 
-    def __init__(self, shape: Shape, dtype: DTypeLike, block: Shape | None = None, atom: int = 0) -> None:
+    is_on_own_disk = False
+    """If true, its values lie in a scratch file, which another machine would have to make again."""
+
+    def __init__(self, shape: Shape, dtype: DTypeLike, block: Shape | None = None, min_read_bytes: int = 0) -> None:
         self.shape = tuple(shape)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.block = (1,) * len(shape) if block is None else tuple(block)
-        self.atom = atom
+        self.min_read_bytes = min_read_bytes
 
     @abstractmethod
     def read_into(self, region: Region, out: Values) -> None:
@@ -140,7 +143,7 @@ class InMemory(Array):
         self.values = values
 
     def read_into(self, region: Region, out: Values) -> None:
-        out[...] = part(self.values, region)
+        out[...] = view_of(self.values, region)
 
 
 class Sliceable(Array):
@@ -162,7 +165,7 @@ class Converted(Array):
     """Another array's values in a wider dtype, times `factor`."""
 
     def __init__(self, inner: Array, dtype: DTypeLike, factor: float = 1) -> None:
-        super().__init__(inner.shape, dtype, inner.block, inner.atom)
+        super().__init__(inner.shape, dtype, inner.block, inner.min_read_bytes)
         self.inner, self.factor = inner, factor
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -177,7 +180,7 @@ class Flattened(Array):
         self.row = math.prod(inner.shape[3:])
         shape = (*inner.shape[:2], inner.shape[2] * self.row)
         block = (*inner.block[:2], max(1, inner.block[2] * self.row))
-        super().__init__(shape, inner.dtype, block, inner.atom + 2 * self.row * inner.dtype.itemsize)
+        super().__init__(shape, inner.dtype, block, inner.min_read_bytes + 2 * self.row * inner.dtype.itemsize)
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
         self.inner.read_each(requests) if self.inner.ndim == 3 else super().read_each(requests)
@@ -199,7 +202,7 @@ class Unflattened(Array):
     def __init__(self, inner: Array, neurons: Shape) -> None:
         self.inner, self.row = inner, math.prod(neurons[1:])
         block = (*inner.block[:2], -(-inner.block[2] // max(1, self.row)), *(max(1, size) for size in neurons[1:]))
-        super().__init__((*inner.shape[:2], *neurons), inner.dtype, block, inner.atom)
+        super().__init__((*inner.shape[:2], *neurons), inner.dtype, block, inner.min_read_bytes)
 
     def read_into(self, region: Region, out: Values) -> None:
         if out.flags.c_contiguous and out.shape[3:] == self.shape[3:]:
@@ -212,7 +215,7 @@ class Unflattened(Array):
         return (*region[:2], slice(region[2].start * self.row, region[2].stop * self.row))
 
 
-class Allowance:
+class ByteBudget:
     """Bytes that several may keep between them."""
 
     def __init__(self, nbytes: int) -> None:
@@ -246,7 +249,7 @@ def as_array(value: Any, name: str) -> Array:
     return InMemory(values)
 
 
-def part(values: Values, region: Region) -> Values:
+def view_of(values: Values, region: Region) -> Values:
     """A view, even where there are no axes and indexing would give a scalar."""
     return values[region] if region else values
 

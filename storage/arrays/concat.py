@@ -8,17 +8,18 @@ from numpy.typing import DTypeLike
 
 from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.arrays.regions import Region
-from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
 
 
-class Joined(Array):
+class Concatenated(Array):
     """The `parts` have one dtype, and one shape but for the first axis."""
 
     def __init__(self, parts: Sequence[Array]) -> None:
         self.parts = list(parts)
         self.starts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
         block = tuple(map(max, zip(*(part.block for part in parts))))
-        super().__init__((self.starts[-1], *parts[0].shape[1:]), parts[0].dtype, block, max(p.atom for p in parts))
+        super().__init__(
+            (self.starts[-1], *parts[0].shape[1:]), parts[0].dtype, block, max(p.min_read_bytes for p in parts)
+        )
 
     def read_into(self, region: Region, out: Values) -> None:
         span, rest = region[0], region[1:]
@@ -39,11 +40,3 @@ class Repeated(Array):
 
     def read_into(self, region: Region, out: Values) -> None:
         out[...] = self.number
-
-
-def beside_columns(document: Document) -> list[str]:
-    """Names what a recording's `extras` hold besides its columns, which has no place in a joined recording."""
-    extras = document.extras
-    named = [*extras.get("members", {}), *(f"the attributes of {path}" for path in extras.get("attributes", {}))]
-    known = (SAMPLE_COLUMNS, NEURON_COLUMNS, "members", "attributes", "order")  # an order of names is no content
-    return named + [f"the source's {key} metadata" for key in extras if key not in known]

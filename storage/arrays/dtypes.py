@@ -46,7 +46,7 @@ def from_json(value: Any) -> DType:
 
 
 @functools.cache
-def held_as(dtype: DType) -> tuple[DType, tuple[int, ...]]:
+def storage_type(dtype: DType) -> tuple[DType, tuple[int, ...]]:
     """The core type that holds `dtype`, and the last axis that this adds to an array, if any."""
     if dtype.isbuiltin != 2 and dtype.str[1:] in _CORE:
         return np.dtype("<" + dtype.str[1:]), ()
@@ -55,18 +55,18 @@ def held_as(dtype: DType) -> tuple[DType, tuple[int, ...]]:
     return np.dtype("u1"), (dtype.itemsize,)
 
 
-def to_held(values: Values) -> Values:
+def to_stored(values: Values) -> Values:
     """Values with the bytes that are stored for them, and the same shape."""
-    if values.dtype.byteorder == ">" and not held_as(values.dtype)[1]:
+    if values.dtype.byteorder == ">" and not storage_type(values.dtype)[1]:
         return values.byteswap()
     if values.dtype.isbuiltin == 2 and values.dtype.name == "bfloat16":
         return np.asarray(values.view("u2").astype("<u4") << 16)  # a cast would alter some NaNs
     return values
 
 
-def from_held(data: Values, dtype: DType) -> Values:
-    """The reverse of `to_held`, from flat bytes."""
+def from_stored(data: Values, dtype: DType) -> Values:
+    """The reverse of `to_stored`, from flat bytes."""
     if dtype.isbuiltin == 2 and dtype.name == "bfloat16":
         return np.asarray(data.view("<u4") >> 16).astype("u2").view(dtype)
     values = data.view(dtype)
-    return values.byteswap() if dtype.byteorder == ">" and not held_as(dtype)[1] else values
+    return values.byteswap() if dtype.byteorder == ">" and not storage_type(dtype)[1] else values

@@ -45,7 +45,7 @@ class Quantiser:
         return unit
 
 
-def pieces(size: int) -> Iterator[slice]:
+def power_of_two_slices(size: int) -> Iterator[slice]:
     """Lengths that are powers of two, from long to short."""
     start = 0
     while start < size:

@@ -9,7 +9,7 @@ from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.arrays.regions import Region
 
 
-class Spanned(Array):
+class FlatArray(Array):
     @abstractmethod
     def fill(self, start: int, out: Values) -> None:
         """Fill the flat `out` with the values from the position `start` on."""
@@ -25,7 +25,7 @@ class Spanned(Array):
             out[...] = np.ndarray(out.shape, self.dtype, span, strides=[step * span.itemsize for step in steps])
 
 
-def overlap(out: Values, start: int, values: Values, at: int) -> None:
+def copy_overlap(out: Values, start: int, values: Values, at: int) -> None:
     """Copy what `values`, which begin at the position `at`, share with `out`, which begins at `start`."""
     low, high = max(start, at), min(start + out.size, at + values.size)
     if low < high:

@@ -33,7 +33,7 @@ def frames_of(shape: Shape) -> Tiling:
     return Tiling(shape, cell, cell)
 
 
-def per_read(array: Array, largest: int) -> int:
+def frames_per_read(array: Array, largest: int) -> int:
     """How many frames to read at once, so that a source chunk is not decoded for each."""
     frame = math.prod(frames_of(array.shape).block)
     thick = next((axis for axis, size in enumerate(array.block) if size > 1), None)

@@ -34,8 +34,8 @@ class Mosaic(Array):
     """The rows from `first` on, in this shape, which the tiles cover."""
 
     def __init__(self, tiles: Sequence[Tile], first: int, shape: Shape) -> None:
-        atom = max(tile.values.atom for tile in tiles)
-        super().__init__(shape, tiles[0].values.dtype, tiles[0].values.block, atom)
+        min_read_bytes = max(tile.values.min_read_bytes for tile in tiles)
+        super().__init__(shape, tiles[0].values.dtype, tiles[0].values.block, min_read_bytes)
         self.parts = [tile.values for tile in tiles]
         self.axes = min(2, len(shape))
         self.starts = np.array([(tile.row - first, tile.step)[: self.axes] for tile in tiles])

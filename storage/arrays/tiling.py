@@ -55,10 +55,10 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
     shape = tuple(max(1, size) for size in array.shape)
     if array.nbytes <= (first if leading else _WHOLE) or not shape:
         return Tiling(array.shape, shape, shape)
-    tiling = _chunked(array, _block(array, max(largest, array.atom), 1), first)
+    tiling = _chunked(array, _block(array, max(largest, array.min_read_bytes), 1), first)
     if any(step % unit and step < size for step, unit, size in zip(tiling.block, array.block, shape)):
         # The source chunks on a block's edge are decoded for both sides, so it should have many more inside.
-        return _chunked(array, _block(array, max(largest, array.atom), _BANDS), first)
+        return _chunked(array, _block(array, max(largest, array.min_read_bytes), _BANDS), first)
     return tiling
 
 

@@ -7,25 +7,25 @@ from nirflow.storage.arrays.regions import Region, whole
 from nirflow.storage.contiguous import Contiguous
 
 
-def arranged(array: Array, order: Iterable[int | None]) -> Array:
+def transpose(array: Array, order: Iterable[int | None]) -> Array:
     """Axis i of the result is the axis `order[i]`, or a new one of length 1 for None. Axes left out have length 1."""
     axes = tuple(order)
-    if isinstance(array, _Arranged):
+    if isinstance(array, _Transposed):
         axes = tuple(None if axis is None else array.axes[axis] for axis in axes)
         array = array.inner
-    return array if axes == tuple(range(array.ndim)) else _Arranged(array, axes)
+    return array if axes == tuple(range(array.ndim)) else _Transposed(array, axes)
 
 
-def pieces(array: Array) -> Iterator[Values]:
+def iter_values(array: Array) -> Iterator[Values]:
     """All values, a little at a time, in the order that is cheapest to read."""
-    array = array.inner if isinstance(array, _Arranged) else array
+    array = array.inner if isinstance(array, _Transposed) else array
     return (array.read(region) for region, _ in array.slabs(whole(array.shape))) if array.size else iter(())
 
 
-class _Arranged(Array):
+class _Transposed(Array):
     def __init__(self, inner: Array, axes: tuple[int | None, ...]) -> None:
         shape, block = (tuple(1 if a is None else sizes[a] for a in axes) for sizes in (inner.shape, inner.block))
-        super().__init__(shape, inner.dtype, block, inner.atom)
+        super().__init__(shape, inner.dtype, block, inner.min_read_bytes)
         self.inner: Array = inner
         self.axes: tuple[int | None, ...] = axes
         self.kept = [axis for axis in axes if axis is not None]

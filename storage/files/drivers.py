@@ -1,4 +1,4 @@
-"""Opens the fsspec file system for a URL, with the credentials that were typed into it."""
+"""Opens the fsspec file system for a URL, with the credentials and options that were given for it."""
 
 import base64
 import functools
@@ -32,7 +32,7 @@ def connect(url: str, credentials: Credentials, pid: int) -> tuple[Any, str]:
         extra = next((name for name, protocols in _EXTRAS.items() if protocol in protocols), None)
         remedy = f"in nirflow's folder, run: pip install '.[{extra}]'" if extra else str(error)
         raise UsageError(f"the driver for {protocol}:// is missing; {remedy}", url) from None
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise UsageError(str(error), url) from None
     except Exception as error:
         raise StorageError(str(error) or type(error).__name__, url) from None
@@ -56,4 +56,7 @@ def _options(protocol: str, given: Credentials) -> dict[str, Any]:
     elif given.user or given.password:
         names = ("key", "secret") if protocol in S3 else ("username", "password")
         options |= {name: value for name, value in zip(names, (given.user, given.password)) if value}
+    for name, value in given.options.items():
+        are_mappings = isinstance(value, dict) and isinstance(options.get(name), dict)
+        options[name] = options[name] | value if are_mappings else value
     return options

@@ -3,11 +3,13 @@
 import os
 import posixpath
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from nirflow.storage import secrets
 from nirflow.storage.errors import UsageError
 from nirflow.storage.files.local import LocalVolume, is_same
+from nirflow.storage.files.storage_options import storage_options_for
 from nirflow.storage.files.volume import Stat, Volume
 
 _SCHEMES = "s3a?|gc?s|az|abfss?|https?"
@@ -67,6 +69,11 @@ class Location:
 Place = str | os.PathLike[str] | Location
 
 
+def is_place(given: object) -> TypeGuard[Place]:
+    """Tell a path or URL from a document in memory."""
+    return isinstance(given, str | os.PathLike | Location)
+
+
 def locate(place: Place, base: str = "") -> Location:
     """Parse a path or an fsspec URL. A relative path starts at the folder `base`."""
     if isinstance(place, Location):
@@ -82,5 +89,6 @@ def locate(place: Place, base: str = "") -> Location:
         return Location(LocalVolume(), os.path.abspath(os.path.join(base, os.path.expanduser(text))))
     from nirflow.storage.files.remote import RemoteVolume
 
-    volume = RemoteVolume(*secrets.split(text))
+    url, credentials = secrets.split(text)
+    volume = RemoteVolume(url, replace(credentials, options=storage_options_for(url)))
     return Location(volume, volume.root)

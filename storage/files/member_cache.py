@@ -28,7 +28,7 @@ _latest = collections.OrderedDict[tuple[Any, ...], _Result]()
 """They are kept by process and name, and so outlast the copies of an array that a worker is sent."""
 
 
-class Pass:
+class OncePerProcess:
     """Goes over some bytes once in each process, however many threads and pickled copies ask for that."""
 
     def __init__(self, keeps_bytes: bool) -> None:

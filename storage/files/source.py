@@ -15,6 +15,7 @@ from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Stat
 from nirflow.storage.limits import MIB
+from nirflow.storage.model.encoded import Base
 from nirflow.storage.model.hints import Hints
 
 if TYPE_CHECKING:
@@ -26,9 +27,11 @@ _FETCH_WHOLE = 2 * MIB
 class Source:
     """`parsed` lets formats that share a container, such as HDF5, parse it once between them."""
 
-    def __init__(self, location: Location, stat: Stat, hints: Hints | None = None) -> None:
+    def __init__(self, location: Location, stat: Stat, hints: Hints | None = None, bases: Sequence[Base] = ()) -> None:
         self.location, self.stat, self.hints = location, stat, replace(hints or Hints())
-        self.frugal = False
+        self.bases = bases
+        """Arrays that are stored as differences may have been taken against these."""
+        self.keep_lazy = False
         """Set by a caller that will keep thousands open: even small arrays are then left in the file."""
         self.plain = False
         """Set by a caller that verifies: values are then read by the format's own library, with no fast path."""
@@ -68,7 +71,7 @@ class Source:
             raise BusyError(cause, self.location)
 
     @contextmanager
-    def steady(self) -> Iterator[None]:
+    def checking_unchanged(self) -> Iterator[None]:
         """Around reads that rely on what was parsed earlier. A change also explains any error in them."""
         try:
             yield

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from itertools import starmap
 
 from nirflow.storage.errors import DamageError, DataError
-from nirflow.storage.files.member_cache import Pass
+from nirflow.storage.files.member_cache import OncePerProcess
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Bytes, Stat
 from nirflow.storage.limits import KIB, MIB
@@ -36,14 +36,14 @@ class Member(Source):
         self.stop = self.start + info.compress_size
         if self.stop > archive.stat.size or info.file_size > info.compress_size * (_DENSEST if self.deflated else 1):
             raise DataError(f"it is truncated or damaged: the file cannot hold the {info.file_size:,} bytes declared")
-        self.once = Pass(keeps_bytes=self.deflated) if info.file_size > _SMALL else None
+        self.once = OncePerProcess(keeps_bytes=self.deflated) if info.file_size > _SMALL else None
 
     @staticmethod
     def can_read(info: zipfile.ZipInfo) -> bool:
         return not info.flag_bits & 1 and info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
-    def steady(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.archive.steady()
+    def checking_unchanged(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.archive.checking_unchanged()
 
     def read(self, start: int, stop: int) -> bytes:
         """For headers: reads no further than `stop`, and so checks nothing."""

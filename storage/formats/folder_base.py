@@ -16,8 +16,8 @@ from nirflow.storage.files.atomic_file import clear_drafts, drop_draft, new_draf
 from nirflow.storage.files.local import LocalVolume
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
-from nirflow.storage.store.keys import NEW, beside, is_passing
+from nirflow.storage.formats.base import Format
+from nirflow.storage.store.keys import NEW, beside, is_temporary
 from nirflow.storage.writing import Commit, Draft, Writing
 
 CHECKPOINT, SAVED_MODEL = "_CHECKPOINT_METADATA", "saved_model.pb"
@@ -27,19 +27,14 @@ _BODY = ".folder"
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 
 
-class FolderFormat(Adapting):
+class FolderFormat(Format):
     marker: ClassVar[str]
     """The file without which no reader takes the folder."""
 
-    @abstractmethod
-    def is_among(self, names: set[str]) -> bool:
-        """Whether a folder with these in it is of this format."""
+    is_folder = True
 
     def recognises(self, source: Source) -> bool:
-        return source.stat.is_folder and self.is_at(source.location)
-
-    def is_at(self, folder: Location) -> bool:
-        return not folder.volume.is_http and self.is_among(set(folder.volume.children(folder.path)))
+        return source.stat.is_folder and self.matches_folder(source.location)
 
     def occupies(self, target: Location) -> bool:
         if (stat := target.stat()) is None or not stat.is_folder:
@@ -48,10 +43,10 @@ class FolderFormat(Adapting):
         return self.marker in names or (bool(names) and _UNFINISHED not in names)
 
     def check_replaceable(self, target: Location) -> None:
-        if not self.is_at(target):
+        if not self.matches_folder(target):
             raise TargetError(f"this is no {self.suffixes[0]} folder, so nirflow does not replace it with one", target)
 
-    def settle(self, target: Location, overwrite: bool) -> bool:
+    def recover_interrupted(self, target: Location, overwrite: bool) -> bool:
         if target.stat() and not target.volume.remote:
             with _workplace(target.resolved()):
                 pass
@@ -63,7 +58,7 @@ class FolderFormat(Adapting):
 
 def content(folder: Location) -> dict[str, int]:
     """The size of each file below a folder."""
-    return {name: stat.size for name, stat in folder.volume.files(folder.path).items() if not is_passing(name)}
+    return {name: stat.size for name, stat in folder.volume.files(folder.path).items() if not is_temporary(name)}
 
 
 class FolderDraft(Draft):

@@ -2,39 +2,48 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import nir
+from attrs import evolve
 
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, Flattened
 from nirflow.storage.errors import DataError
 from nirflow.storage.interop import nir_times
-from nirflow.storage.model.document import Document, Path, Subrecording, adopt, is_subrecording, leaves, mapped, show
+from nirflow.storage.model.document import (
+    Document,
+    Path,
+    Subrecording,
+    is_subrecording,
+    leaves,
+    mapped,
+    show_path,
+    to_model_value,
+)
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of, with_array_parameters
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.model.time import seconds
-from nirflow.storage.views.apply_hints import described
+from nirflow.storage.views.apply_hints import apply_hints
 
 _GRID_AXES = ("batch", "time", "neuron")
 
 
 def as_document(value: Any) -> Document:
     """Makes a document of a `nir` node, `nir.NIRGraphData`, document or mapping. Arrays are not copied."""
-    return described(_adopted(value), Hints())
+    return apply_hints(_adopted(value), Hints())
 
 
 def _adopted(value: Any) -> Document:
     if isinstance(value, Document):
-        return replace(value, tree=adopt(value.tree), extras=adopt(value.extras))
+        return evolve(value, tree=to_model_value(value.tree), extras=to_model_value(value.extras))
     if isinstance(value, nir.NIRNode):
-        return Document("graph", adopt(_fields(value, ())), {"members": {"/version": nir.version}}, "nir")
+        return Document("graph", to_model_value(_fields(value, ())), {"members": {"/version": nir.version}}, "nir")
     if isinstance(value, nir.NIRGraphData):
-        return Document("recording", dict(adopt(_nodes(value, ()))), origin="h5")
+        return Document("recording", dict(to_model_value(_nodes(value, ()))), origin="h5")
     if isinstance(value, Mapping):
-        document = Document("tensors", adopt(value))
+        document = Document("tensors", to_model_value(value))
         if any(isinstance(leaf, Observable) for _, leaf in document.leaves()):
             document.kind = "recording"
         return document
@@ -46,7 +55,7 @@ def to_nir(document: Document, type_check: bool) -> Any:
         return _node(document.tree, (), type_check)
     if document.kind == "recording":
         observables = (leaf for _, leaf in leaves(document.tree) if isinstance(leaf, Observable))
-        start = nir_times.earliest(0.0 if _is_after_step(leaf) else leaf.t0 for leaf in observables)
+        start = nir_times.start_time(0.0 if _is_after_step(leaf) else leaf.t0 for leaf in observables)
         if start:
             warnings.warn(f"nir records no start, so all times count from this recording's, {start} s", stacklevel=3)
         return _graph_data(document.tree, (), start)
@@ -55,9 +64,9 @@ def to_nir(document: Document, type_check: bool) -> Any:
 
 def _fields(node: Any, path: Path) -> dict[str, Any]:
     """Like `node.to_dict()`, which would copy every array and drop attributes that it does not know."""
-    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    limits.check(len(path), limits.DEPTH, f"nesting below {show_path(path[:3])}")
     if not isinstance(node, nir.NIRNode):
-        raise DataError(f"{show(path)} is a {type(node).__name__}; expected a NIR node")
+        raise DataError(f"{show_path(path)} is a {type(node).__name__}; expected a NIR node")
     kind = type(node).__name__
     if kind not in NODE_TYPES:
         fields = dict(node.to_dict())
@@ -76,7 +85,7 @@ def _fields(node: Any, path: Path) -> dict[str, Any]:
 
 
 def _nodes(data: Any, path: Path) -> Subrecording:
-    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    limits.check(len(path), limits.DEPTH, f"nesting below {show_path(path[:3])}")
     tree = Subrecording()
     for name, node in data.nodes.items():
         if isinstance(node, nir.NIRGraphData):
@@ -84,7 +93,7 @@ def _nodes(data: Any, path: Path) -> Subrecording:
         elif isinstance(node, nir.NIRNodeData):
             tree[name] = {key: _observable(item, (*path, name, key)) for key, item in node.observables.items()}
         else:
-            raise DataError(f"{show((*path, name))} is a {type(node).__name__}; expected NIRNodeData")
+            raise DataError(f"{show_path((*path, name))} is a {type(node).__name__}; expected NIRNodeData")
     return tree
 
 
@@ -93,15 +102,15 @@ def _observable(data: Any, path: Path) -> Observable:
         # Both attributes come from a proposed change to NIR.
         order = tuple(getattr(data, "dimension_order", _GRID_AXES))
         t0 = data.dt if getattr(data, "dynamic_before_transition", False) else 0.0
-        return Grid(adopt(data.data.transpose([order.index(axis) for axis in _GRID_AXES]), path), data.dt, t0)
+        return Grid(to_model_value(data.data.transpose([order.index(axis) for axis in _GRID_AXES]), path), data.dt, t0)
     if isinstance(data, nir.EventData):
-        columns = {name: adopt(getattr(data, name, None), (*path, name)) for name in ("idx", "time", "value")}
+        columns = {name: to_model_value(getattr(data, name, None), (*path, name)) for name in ("idx", "time", "value")}
         return PaddedEvents(**columns, n_neurons=data.n_neurons, t_max=data.t_max)
-    raise DataError(f"{show(path)} is a {type(data).__name__}; expected TimeGriddedData or EventData")
+    raise DataError(f"{show_path(path)} is a {type(data).__name__}; expected TimeGriddedData or EventData")
 
 
 def _node(node: Any, path: Path, type_check: bool) -> Any:
-    where = show(path) or "the root node"
+    where = show_path(path) or "the root node"
     kind = as_text(node.get("type")) if isinstance(node, dict) else None
     if kind not in NODE_TYPES:
         raise DataError(f"{where} has the type {kind!r}; nir knows {', '.join(NODE_TYPES)}")
@@ -135,7 +144,7 @@ def _graph_data(tree: dict[Any, Any], path: Path, start: float) -> Any:
     nodes = {}
     for name, node in tree.items():
         if not isinstance(node, dict):
-            raise DataError(f"{show((*path, name))} is not a mapping of observables, as NIR needs it")
+            raise DataError(f"{show_path((*path, name))} is not a mapping of observables, as NIR needs it")
         if is_subrecording(node):
             nodes[name] = _graph_data(node, (*path, name), start)
         else:
@@ -155,11 +164,11 @@ def _data(observable: Any, path: Path, start: float) -> Any:
         proposed = {"dimension_order": _GRID_AXES, "dynamic_before_transition": is_flagged}
         options = {key: item for key, item in proposed.items() if key in nir.TimeGriddedData.__dataclass_fields__}
         if seconds(observable.t0) != start and not is_flagged:
-            warnings.warn(f"{show(path)} starts at {observable.t0} s, which nir cannot record", stacklevel=2)
+            warnings.warn(f"{show_path(path)} starts at {observable.t0} s, which nir cannot record", stacklevel=2)
         return nir.TimeGriddedData(Flattened(observable.data).read(), float(observable.dt), **options)
     if not isinstance(observable, Events | PaddedEvents):
-        raise DataError(f"{show(path)} is neither a grid nor events, so NIR has no type for it")
-    rows = nir_times.counted_from(start, nir_times.as_rows(observable, path))
+        raise DataError(f"{show_path(path)} is neither a grid nor events, so NIR has no type for it")
+    rows = nir_times.shift_start(start, nir_times.to_padded_rows(observable, path))
     columns = {name: column.read() for name, column in rows.columns.items()}
     kind = nir.ValuedEventData if "value" in columns else nir.EventData
     return kind(**columns, n_neurons=int(rows.n_neurons), t_max=float(rows.t_max))

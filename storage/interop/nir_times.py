@@ -9,29 +9,29 @@ import numpy as np
 from nirflow.storage.arrays.base import SLAB, Array, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Path, show
+from nirflow.storage.model.document import Path, show_path
 from nirflow.storage.model.observables import Events, PaddedEvents
-from nirflow.storage.model.padding import padded
+from nirflow.storage.model.padding import pad
 from nirflow.storage.model.time import seconds
 
 
-def earliest(starts: Iterable[float]) -> float:
+def start_time(starts: Iterable[float]) -> float:
     """Gives the time that `nir`, which knows no start, is to see as 0."""
     return min((start for start in map(seconds, starts) if math.isfinite(start)), default=0.0)
 
 
-def as_rows(events: Events | PaddedEvents, path: Path) -> PaddedEvents:
+def to_padded_rows(events: Events | PaddedEvents, path: Path) -> PaddedEvents:
     """Pads flat events. Ticks are refused if they lie too close for float64 seconds to keep them apart."""
     if isinstance(events, PaddedEvents):
         return events
     furthest = max(abs(seconds(events.t0)), abs(seconds(events.t_max)))
     if events.time_unit and 4 * np.spacing(furthest) > events.time_unit:
-        cause = f"NIR's float64 seconds cannot hold the ticks of {events.time_unit:g} s that {show(path)} has"
+        cause = f"NIR's float64 seconds cannot hold the ticks of {events.time_unit:g} s that {show_path(path)} has"
         raise DataError(f"{cause} near {furthest:.6g} s; a Zarr, Parquet or .npz target keeps them")
-    return padded(events)
+    return pad(events)
 
 
-def counted_from(start: float, events: PaddedEvents) -> PaddedEvents:
+def shift_start(start: float, events: PaddedEvents) -> PaddedEvents:
     """Gives the events on a clock that is 0 at `start` seconds."""
     if not start:
         return events
@@ -41,7 +41,7 @@ def counted_from(start: float, events: PaddedEvents) -> PaddedEvents:
 
 class _Since(Array):
     def __init__(self, start: float, times: Array) -> None:
-        super().__init__(times.shape, np.float64, times.block, times.atom + 8 * SLAB)
+        super().__init__(times.shape, np.float64, times.block, times.min_read_bytes + 8 * SLAB)
         self.start, self.times = start, times
 
     def read_into(self, region: Region, out: Values) -> None:

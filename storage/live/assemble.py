@@ -1,25 +1,26 @@
 """A journal's segments as a recording, read lazily."""
 
-from dataclasses import replace
 from typing import Any
+
+from attrs import evolve
 
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.arrays.mosaic import Mosaic, Tile
 from nirflow.storage.errors import DamageError, DataError
-from nirflow.storage.formats import base
+from nirflow.storage.formats.open import open_location
 from nirflow.storage.live.batches import Key
-from nirflow.storage.live.journal import Journal
 from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, Path
 from nirflow.storage.model.observables import Events, Grid
+from nirflow.storage.store.journal import Journal
 
 
-def assembled(journal: Journal) -> list[Document]:
+def assemble(journal: Journal) -> list[Document]:
     """All that was flushed: nothing, or one recording, or two if the last batch has fewer steps than the others."""
     tiles: dict[Key, list[Tile]] = {}
     state: dict[str, Any] = {}
     for place in journal.segments():
         try:
-            segment = base.read(*base.find(place, frugal=True))
+            segment = open_location(place, keep_lazy=True).document
         except DataError as error:
             remedy = "move this part and any later ones away, and what came before them can be recovered"
             raise DamageError(f"{error.cause}; {remedy}", place) from None
@@ -35,7 +36,7 @@ def assembled(journal: Journal) -> list[Document]:
         spans = [(0, rows, steps)]
     else:  # only grids are extended, so here every column has a row for each sample
         spans = [(0, dict.fromkeys(rows, first), full), (first, rows, steps)]
-    return [replace(_recording(forms, tiles, *span), left_out=list(state.get("left_out", ()))) for span in spans]
+    return [evolve(_recording(forms, tiles, *span), left_out=list(state.get("left_out", ()))) for span in spans]
 
 
 def _recording(

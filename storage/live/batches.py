@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array, InMemory, Values, as_array
-from nirflow.storage.arrays.concat import beside_columns
 from nirflow.storage.arrays.mosaic import Tile, merged
 from nirflow.storage.errors import DataError
 from nirflow.storage.limits import KIB
-from nirflow.storage.model.document import Document, Path, leaves, show
+from nirflow.storage.model.document import Document, Path, leaves, show_path
 from nirflow.storage.model.hints import agrees
 from nirflow.storage.model.kinds import kind_by_name
-from nirflow.storage.model.observables import Events, Grid, PaddedEvents, content
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.observables import Events, Grid, PaddedEvents, stored_fields
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.signature import Agreement, mismatch, signature
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.parallel.executor import InlineExecutor
+from nirflow.storage.views.concat import unjoinable_extras
 
 Observed = dict[Path, Grid | Events]
 Key = tuple[Path, str]
@@ -28,7 +28,7 @@ Key = tuple[Path, str]
 _PER_TILE = KIB  # what Python takes to keep one
 
 
-class Batches:
+class BatchBuffer:
     """`append` and `extend` take all of a batch or, if they raise, nothing of it."""
 
     def __init__(self, dt: float | None, t0: float) -> None:
@@ -92,7 +92,9 @@ class Batches:
             due = t0 + self.steps[path] * dt
             if isinstance(item, Grid) and not math.isclose(item.t0, due, abs_tol=dt / 16):
                 remedy = "in Nengo, call clear_probes() after each batch"
-                raise DataError(f"{show(path)} has the t0 {item.t0:g}, but its next step is at {due:g} s; {remedy}")
+                raise DataError(
+                    f"{show_path(path)} has the t0 {item.t0:g}, but its next step is at {due:g} s; {remedy}"
+                )
         steps = {path: self.steps[path] + grid.n_steps for path, grid in grids.items()}
         _check_steps(steps, self.full, exactly=False)
         columns = self._fitted(self._columns(observed))
@@ -120,12 +122,12 @@ class Batches:
         self.held, self.nbytes = {}, 0
 
     def _check_fit(self, observed: Observed, ignoring: list[str]) -> None:
-        _check_names("observables", set(map(show, observed)), set(map(show, self.forms)))
+        _check_names("observables", set(map(show_path, observed)), set(map(show_path, self.forms)))
         for path, item in observed.items():
             agreed = self.agreed[path]
             if wrong := mismatch(signature(item), agreed.known, ignoring) or agreed.other_gaps(item):
                 what = "neuron shape" if wrong.what == "neurons" else wrong.what
-                raise DataError(f"{show(path)} has the {what} {wrong.found}, but had {wrong.expected} before")
+                raise DataError(f"{show_path(path)} has the {what} {wrong.found}, but had {wrong.expected} before")
 
     def _check_options(self, observed: Observed) -> None:
         """Refuses a dt or a t0 that the first batch contradicts throughout."""
@@ -140,7 +142,7 @@ class Batches:
             if isinstance(item, Events) and item.width is not None and not self.agreed[path].are_spikes:
                 self.widths[path] = max(item.width, self.widths.get(path, 0))
         by_neuron = [f"the neuron columns of {node}" for node in batch.neuron_columns]
-        self.left_out |= dict.fromkeys([*batch.left_out, *by_neuron, *beside_columns(batch)])
+        self.left_out |= dict.fromkeys([*batch.left_out, *by_neuron, *unjoinable_extras(batch)])
 
     def _hold(self, key: Key, row: int, step: int, values: Values) -> None:
         if len(values) or key not in self.rows:
@@ -153,15 +155,15 @@ class Batches:
         for path, item in _items(batch.tree, ()):
             if isinstance(item, Array):
                 if self.dt is None:
-                    raise DataError(f"{show(path)} is a bare array; give record a dt, or make it a nirflow.Grid")
+                    raise DataError(f"{show_path(path)} is a bare array; give record a dt, or make it a nirflow.Grid")
                 try:
                     item = Grid(item, self.dt, self.t0)
                 except DataError as error:
-                    raise DataError(f"{show(path)}: {error.cause}") from None
+                    raise DataError(f"{show_path(path)}: {error.cause}") from None
             if item.kind is None and (kind := kind_by_name(path[-1])):
                 item = replace(item, kind=kind)
-            observed[path] = unpadded(item, Inline()) if isinstance(item, PaddedEvents) else item
-        counts = {show(path): item.n_samples for path, item in observed.items()}
+            observed[path] = unpad(item, InlineExecutor()) if isinstance(item, PaddedEvents) else item
+        counts = {show_path(path): item.n_samples for path, item in observed.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             raise DataError(f"a batch needs observables with one number of samples, at least 1; found {counts}")
         return observed, max(counts.values())
@@ -178,7 +180,7 @@ class Batches:
         """In the dtypes of the first batch."""
         fitted = {}
         for key, values in columns.items():
-            (dtype, shape), name = self.types[key], show(key[0]) or f"the label {key[1]}"
+            (dtype, shape), name = self.types[key], show_path(key[0]) or f"the label {key[1]}"
             if values.shape[_growing(key) :] != shape:
                 found = values.shape[_growing(key) :]
                 raise DataError(f"{name} has the shape {found} for each step or sample, but had {shape} before")
@@ -200,7 +202,7 @@ def _items(tree: dict[Any, Any], path: Path) -> list[tuple[Path, Any]]:
             found.append(((*path, name), item))
         else:
             expected = "arrays, grids or events under their node, as in {'lif': {'spikes': array}}"
-            raise DataError(f"{show((*path, name))} is out of place; expected {expected}")
+            raise DataError(f"{show_path((*path, name))} is out of place; expected {expected}")
     return found
 
 
@@ -225,7 +227,7 @@ def _growing(key: Key) -> int:
 def _form(item: Grid | Events) -> dict[str, Any]:
     """How rows were padded differs from batch to batch, and says nothing of the events."""
     own = (*item.columns, "width", "fills", "kind")
-    fields = {name: value for name, value in content(item).items() if name not in own}
+    fields = {name: value for name, value in stored_fields(item).items() if name not in own}
     return fields | {"t0": item.t0, "columns": list(item.columns)}
 
 
@@ -239,10 +241,12 @@ def _check_alike(found: dict[Path, dict[str, Any]], expected: dict[Path, dict[st
     for path, form in found.items():
         for name in form | expected[path]:
             if (now := form.get(name)) != (before := expected[path].get(name)):
-                raise DataError(f"{show(path)} has the {name} {now}, but had {before} before")
+                raise DataError(f"{show_path(path)} has the {name} {now}, but had {before} before")
 
 
 def _check_steps(steps: dict[Path, int], full: dict[Path, int], exactly: bool) -> None:
     for path, most in full.items():
         if steps[path] > most or (exactly and steps[path] < most):
-            raise DataError(f"{show(path)} has {steps[path]} steps in the latest batch, but {most} in those before")
+            raise DataError(
+                f"{show_path(path)} has {steps[path]} steps in the latest batch, but {most} in those before"
+            )

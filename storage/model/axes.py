@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.arrays.transposed import arranged
+from nirflow.storage.arrays.transposed import transpose
 from nirflow.storage.errors import DataError
 
 _SEVERAL = "neuron..."
@@ -34,7 +34,7 @@ def mismatch(axes: Sequence[str], found: str) -> DataError:
 
 def as_grid(array: Array, given: Sequence[str]) -> Array:
     """`given` are the array's `roles`. Without a sample or a neuron axis, there is one sample or neuron."""
-    return arranged(array, _order(given))
+    return transpose(array, _order(given))
 
 
 def as_saved(grid: Array, axes: Sequence[str]) -> Array | None:
@@ -42,7 +42,7 @@ def as_saved(grid: Array, axes: Sequence[str]) -> Array | None:
     for ndim in range(grid.ndim - 2, grid.ndim + 1):
         order = _order(given) if (given := roles(axes, ndim)) else []
         if len(order) == grid.ndim and all(size == 1 for size, axis in zip(grid.shape, order) if axis is None):
-            return arranged(grid, map(order.index, range(ndim)))
+            return transpose(grid, map(order.index, range(ndim)))
     return None
 
 

@@ -1,16 +1,17 @@
 """The one model that every format reads into and writes from: a tree with arrays as its leaves."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+from attrs import define, evolve, field
 
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, as_array
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.model.provenance import Provenance
 
 Kind = Literal["graph", "recording", "model", "tensors"]
 Path = tuple[Any, ...]
@@ -24,16 +25,16 @@ SAMPLE_COLUMNS, NEURON_COLUMNS = "sample_columns", "neuron_columns"
 """Keys of `Document.extras`. They are absent, not empty, if there are no such columns."""
 
 
-READERS = 2
-"""Counts the generations of the readers, and is noted in a store's provenance. It is raised when a fix changes what
-is read from a file, so that no rerun takes an earlier result on trust. The first generation made no note."""
+ORDER = "order"
+"""The key of `Document.extras` for how a file was laid out, which is no part of its content."""
 
 
 class Subrecording(dict[Any, Any]):
     """A recording within a recording. Only an empty one needs this type, to tell it from an empty node."""
 
 
-@dataclass(eq=False, repr=False)
+# This is no dataclass, because Prefect would walk all through one whenever a task takes it.
+@define(eq=False, repr=False, slots=False)
 class Document(Mapping[Any, Any]):
     """An ordered tree of mappings, lists, tuples, scalars, None, `Array`s and observables.
 
@@ -43,20 +44,22 @@ class Document(Mapping[Any, Any]):
 
     kind: Kind
     tree: dict[Any, Any]
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(factory=dict)
     """What the original file held besides the tree, kept so that it can be written again."""
     origin: str | None = None
     """The name of the original file's format."""
-    provenance: dict[str, Any] = field(default_factory=dict)
+    provenance: Provenance = field(factory=Provenance)
     """If it was read from a store, what that says of how it was made."""
-    left_out: list[str] = field(default_factory=list)
+    left_out: list[str] = field(factory=list)
     """What its file holds that it does not, each as a path or a phrase. With any, it is no full copy of that file."""
-    assumed: list[str] = field(default_factory=list)
+    assumed: list[str] = field(factory=list)
     """What neither its file nor the user said and was taken from the data, as in "--t-max is 0.3 s, the last spike"."""
-    unused: dict[str, str] = field(default_factory=dict)
+    unused: dict[str, str] = field(factory=dict)
     """By name, the options that were given for its file and not taken, each with a sentence that says why."""
-    declared: dict[str, dict[str, Any]] = field(default_factory=dict)
+    declared: dict[str, dict[str, Any]] = field(factory=dict)
     """By path, the fields of an observable that an option has set, with what its file gave for them."""
+    trail: Any = None
+    """The tasks of `nirflow.flows.tasks` note here where it came from, for the tasks that follow."""
 
     @property
     def sample_columns(self) -> dict[str, Array]:
@@ -69,14 +72,9 @@ class Document(Mapping[Any, Any]):
         return dict(self.extras.get(NEURON_COLUMNS, {}))
 
     @property
-    def is_from_earlier_readers(self) -> bool:
-        """Tells whether it was read from a store that an earlier generation of the readers made."""
-        return "nirflow" in self.provenance and self.provenance.get("readers") != READERS
-
-    @property
     def findings(self) -> list[Finding]:
         """What validation found when the store was written."""
-        return [Finding(**finding) for finding in self.provenance.get("findings", ())]
+        return list(self.provenance.findings)
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self.tree:
@@ -107,7 +105,7 @@ class Document(Mapping[Any, Any]):
 
     def mapped(self, change: Callable[[Path, Any], Any]) -> "Document":
         """A copy in which each array and observable of the tree is what `change` makes of it."""
-        return replace(self, tree=mapped(self.tree, change))
+        return evolve(self, tree=mapped(self.tree, change))
 
     def to_nir(self, type_check: bool = False) -> Any:
         """Load it all as a `nir` node or `nir.NIRGraphData`, with NIR's defaults for what is absent.
@@ -119,7 +117,7 @@ class Document(Mapping[Any, Any]):
         return to_nir(self, type_check)
 
 
-def show(path: Path) -> str:
+def show_path(path: Path) -> str:
     return "/".join(map(str, path))
 
 
@@ -143,22 +141,22 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
     return change(path, value) if isinstance(value, Array | Observable) else value
 
 
-def adopt(value: Any, path: Path = ()) -> Any:
+def to_model_value(value: Any, path: Path = ()) -> Any:
     """A caller's value in the model's own types. Arrays are not copied."""
-    limits.check(len(path), limits.DEPTH, f"nesting below {show(path[:3])}")
+    limits.check(len(path), limits.DEPTH, f"nesting below {show_path(path[:3])}")
     if value is None or type(value) in SCALARS or isinstance(value, Array | Observable):
         return value
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         return value
     if isinstance(value, Mapping):
         kind = Subrecording if isinstance(value, Subrecording) else dict
-        return kind({_key(key, path): adopt(item, (*path, key)) for key, item in value.items()})
+        return kind({_key(key, path): to_model_value(item, (*path, key)) for key, item in value.items()})
     if isinstance(value, list | tuple):
-        items = [adopt(item, (*path, i)) for i, item in enumerate(value)]
+        items = [to_model_value(item, (*path, i)) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
     if hasattr(value, "__array__"):
-        return as_array(value, show(path))
-    raise DataError(f"{show(path)} is a {type(value).__name__}; expected an array, a scalar, a list or a mapping")
+        return as_array(value, show_path(path))
+    raise DataError(f"{show_path(path)} is a {type(value).__name__}; expected an array, a scalar, a list or a mapping")
 
 
 def _key(key: Any, path: Path) -> Any:
@@ -166,4 +164,4 @@ def _key(key: Any, path: Path) -> Any:
         return tuple(_key(part, path) for part in key)
     if key is None or type(key) in SCALARS or isinstance(key, np.generic):
         return key
-    raise DataError(f"{show(path)} has a key of type {type(key).__name__}; expected text or a number")
+    raise DataError(f"{show_path(path)} has a key of type {type(key).__name__}; expected text or a number")

@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays import regions
-from nirflow.storage.arrays.base import Array, Values, part
-from nirflow.storage.arrays.frames import Frame, frames_of, per_read, read_frames
+from nirflow.storage.arrays.base import Array, Values, view_of
+from nirflow.storage.arrays.frames import Frame, frames_of, frames_per_read, read_frames
 from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.errors import DataError, NirflowError, UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.model import stage_registry
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpadded
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.model.padding import unpad
+from nirflow.storage.parallel.executor import InlineExecutor
 
-CAST = "cast"
-"""The key of `Document.provenance` for the dtype of a cast that was aimed at nothing in particular."""
 WORKING_BYTES = 5 * MIB
 """Twice this is what encoding or decoding one frame takes."""
 
@@ -50,7 +48,7 @@ class Encoded(Array):
             if shape
             else ()
         )
-        super().__init__(shape, dtype, block, codes.atom + WORKING_BYTES)
+        super().__init__(shape, dtype, block, codes.min_read_bytes + WORKING_BYTES)
         self.codes, self.steps, self.path, self.fresh = codes, steps, path, fresh
         self.base: Array | None = None
         self.original: Array | None = None
@@ -70,7 +68,7 @@ class Encoded(Array):
             if number >= first + len(held):
                 stop = min(cells[-1][0] + 1, number + self.codes.block[0])
                 held, first = self.codes.read((slice(number, stop), slice(0, width))), number
-            part(out, within)[...] = part(self.decode(number, held[number - first]), in_frame)
+            view_of(out, within)[...] = view_of(self.decode(number, held[number - first]), in_frame)
 
     def decode(self, number: int, blob: Any) -> Values:
         from nirflow.storage.model import encoded_frames
@@ -126,10 +124,10 @@ def with_values(leaf: Array | Observable, values: Array) -> Array | Observable:
 def _numbers(document: Document) -> Iterator[tuple[str, Array]]:
     for path, leaf in document.leaves():
         values = values_of(
-            unpadded(leaf, Inline()) if isinstance(leaf, PaddedEvents) and leaf.value is not None else leaf
+            unpad(leaf, InlineExecutor()) if isinstance(leaf, PaddedEvents) and leaf.value is not None else leaf
         )
         if values is not None and not values.is_text and path[0] in document.tree:
-            yield show(path), values
+            yield show_path(path), values
 
 
 class Base:
@@ -141,7 +139,7 @@ class Base:
         digest = hashlib.sha256()
         for path, array in sorted(self.arrays.items()):
             digest.update(repr((path, array.shape, str(array.dtype))).encode())
-            count, step = len(frames_of(array.shape)), per_read(array, 16 * MIB)
+            count, step = len(frames_of(array.shape)), frames_per_read(array, 16 * MIB)
             for start in range(0, count, step):
                 for _, _, values in read_frames(array, range(start, min(start + step, count))):
                     digest.update(values.tobytes())

@@ -10,14 +10,16 @@ import numpy as np
 from nirflow.storage import limits
 from nirflow.storage.arrays import dtypes
 from nirflow.storage.arrays.base import Array, InMemory, Values
-from nirflow.storage.model.document import adopt, mapped
+from nirflow.storage.model.document import mapped, to_model_value
 from nirflow.storage.store import tree_json
 
 
 def pack(data: Any, metadata: list[Any]) -> bytes:
     is_bytes = isinstance(data, bytes | bytearray | memoryview)
     describer = tree_json.Describer()
-    described = describer.describe(adopt([np.frombuffer(data, np.uint8) if is_bytes else data, metadata]), (), "")
+    described = describer.describe(
+        to_model_value([np.frombuffer(data, np.uint8) if is_bytes else data, metadata]), (), ""
+    )
     arrays = [(values := placed.array.read(), *_compact(values)) for placed in describer.placed]
     listed = [[dtypes.to_json(values.dtype), values.shape, count] for values, count, _ in arrays]
     header = json.dumps([is_bytes, described, listed], separators=(",", ":")).encode()

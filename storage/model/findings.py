@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from nirflow.storage.options import spell
+
 Severity = Literal["error", "warning"]
 
 
@@ -19,12 +21,16 @@ class Finding:
     remedy: str
     count: int = 1
 
+    def spelled(self) -> "Finding":
+        """Return it with options named as the caller's interface does."""
+        return replace(self, message=spell(self.message), remedy=spell(self.remedy))
+
     def __str__(self) -> str:
         more = f" ({self.count:,} in all)" if self.count > 1 else ""
         return f"{self.severity} {self.code} at {self.path or '/'}: {self.message}{more}. {self.remedy}"
 
 
-def merged(findings: Iterable[Finding]) -> list[Finding]:
+def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     """One finding per code and path, from those of an array's blocks in order."""
     first: dict[tuple[str, str], Finding] = {}
     for finding in findings:

@@ -4,11 +4,11 @@
 `extras["order"]["numpy"]` has only layout: by member, a note of where its values are now and how they were saved.
 """
 
-from dataclasses import replace
 from typing import Any
 
-from nirflow.storage.formats.tensors.sets import ORDER
-from nirflow.storage.model.document import Document
+from attrs import evolve
+
+from nirflow.storage.model.document import ORDER, Document
 
 KEY = "numpy"
 NODE = "neurons"
@@ -23,11 +23,11 @@ def notes_of(document: Document) -> dict[str, Note] | None:
     return notes
 
 
-def without_notes(document: Document) -> Document:
+def without_numpy_notes(document: Document) -> Document:
     """Gives the document for a target that never goes back to the NumPy file."""
     if notes_of(document) is None:
         return document
     extras = dict(document.extras)
     if rest := {key: item for key, item in extras.pop(ORDER).items() if key != KEY}:
         extras[ORDER] = rest
-    return replace(document, extras=extras)
+    return evolve(document, extras=extras)

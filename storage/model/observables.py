@@ -316,7 +316,7 @@ class Events(EventList):
         return int(np.diff(self.starts).max(initial=0))
 
 
-def content(observable: Grid | EventList) -> dict[str, Any]:
+def stored_fields(observable: Grid | EventList) -> dict[str, Any]:
     """Gives the fields that make an observable what it is, as stores name them, except those at their defaults."""
     found = {}
     for item in fields(observable):

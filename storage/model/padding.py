@@ -12,14 +12,14 @@ from nirflow.storage.arrays.regions import Region, extent
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.observables import EventList, Events, PaddedEvents
 from nirflow.storage.model.time_units import InSeconds
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 
 
-def all_unpadded(document: Document, runner: Runner) -> Document:
-    return document.mapped(lambda _, leaf: unpadded(leaf, runner) if isinstance(leaf, PaddedEvents) else leaf)
+def unpad_all(document: Document, executor: Executor) -> Document:
+    return document.mapped(lambda _, leaf: unpad(leaf, executor) if isinstance(leaf, PaddedEvents) else leaf)
 
 
-def unpadded(events: PaddedEvents, runner: Runner) -> Events:
+def unpad(events: PaddedEvents, executor: Executor) -> Events:
     """Finds where each row ends by reading from the right, which touches little but the padding."""
     samples, width = events.idx.shape
     strip = max(events.idx.block[1], min(width, 256), 1)
@@ -28,15 +28,15 @@ def unpadded(events: PaddedEvents, runner: Runner) -> Events:
     bands = [slice(start, min(start + step, samples)) for start in range(0, samples, step)]
     fills = _observed_fills(events, bands)
     lengths = [np.zeros(1, np.int64)]
-    cost = 4 * SLAB + 4 * max(column.atom for column in events.per_event.values())
-    runner.each(functools.partial(_row_lengths, events, fills, strip), bands, lengths.append, cost)
+    cost = 4 * SLAB + 4 * max(column.min_read_bytes for column in events.per_event.values())
+    executor.each(functools.partial(_row_lengths, events, fills, strip), bands, lengths.append, cost)
     starts = np.concatenate(lengths).cumsum()
     flat: dict[str, Any] = {name: _Flat(column, starts) for name, column in events.per_event.items()}
     rows: dict[str, Any] = {} if events.holds else {"width": width, "fills": fills}
     return Events(**_shared(events) | flat | rows, offsets=InMemory(starts))
 
 
-def padded(events: Events) -> PaddedEvents:
+def pad(events: Events) -> PaddedEvents:
     """As NIR has them: in seconds, and with 64-bit indices unless a file had others."""
     if events.time_unit is not None:
         ticks, unit = events.time, events.time_unit
@@ -107,7 +107,7 @@ class _Flat(Array):
         total = int(starts[-1])
         # A block's edges fall inside a band of source chunks, which is then decoded for both sides.
         band = rows.block[0] * total // max(1, rows.shape[0]) if rows.block[0] > 1 else rows.block[1]
-        super().__init__((total,), rows.dtype, (1 << max(0, 4 * band - 1).bit_length(),), rows.atom)
+        super().__init__((total,), rows.dtype, (1 << max(0, 4 * band - 1).bit_length(),), rows.min_read_bytes)
         self.rows, self.starts = rows, starts
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -134,7 +134,7 @@ class _Rows(Array):
     """A flat column as rows of `width`, filled up with `fill`."""
 
     def __init__(self, flat: Array, starts: NDArray[np.int64], width: int, fill: Any) -> None:
-        super().__init__((len(starts) - 1, width), flat.dtype, atom=flat.atom)
+        super().__init__((len(starts) - 1, width), flat.dtype, min_read_bytes=flat.min_read_bytes)
         self.flat, self.starts, self.fill = flat, starts, fill
 
     def read_into(self, region: Region, out: Values) -> None:

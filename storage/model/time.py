@@ -50,14 +50,14 @@ def seconds_for(option: str, value: Any) -> float:
         raise UsageError(f"{option}: {error.cause}") from None
 
 
-def ordered(times: Values) -> Values:
+def sortable(times: Values) -> Values:
     """Values that compare as `times` do. NumPy is slow on float16, whose bits will do if finite and unsigned."""
     if times.dtype == np.float16 and (bits := times.view(np.uint16)).max(initial=0) < _INFINITE_HALF:
         return bits
     return times
 
 
-def just_past(last: float, dtype: np.dtype[Any]) -> float:
+def end_after(last: float, dtype: np.dtype[Any]) -> float:
     """An end for a recording of which only the last event is known. One at the very end would count a step early."""
     slack = 4 * float(np.spacing(np.float32(abs(last)))) if dtype.kind == "f" and dtype.itemsize == 4 else 0.0
     return float(f"{last + max(slack, 1e-12 * abs(last), 1e-12):.14g}") if math.isfinite(last) else last

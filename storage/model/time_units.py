@@ -55,7 +55,7 @@ class InSeconds(Array):
     """Applies `in_seconds` to a lazy array."""
 
     def __init__(self, inner: Array, unit: float) -> None:
-        super().__init__(inner.shape, np.float64, inner.block, inner.atom + 4 * SLAB)
+        super().__init__(inner.shape, np.float64, inner.block, inner.min_read_bytes + 4 * SLAB)
         self.inner, self.unit = inner, unit
 
     def read_into(self, region: Region, out: Values) -> None:

@@ -13,7 +13,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Runner(Protocol):
+class Executor(Protocol):
     def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
         """Do `work` on every item, holding about `cost` bytes each, and hand the results to `take` in order.
 
@@ -21,7 +21,7 @@ class Runner(Protocol):
         """
 
 
-class Inline:
+class InlineExecutor:
     """Does the work in the calling thread."""
 
     def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:

@@ -75,7 +75,7 @@ def _as_written(array: Array) -> Array:
 
 
 def _by_h5py(source: Source) -> Contents:
-    with source.steady():
+    with source.checking_unchanged():
         operation = "nirflow.storage.proof.h5py_listing:listing"
         found: Listing = sandbox.call(source, operation, nbytes=min(source.stat.size, MOST_TEXT))
     contents = Contents("h5py", groups=found.groups, others=found.others)

@@ -4,21 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from attrs import evolve
+
 from nirflow.storage.arrays.base import Flattened
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.observables import Events, Grid
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.provenance import StageRecord
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.views.grid_to_events import grid_of
 
-StageRecord = dict[str, Any]
 
-
-def stages_of(document: Document) -> list[StageRecord]:
-    """Gives the stages that a store has gone through since its original file."""
-    return [*document.provenance.get("earlier_stages", []), *document.provenance.get("stages", [])]
-
-
-def with_grids(document: Document, stages: Sequence[StageRecord], runner: Runner) -> Document:
+def restore_grids(document: Document, stages: Sequence[StageRecord], executor: Executor) -> Document:
     """Makes grids again of the events that `to-events` made of a source's grids."""
     first_change: dict[str, str] = {}
     for stage in stages:
@@ -26,8 +22,8 @@ def with_grids(document: Document, stages: Sequence[StageRecord], runner: Runner
             first_change.setdefault(path, stage["name"])
 
     def turn(path: Path, leaf: Any) -> Any:
-        was_grid = first_change.get(show(path)) == "to-events" and isinstance(leaf, Events) and leaf.dt
-        return grid_of(leaf, runner) if was_grid else leaf
+        was_grid = first_change.get(show_path(path)) == "to-events" and isinstance(leaf, Events) and leaf.dt
+        return grid_of(leaf, executor) if was_grid else leaf
 
     return document.mapped(turn) if first_change else document
 
@@ -42,19 +38,19 @@ def without_additions(document: Document, stages: Sequence[StageRecord]) -> Docu
     }
 
     def pruned(tree: dict[Any, Any], path: Path) -> dict[Any, Any]:
-        kept = ((name, item) for name, item in tree.items() if show((*path, name)) not in added)
+        kept = ((name, item) for name, item in tree.items() if show_path((*path, name)) not in added)
         return type(tree)(
             (name, pruned(item, (*path, name)) if isinstance(item, dict) else item) for name, item in kept
         )
 
-    return replace(document, tree=pruned(document.tree, ())) if added else document
+    return evolve(document, tree=pruned(document.tree, ())) if added else document
 
 
-def undeclared(document: Document, declared: dict[str, dict[str, Any]]) -> Document:
+def undo_hints(document: Document, declared: dict[str, dict[str, Any]]) -> Document:
     """Takes back what options such as --spikes said, which the source did not. See `Document.declared`."""
 
     def restore(path: Path, leaf: Any) -> Any:
-        before = dict(declared.get(show(path), {}))
+        before = dict(declared.get(show_path(path), {}))
         if "neuron_shape" in before and isinstance(leaf, Grid):
             leaf = replace(leaf, data=Flattened(leaf.data))
         own = {name: value for name, value in before.items() if name in getattr(leaf, "__dataclass_fields__", ())}
@@ -63,8 +59,8 @@ def undeclared(document: Document, declared: dict[str, dict[str, Any]]) -> Docum
     return document.mapped(restore) if declared else document
 
 
-def as_source(document: Document, runner: Runner) -> Document:
+def as_source(document: Document, executor: Executor) -> Document:
     """Gives a store's document as `--to source` writes it."""
-    stages = stages_of(document)
-    document = without_additions(with_grids(document, stages, runner), stages)
-    return undeclared(document, document.provenance.get("declared", {}))
+    stages = document.provenance.all_stages
+    document = without_additions(restore_grids(document, stages, executor), stages)
+    return undo_hints(document, document.provenance.declared)

@@ -9,11 +9,11 @@ from nirflow.storage import limits
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, show
+from nirflow.storage.model.document import Document, show_path
 from nirflow.storage.model.encoded import Encoded
 from nirflow.storage.model.observables import Events, Observable
-from nirflow.storage.parallel.executor import Runner
-from nirflow.storage.store.keys import METADATA, is_passing
+from nirflow.storage.parallel.executor import Executor
+from nirflow.storage.store.keys import METADATA, is_temporary
 from nirflow.storage.store.reader import Store, StoredArray
 
 STRAY, EDITED = "is not part of the store", "is not as nirflow wrote it"
@@ -71,7 +71,7 @@ def check_listing(store: Store) -> list[Damage]:
     arrays, groups = store.record.metadata
     expected = arrays | groups
     listed = store.objects.sizes([*expected, *store.record.objects()])
-    sizes = {key: size for key, size in listed.items() if not is_passing(key)}
+    sizes = {key: size for key, size in listed.items() if not is_temporary(key)}
 
     def problem(key: str) -> str | None:
         same = sizes.get(key) == len(expected[key]) and store.objects.read(key) == expected[key]
@@ -95,12 +95,12 @@ def additions(store: Store) -> list[str]:
     return [f"{damage.key}, which {damage.problem}" for damage in found[:_NAMED]] + more
 
 
-def check(store: Store, runner: Runner) -> list[Damage]:
+def check(store: Store, executor: Executor) -> list[Damage]:
     """`check_listing`, and every byte of every chunk and shard."""
     found = {damage.key: damage for damage in check_listing(store)}
     columns = _columns(store.document())
     shards = [(i, column.array, n) for i, column in enumerate(columns) for n in range(len(column.array.entry.objects))]
-    for position, number, rows in damaged_shards(shards, runner):
+    for position, number, rows in damaged_shards(shards, executor):
         damage = columns[position].damage(number, "fails its checksum", rows)
         found.setdefault(damage.key, damage)
     return list(found.values())
@@ -113,11 +113,11 @@ class DamagedShard(NamedTuple):
     """The part of the first axis that its damaged chunks span, unless all of it is lost."""
 
 
-def damaged_shards(shards: list[tuple[int, StoredArray, int]], runner: Runner) -> list[DamagedShard]:
+def damaged_shards(shards: list[tuple[int, StoredArray, int]], executor: Executor) -> list[DamagedShard]:
     """Read shards, each given as a position of the caller's choosing, an array and a number."""
     found: list[DamagedShard] = []
-    cost = 4 * max((array.atom for _, array, _ in shards), default=0) + limits.MIB
-    runner.each(_check_shard, shards, found.extend, cost)
+    cost = 4 * max((array.min_read_bytes for _, array, _ in shards), default=0) + limits.MIB
+    executor.each(_check_shard, shards, found.extend, cost)
     return found
 
 
@@ -141,6 +141,6 @@ def _columns(document: Document) -> list[_Column]:
         for name, array in named.items():
             encoded, array = (array, array.codes) if isinstance(array, Encoded) else (None, array)
             if isinstance(array, StoredArray):
-                shown = show((*path, name) if isinstance(leaf, Events) else path)
+                shown = show_path((*path, name) if isinstance(leaf, Events) else path)
                 columns.append(_Column(array, shown, None if isinstance(leaf, Array) else leaf, encoded))
     return columns

@@ -9,15 +9,15 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.store.claim import Claim, Log, Superseded, claiming, seal_in
 from nirflow.storage.store.folder import check_is_store, clear_work, dismantle, has_root
 from nirflow.storage.store.keys import NEW, OLD, WORK, beside
-from nirflow.storage.store.layout import Layout
-from nirflow.storage.store.manifest import Record
+from nirflow.storage.store.layout import StoreLayout
+from nirflow.storage.store.manifest import Manifest
 from nirflow.storage.store.publish import mend, publish, publish_now
 from nirflow.storage.store.swap import swap
 from nirflow.storage.store.write_shards import check_present, fill, sweep
 from nirflow.storage.writing import Commit, Writing
 
 
-def create(layout: Layout, target: Location, writing: Writing, cost: int) -> Commit:
+def create(layout: StoreLayout, target: Location, writing: Writing, cost: int) -> Commit:
     """Write a store where there is none."""
 
     def check_vacant() -> None:
@@ -40,7 +40,7 @@ def create(layout: Layout, target: Location, writing: Writing, cost: int) -> Com
     return True
 
 
-def overwrite(layout: Layout, target: Location, writing: Writing, cost: int) -> Commit:
+def overwrite(layout: StoreLayout, target: Location, writing: Writing, cost: int) -> Commit:
     """Complete a store beside the one at `target`, then swap it in."""
     try:
         record, _ = yield from _build(layout, beside(target, NEW), writing, cost, lambda: None)
@@ -49,7 +49,7 @@ def overwrite(layout: Layout, target: Location, writing: Writing, cost: int) -> 
         return False
 
 
-def settle(target: Location, may_overwrite: bool) -> bool:
+def recover_interrupted(target: Location, may_overwrite: bool) -> bool:
     """Carry out what an interrupted run had decided, and clear away what it left. False if nothing is there."""
     staged = beside(target, NEW)
     if not any(target.volume.each(Location.stat, [staged, target])):
@@ -67,7 +67,7 @@ def settle(target: Location, may_overwrite: bool) -> bool:
         if (target / WORK).stat():
             if not has_root(target) and (ticket := seal_in(tickets := Log(target).tickets())):
                 with Claim(Log(target), ticket, tuple(tickets[: tickets.index(ticket)])).entered() as seal:
-                    publish_now(seal.folder, Record.parse(ticket.root), seal)
+                    publish_now(seal.folder, Manifest.parse(ticket.root), seal)
             if has_root(target):
                 clear_work(target)
     if not target.volume.remote and beside(target, OLD).stat() and has_root(target):
@@ -76,8 +76,8 @@ def settle(target: Location, may_overwrite: bool) -> bool:
 
 
 def _build(
-    layout: Layout, folder: Location, writing: Writing, cost: int, check_vacant: Callable[[], None]
-) -> Generator[Sequence[str], None, tuple[Record, Claim]]:
+    layout: StoreLayout, folder: Location, writing: Writing, cost: int, check_vacant: Callable[[], None]
+) -> Generator[Sequence[str], None, tuple[Manifest, Claim]]:
     """Write the objects and seal them. After a fault in the data nothing is kept; after any other, all is."""
     try:
         with claiming(folder, writing.fingerprint) as claim:

@@ -9,8 +9,16 @@ from nirflow.storage.errors import BusyError, DataError, TargetError
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Range, Stat
 from nirflow.storage.store.claim import Claim, Log
-from nirflow.storage.store.keys import FIRST_TICKET, METADATA, WORK, is_metadata, is_object, is_passing, where_else
-from nirflow.storage.store.manifest import Record
+from nirflow.storage.store.keys import (
+    FIRST_TICKET,
+    METADATA,
+    WORK,
+    explain_missing,
+    is_metadata,
+    is_object,
+    is_temporary,
+)
+from nirflow.storage.store.manifest import Manifest
 from nirflow.storage.store.reader import Store
 
 _OTHER_TOOLS_CHUNK = re.compile(r"(.*/)?c(/\d+)+")
@@ -42,8 +50,8 @@ def open_folder(folder: Location) -> Store:
     limits.check(stat.size if stat else 0, limits.RECORD_BYTES, f"the size of {METADATA}")
     root = (folder / METADATA).read_if_there()
     if root is not None:
-        return Store(FolderObjects(folder), root, Record.parse(root))
-    if reason := where_else(folder):
+        return Store(FolderObjects(folder), root, Manifest.parse(root))
+    if reason := explain_missing(folder):
         raise DataError(reason)
     if (folder / WORK).stat():
         kind = BusyError if any(map(Log(folder).is_live, Log(folder).tickets())) else DataError
@@ -64,7 +72,7 @@ def check_is_store(folder: Location) -> None:
     if stat and not stat.is_folder:
         raise TargetError("this is a file, and nirflow does not replace one with a store", folder)
     for key in FolderObjects(folder).sizes():
-        if not (is_object(key) or is_passing(key) or _OTHER_TOOLS_CHUNK.fullmatch(key)):
+        if not (is_object(key) or is_temporary(key) or _OTHER_TOOLS_CHUNK.fullmatch(key)):
             raise TargetError(f"this folder holds {key}, which is no part of a Zarr store, so it is left alone", folder)
 
 

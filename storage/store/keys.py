@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nirflow.storage.files.location import Location
-from nirflow.storage.live.journal import unfinished
+from nirflow.storage.store.journal import explain_unfinished
 
 METADATA = "zarr.json"
 WORK = ".nirflow"
@@ -25,12 +25,12 @@ def beside(store: Location, suffix: str) -> Location:
     return Location(store.volume, store.path + suffix)
 
 
-def where_else(store: Location) -> str | None:
+def explain_missing(store: Location) -> str | None:
     """Why a store without its root is so, if an interrupted overwrite or a live recording is the reason."""
     staged = beside(store, NEW)
     if not store.volume.is_http and (staged / METADATA).stat():
         return f"it is being replaced, or that was interrupted; the complete copy is {staged}, and a rerun finishes"
-    return unfinished(store)
+    return explain_unfinished(store)
 
 
 def is_metadata(key: str) -> bool:
@@ -42,7 +42,7 @@ def is_object(key: str) -> bool:
     return is_metadata(key) or bool(_CHUNK.fullmatch(key.rpartition("/")[2]))
 
 
-def is_passing(key: str) -> bool:
+def is_temporary(key: str) -> bool:
     """Work in progress, or what file managers leave in any folder. Neither counts as content."""
     return key.partition("/")[0] == WORK or bool(_LITTER.fullmatch(key.rpartition("/")[2]))
 

@@ -13,14 +13,14 @@ from nirflow.storage.files.volume import Bytes
 from nirflow.storage.model.document import EXTRAS, Document
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.observables import Events, Grid
-from nirflow.storage.model.padding import all_unpadded
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.padding import unpad_all
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store import blosc, shard
 from nirflow.storage.store.keys import folder_names
-from nirflow.storage.store.manifest import Entry, Record
+from nirflow.storage.store.manifest import Entry, Manifest
 from nirflow.storage.store.tree_json import Describer, Placed
 from nirflow.storage.views.event_batches import extremes
-from nirflow.storage.writing import Block, Piece, WriteOptions, Writing
+from nirflow.storage.writing import Block, OutputArray, WriteOptions, Writing
 
 _LONG_SAMPLE = 4  # chunks
 
@@ -37,11 +37,11 @@ class Receipt:
     bounds: list[Any]
 
 
-class Layout:
+class StoreLayout:
     """Every array's place and shape in the store. `record` completes it once the objects are written."""
 
-    def __init__(self, document: Document, options: WriteOptions, runner: Runner) -> None:
-        document = all_unpadded(document, runner)
+    def __init__(self, document: Document, options: WriteOptions, executor: Executor) -> None:
+        document = unpad_all(document, executor)
         describer = Describer()
         *names, extras = folder_names([*document.tree, EXTRAS])
         self.document = {
@@ -50,12 +50,12 @@ class Layout:
             "tree": describer.describe(document.tree, (), "", names),
             "extras": describer.describe(document.extras, (EXTRAS,), extras),
         }
-        self.pieces: list[Piece] = []
+        self.pieces: list[OutputArray] = []
         self.entries: list[Entry] = []
         self.groups: dict[str, dict[str, Any]] = {}
         dimensions = _Dimensions()
         for placed in describer.placed:
-            piece = Piece.of(placed.path, placed.array, options.largest_block, placed.observable, placed.column)
+            piece = OutputArray.of(placed.path, placed.array, options.largest_block, placed.observable, placed.column)
             attributes = _attributes(placed.observable)
             own = attributes if isinstance(placed.observable, Grid) else {}
             codec = next(reversed(_codecs(piece)), None)
@@ -76,32 +76,32 @@ class Layout:
     def objects(self) -> int:
         return 1 + len(self.groups) + sum(1 + len(entry.tiling) for entry in self.entries)
 
-    def record(self, receipts: list[Receipt], writing: Writing) -> Record:
+    def record(self, receipts: list[Receipt], writing: Writing) -> Manifest:
         receipts = sorted(receipts, key=lambda receipt: (receipt.position, receipt.number))
         provenance = writing.approve([finding for receipt in receipts for finding in receipt.findings])
         entries = [replace(entry, objects=[], bounds=[]) for entry in self.entries]
         for receipt in receipts:
             entries[receipt.position].objects.append((receipt.size, receipt.digest))
             entries[receipt.position].bounds.extend(receipt.bounds)
-        self.finished = Record(self.document, entries, self.groups, provenance)
+        self.finished = Manifest(self.document, entries, self.groups, provenance.to_json())
         return self.finished
 
 
 def encode(block: Block) -> tuple[list[Bytes], Receipt]:
     piece, tiling = block.piece, block.piece.tiling
-    typesize = dtypes.held_as(piece.array.dtype)[0].itemsize
+    typesize = dtypes.storage_type(piece.array.dtype)[0].itemsize
     with block.loaded() as (values, findings):
-        parts, digest = shard.encode(dtypes.to_held(values), tiling.block, tiling.chunk, typesize, _codecs(piece))
+        parts, digest = shard.encode(dtypes.to_stored(values), tiling.block, tiling.chunk, typesize, _codecs(piece))
         bounds = _bounds(piece, values)
     return parts, Receipt(block.position, block.number, sum(map(len, parts)), digest, findings, bounds)
 
 
-def _codecs(piece: Piece) -> tuple[blosc.Codec, ...]:
+def _codecs(piece: OutputArray) -> tuple[blosc.Codec, ...]:
     dtype = piece.array.dtype
     return blosc.codecs_for(piece.column, dtype, math.prod(piece.tiling.chunk) * dtype.itemsize)
 
 
-def _bounds(piece: Piece, times: Values) -> list[Any]:
+def _bounds(piece: OutputArray, times: Values) -> list[Any]:
     events = piece.observable
     if piece.column != "time" or not isinstance(events, Events) or times.dtype.kind not in "iuf":
         return []
@@ -129,12 +129,12 @@ class _Dimensions:
     """Names axes. xarray needs a name to have one size in a group and in the groups above and below it."""
 
     def __init__(self) -> None:
-        self.here: dict[tuple[str, str], int] = {}
+        self.map_local: dict[tuple[str, str], int] = {}
         self.below: dict[tuple[str, str], set[int]] = {}
 
     def name(self, placed: Placed) -> list[str]:
         *groups, own = placed.key.split("/")
-        shape = placed.array.shape + dtypes.held_as(placed.array.dtype)[1]
+        shape = placed.array.shape + dtypes.storage_type(placed.array.dtype)[1]
         if isinstance(placed.observable, Grid):
             neurons = ["neuron"] if len(shape) == 3 else [f"neuron_{axis}" for axis in range(len(shape) - 2)]
             wanted = ["sample", "time", *neurons]
@@ -146,11 +146,11 @@ class _Dimensions:
         return [self._free(name, size, line) for name, size in zip(wanted, shape)]
 
     def _free(self, name: str, size: int, line: list[str]) -> str:
-        while any(self.here.get((group, name), size) != size for group in line) or (
+        while any(self.map_local.get((group, name), size) != size for group in line) or (
             self.below.get((line[-1], name), set()) - {size}
         ):
             name = f"{name}_{size}"
-        self.here[line[-1], name] = size
+        self.map_local[line[-1], name] = size
         for group in line[:-1]:
             self.below.setdefault((group, name), set()).add(size)
         return name

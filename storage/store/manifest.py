@@ -41,7 +41,7 @@ class Entry:
 
     @property
     def held(self) -> tuple[dtypes.DType, tuple[int, ...]]:
-        return dtypes.held_as(self.dtype)
+        return dtypes.storage_type(self.dtype)
 
     @property
     def chunk_bytes(self) -> int:
@@ -112,7 +112,7 @@ class Entry:
 
 
 @dataclass
-class Record:
+class Manifest:
     document: dict[str, Any]
     """Its kind and origin, and the descriptions of its tree and extras."""
     entries: list[Entry]
@@ -149,8 +149,8 @@ class Record:
         return len(self.root) + chunks + sum(len(data) for part in self.metadata for data in part.values())
 
     @classmethod
-    def parse(cls, root: bytes) -> "Record":
-        with damaged_record():
+    def parse(cls, root: bytes) -> "Manifest":
+        with trusting_manifest():
             attributes = json.loads(root).get("attributes", {})
             if "nirflow" not in attributes:
                 raise DataError(f"{METADATA} has no nirflow record: another tool wrote this store, or it is damaged")
@@ -166,7 +166,7 @@ class Record:
 
 
 @contextmanager
-def damaged_record() -> Iterator[None]:
+def trusting_manifest() -> Iterator[None]:
     """Around code that takes a record at its word."""
     try:
         yield

@@ -7,11 +7,11 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.location import Location
 from nirflow.storage.store.claim import Claim, Log, Superseded, seal_in
 from nirflow.storage.store.keys import METADATA, NEW, WORK, beside, join
-from nirflow.storage.store.manifest import Entry, Record
+from nirflow.storage.store.manifest import Entry, Manifest
 from nirflow.storage.store.write_shards import put
 
 
-def publish(folder: Location, record: Record, claim: Claim) -> Generator[Sequence[str], None, None]:
+def publish(folder: Location, record: Manifest, claim: Claim) -> Generator[Sequence[str], None, None]:
     """Arrays, then groups, then the root. Yields the paths that must be flushed before it goes on."""
     arrays, groups = record.metadata
     for documents in (arrays, groups):
@@ -24,7 +24,7 @@ def publish(folder: Location, record: Record, claim: Claim) -> Generator[Sequenc
     yield [(claim.log.folder / METADATA).path]
 
 
-def publish_now(folder: Location, record: Record, claim: Claim) -> None:
+def publish_now(folder: Location, record: Manifest, claim: Claim) -> None:
     for paths in publish(folder, record, claim):
         folder.volume.flush(paths)
 
@@ -42,7 +42,7 @@ def mend(target: Location, entries: Iterable[Entry], groups: Iterable[str]) -> N
     for entry in entries:
         ours |= {join(entry.path, METADATA), *map(entry.key, range(len(entry.tiling)))}
     with suppress(DataError):
-        record, found = Record.parse(root), target.volume.files(target.path)
+        record, found = Manifest.parse(root), target.volume.files(target.path)
         metadata = record.metadata[0] | record.metadata[1]
         if (target / METADATA).read_if_there() == root:
             for key in ours & found.keys() - metadata.keys() - record.objects().keys():

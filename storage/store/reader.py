@@ -9,19 +9,17 @@ import numpy as np
 
 from nirflow.storage import limits
 from nirflow.storage.arrays import dtypes, regions
-from nirflow.storage.arrays.base import Array, Values, part
+from nirflow.storage.arrays.base import Array, Values, view_of
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DamageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Bytes, Range
 from nirflow.storage.model.document import Document, Kind
-from nirflow.storage.model.findings import Severity
-from nirflow.storage.model.hints import Hints
+from nirflow.storage.model.provenance import Provenance
 from nirflow.storage.store import shard
-from nirflow.storage.store.manifest import Entry, Record, damaged_record
+from nirflow.storage.store.manifest import Entry, Manifest, trusting_manifest
 from nirflow.storage.store.tree_json import restore
 
-_PROVENANCE: dict[str, Any] = {"source": str | None, "stages": list, "earlier_stages": list, "full_copy": bool}
 _CHUNKS_AT_ONCE = 4096
 _TRAILER_BYTES = 8 * limits.MIB
 
@@ -48,7 +46,7 @@ class Objects(Protocol):
 class Store:
     objects: Objects
     root: bytes
-    record: Record
+    record: Manifest
 
     def document(self, plain: bool = False) -> Document:
         """`plain` has zarr-python read the values."""
@@ -57,20 +55,11 @@ class Store:
             from nirflow.storage.store.zarr_python_read import ZarrPythonArray as kind
         arrays = [kind(self.objects, entry) for entry in self.record.entries]
         body = self.record.document
-        with damaged_record():
+        with trusting_manifest():
             tree, extras = restore(body["tree"], arrays), restore(body["extras"], arrays)
             if body["kind"] not in get_args(Kind) or not isinstance(tree, dict) or not isinstance(extras, dict):
                 raise ValueError("it describes no document")
-            document = Document(body["kind"], tree, extras, body["origin"], self.record.provenance)
-            if any(finding.severity not in get_args(Severity) for finding in document.findings):
-                raise ValueError("it has a finding of no known severity")
-            for name, kind in _PROVENANCE.items():
-                if not isinstance(document.provenance[name], kind):
-                    raise ValueError(f"its {name} has the wrong type")
-            Hints(**document.provenance.get("hints", {}))
-            if not all(isinstance(fields, dict) for fields in document.provenance.get("declared", {}).values()):
-                raise ValueError("what it says was declared has the wrong type")
-            return document
+            return Document(body["kind"], tree, extras, body["origin"], Provenance.from_json(self.record.provenance))
 
 
 class StoredArray(Array):
@@ -94,7 +83,7 @@ class StoredArray(Array):
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
         wanted = (
-            (index, in_chunk, part(out, within))
+            (index, in_chunk, view_of(out, within))
             for region, out in requests
             for index, in_chunk, within in regions.cells(region, self.block)
         )
@@ -112,7 +101,7 @@ class StoredArray(Array):
             spans = []
             for number, position in places:
                 start = trailers[number].offsets[position]
-                size = min(trailers[number].sizes[position], 2 * self.atom + limits.KIB)
+                size = min(trailers[number].sizes[position], 2 * self.min_read_bytes + limits.KIB)
                 spans.append((keys[number], start, start + size))
             for (number, position), data in zip(places, self.objects.ranges(spans)):
                 yield data if shard.is_intact(data, trailers[number].checksums[position]) else None
@@ -125,7 +114,7 @@ class StoredArray(Array):
         uses: dict[regions.Shape, list[tuple[Region, Values]]] = {}
         for index, in_chunk, out in batch:
             uses.setdefault(index, []).append((in_chunk, out))
-        held, indices = np.empty(self.atom, np.uint8), sorted(uses)
+        held, indices = np.empty(self.min_read_bytes, np.uint8), sorted(uses)
         compressed, values = self.entry.codec is not None, held.view(self.dtype) if self._as_stored else held
         for index, data in zip(indices, self.chunks(indices)):
             out = uses[index][0][1]
@@ -137,9 +126,9 @@ class StoredArray(Array):
             except (RuntimeError, ValueError):
                 raise self._damage(self._place(index)[0], "fails its checksum") from None
             if not direct:
-                chunk = (values if self._as_stored else dtypes.from_held(held, self.dtype)).reshape(self.block)
+                chunk = (values if self._as_stored else dtypes.from_stored(held, self.dtype)).reshape(self.block)
                 for in_chunk, out in uses[index]:
-                    out[...] = part(chunk, in_chunk)
+                    out[...] = view_of(chunk, in_chunk)
 
     def _place(self, index: regions.Shape) -> tuple[int, int]:
         """The number of a chunk's shard, and its position in that."""

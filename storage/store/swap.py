@@ -8,7 +8,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.store.claim import Claim, Superseded, swapping
 from nirflow.storage.store.folder import check_is_store, clear_work, dismantle, has_root, in_rounds
 from nirflow.storage.store.keys import NEW, OLD, beside
-from nirflow.storage.store.manifest import Record
+from nirflow.storage.store.manifest import Manifest
 from nirflow.storage.store.publish import mend, publish_now
 from nirflow.storage.store.write_shards import check_present
 
@@ -21,7 +21,7 @@ def swap(target: Location) -> bytes:
     staged, record = beside(target, NEW), None
     try:
         with swapping(staged) as (claim, seal):
-            record = Record.parse(seal.root)
+            record = Manifest.parse(seal.root)
             try:
                 check_present(record.objects(), staged.volume.files(staged.path), claim)
             except StorageError:
@@ -50,7 +50,7 @@ def _rename_in(target: Location, claim: Claim) -> None:
     dismantle(beside(target, OLD))
 
 
-def _copy_in(target: Location, record: Record, claim: Claim) -> None:
+def _copy_in(target: Location, record: Manifest, claim: Claim) -> None:
     """Object stores cannot rename. The staged store stays whole until the target is."""
     staged, volume = claim.log.folder, cast("RemoteVolume", target.volume)
     objects, versions = record.objects(), volume.files(staged.path)

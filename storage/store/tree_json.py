@@ -16,7 +16,7 @@ from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.model import encoded
 from nirflow.storage.model.document import Path, Subrecording
 from nirflow.storage.model.kinds import kind_by_name
-from nirflow.storage.model.observables import Events, Grid, Observable, content
+from nirflow.storage.model.observables import Events, Grid, Observable, stored_fields
 from nirflow.storage.store.keys import folder_names, join
 
 _OBSERVABLES: dict[str, type[Grid | Events]] = {"grid": Grid, "events": Events}
@@ -68,7 +68,7 @@ class Describer:
 
     def _observable(self, observable: Grid | Events, path: Path, key: str) -> Any:
         described = {}
-        for name, value in content(observable).items():
+        for name, value in stored_fields(observable).items():
             if isinstance(value, Array):
                 own = key if isinstance(observable, Grid) else join(key, name)
                 described[name] = self._place(Placed(own, path, value, observable, name))

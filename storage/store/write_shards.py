@@ -15,14 +15,14 @@ from nirflow.storage.store import audit
 from nirflow.storage.store.claim import Claim
 from nirflow.storage.store.folder import FolderObjects, delete
 from nirflow.storage.store.keys import WORK, is_object
-from nirflow.storage.store.layout import Layout, Receipt, encode
+from nirflow.storage.store.layout import Receipt, StoreLayout, encode
 from nirflow.storage.store.reader import StoredArray
-from nirflow.storage.writing import Block, Writing, bundled
+from nirflow.storage.writing import Block, Writing, bundle_blocks
 
 _WORTH_A_RECEIPT = MIB // 4
 
 
-def fill(layout: Layout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
+def fill(layout: StoreLayout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
     earlier = _earlier(layout, claim, writing) if claim.earlier else {}
     receipts = list(earlier.values())
     folder = claim.folder
@@ -39,9 +39,9 @@ def fill(layout: Layout, claim: Claim, writing: Writing, cost: int) -> list[Rece
             receipts.append(receipt)
             writing.advance(nbytes, False)
 
-    bundles = bundled(filter(is_left, writing.blocks(layout.pieces)))
+    bundles = bundle_blocks(filter(is_left, writing.blocks(layout.pieces)))
     keyed = ([(block, layout.entries[block.position].key(block.number)) for block in bundle] for bundle in bundles)
-    writing.runner.each(functools.partial(_write, claim), keyed, take, cost)
+    writing.executor.each(functools.partial(_write, claim), keyed, take, cost)
     return receipts
 
 
@@ -58,7 +58,7 @@ def put(folder: Location, key: str, parts: Sequence[Bytes], claim: Claim) -> Non
                 return volume.replace(place.path, parts, (folder / WORK).path, seen)
 
 
-def sweep(layout: Layout, claim: Claim) -> dict[str, Stat]:
+def sweep(layout: StoreLayout, claim: Claim) -> dict[str, Stat]:
     """Remove what other plans left in the folder, and give what remains, by key."""
     folder = claim.folder
     planned = {entry.key(number) for entry in layout.entries for number in range(len(entry.tiling))}
@@ -107,7 +107,7 @@ def _holds(place: Location, parts: Sequence[Bytes]) -> bool:
     return all(bytes(found) == bytes(part) for found, part in zip(place.volume.ranges(spans), parts))
 
 
-def _earlier(layout: Layout, claim: Claim, writing: Writing) -> dict[tuple[int, int], Receipt]:
+def _earlier(layout: StoreLayout, claim: Claim, writing: Writing) -> dict[tuple[int, int], Receipt]:
     """The receipts of this epoch whose objects are still as they were written."""
     folder = claim.folder
     sizes = {key: stat.size for key, stat in sweep(layout, claim).items()}
@@ -128,6 +128,6 @@ def _earlier(layout: Layout, claim: Claim, writing: Writing) -> dict[tuple[int, 
             entries[position].objects[number] = (receipt.size, receipt.digest)
         arrays = [StoredArray(FolderObjects(folder), entry) for entry in entries]
         shards = [(position, arrays[position], number) for position, number in receipts]
-        for damaged in audit.damaged_shards(shards, writing.runner):
+        for damaged in audit.damaged_shards(shards, writing.executor):
             del receipts[damaged.position, damaged.number]
     return receipts

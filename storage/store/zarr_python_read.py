@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import zarr
-from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
-from zarr.abc.store import Store as ZarrStore
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store as ZarrStore, SuffixByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from nirflow.storage.arrays import dtypes
@@ -22,7 +21,7 @@ from nirflow.storage.store.reader import Objects, StoredArray
 class ZarrPythonArray(StoredArray):
     def __init__(self, objects: Objects, entry: Entry) -> None:
         super().__init__(objects, entry)
-        self.atom *= 2  # the library holds a chunk both packed and decoded
+        self.min_read_bytes *= 2  # the library holds a chunk both packed and decoded
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "opened"}
@@ -42,7 +41,7 @@ class ZarrPythonArray(StoredArray):
             held = np.ascontiguousarray(self.opened[(*box, ...)])
         except (RuntimeError, ValueError) as error:
             raise DamageError(f"zarr-python cannot read {self.entry.path}: {error}") from None
-        return dtypes.from_held(held.reshape(-1).view(np.uint8), self.dtype)
+        return dtypes.from_stored(held.reshape(-1).view(np.uint8), self.dtype)
 
 
 class _Objects(ZarrStore):

@@ -1,6 +1,6 @@
 """Sees to it that every option that describes a file is used or refused, whatever the format.
 
-Each document passes through `described` after its format has read it. That applies the options which work alike for
+Each document passes through `apply_hints` after its format has read it. That applies the options which work alike for
 all formats, and then holds each option against the result. A format that overlooks one therefore refuses it.
 """
 
@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from attrs import evolve
+
 from nirflow.storage.arrays.base import Unflattened
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, Path, show
-from nirflow.storage.model.hints import Hints, agrees, names, option
+from nirflow.storage.model.document import Document, Path, show_path
+from nirflow.storage.model.hints import Hints, agrees, flag_of, path_matches
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import EventList, Grid, Observable
 from nirflow.storage.model.time import seconds
@@ -24,16 +26,16 @@ _UNSEEN = ("axes", "columns", "time_unit")
 """The options whose effect a document does not show."""
 
 
-def described(document: Document, hints: Hints) -> Document:
+def apply_hints(document: Document, hints: Hints) -> Document:
     """Gives the document as the options describe it. Unless they are shared, one that it does not take is refused."""
     if document.kind == "recording":
-        document = replace(document, declared=dict(document.declared), left_out=list(document.left_out))
+        document = evolve(document, declared=dict(document.declared), left_out=list(document.left_out))
         document = document.mapped(lambda path, leaf: _describe(document, path, leaf, hints))
     unused = {}
     for name, given in hints.given().items():
         if reason := _why_unused(document, hints, name, given):
-            unused[name] = f"{option(name)} is not used: {reason}"
-    document = replace(document, unused=unused)
+            unused[name] = f"{flag_of(name)} is not used: {reason}"
+    document = evolve(document, unused=unused)
     if not hints.is_shared:
         refuse_unused([document], hints)
     return document
@@ -50,11 +52,11 @@ def refuse_unused(documents: Sequence[Document], hints: Hints) -> None:
 def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
     if not isinstance(leaf, Observable):
         return leaf
-    is_lone = document.origin == _LONE_ARRAY and isinstance(leaf, Grid) and "readers" not in document.provenance
+    is_lone = document.origin == _LONE_ARRAY and isinstance(leaf, Grid) and document.provenance.readers is None
     if leaf.kind is None and (kind := "unknown" if is_lone else kind_by_name(path[-1])):
         leaf = replace(leaf, kind=kind)
     before: dict[str, Any] = {}
-    said = hints.kind_of(show(path))
+    said = hints.kind_of(show_path(path))
     if said not in (None, leaf.kind) and not (said == "signal" and _is_bare(leaf)):
         before["kind"], leaf = leaf.kind, replace(leaf, kind=said)
     if hints.sensor and len(leaf.neuron_shape) == 1 and (shape := _sensor_shape(hints.sensor, int(leaf.n_neurons))):
@@ -65,10 +67,10 @@ def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
             leaf = replace(leaf, neuron_shape=shape)
     if hints.dt and not isinstance(leaf, Grid) and (clocked := on_clock(leaf, hints.dt)):
         if clocked.time_unit != leaf.time_unit:
-            document.left_out.append(f"the drift of {show(path)} from the clock of --dt")
+            document.left_out.append(f"the drift of {show_path(path)} from the clock of --dt")
         before["dt"], leaf = None, clocked
     if before:
-        document.declared[show(path)] = before
+        document.declared[show_path(path)] = before
     return leaf
 
 
@@ -83,7 +85,7 @@ def _why_unused(document: Document, hints: Hints, name: str, given: Any) -> str 
         return f"the file states {_shown(name, hints.stated[name])}"
     if name in hints.used or _is_recorded(document, name, given):
         return None
-    observables = {show(path): leaf for path, leaf in document.leaves() if isinstance(leaf, Observable)}
+    observables = {show_path(path): leaf for path, leaf in document.leaves() if isinstance(leaf, Observable)}
     if not observables:
         return f"this is of kind {document.kind}, and holds no spikes or signals"
     if name in ("spikes", "signals"):
@@ -102,7 +104,7 @@ def _why_unused(document: Document, hints: Hints, name: str, given: Any) -> str 
 
 def _why_unnamed(observables: dict[str, Observable], name: str, patterns: Sequence[str]) -> str | None:
     for pattern in patterns:
-        named = [leaf for path, leaf in observables.items() if names(pattern, path)]
+        named = [leaf for path, leaf in observables.items() if path_matches(pattern, path)]
         if not named:
             return f"nothing is named {pattern}; there are {', '.join(list(observables)[:12])}"
         if name == "signals" and all(map(_is_bare, named)):
@@ -112,7 +114,7 @@ def _why_unnamed(observables: dict[str, Observable], name: str, patterns: Sequen
 
 def _is_recorded(document: Document, name: str, given: Any) -> bool:
     """A store was made with options that its document does not show, and giving them again agrees with it."""
-    recorded = document.provenance.get("hints", {}).get(name)
+    recorded = document.provenance.hints.get(name)
     return name in _UNSEEN and recorded is not None and getattr(Hints(**{name: recorded}), name) == given
 
 

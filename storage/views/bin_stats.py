@@ -14,11 +14,11 @@ from nirflow.storage.arrays.base import SLAB
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.arrays.tiling import tile
 from nirflow.storage.model.observables import Events
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.views import event_batches
 from nirflow.storage.views.events_to_grid import Binned
 from nirflow.storage.views.kernels import count_dtype
-from nirflow.storage.views.resample_spikes import Rebinned
+from nirflow.storage.views.resample_spikes import ResampledSpikes
 
 _RUN = 2**13  # events per entry of `bounds`
 _BYTE = 255
@@ -42,9 +42,9 @@ class Survey:
         self.most = max(self.most, other.most)
 
 
-def survey_events(events: Events, dt: float, clip: bool, runner: Runner) -> Survey:
+def survey_events(events: Events, dt: float, clip: bool, executor: Executor) -> Survey:
     """Short samples are counted several at a time. A long one is counted window by window."""
-    total = Survey(bounds=bounds_of(events, runner))
+    total = Survey(bounds=bounds_of(events, executor))
     binned = Binned(replace(events, bounds=total.bounds, value=None), dt, "sum", clip, "u1")
     work, first = [], 0
     while first < events.n_samples:
@@ -54,12 +54,12 @@ def survey_events(events: Events, dt: float, clip: bool, runner: Runner) -> Surv
         length = int(events.starts[first + 1] - events.starts[first])
         work += [(range(first, last), steps) for steps in _windows(length, binned.shape[1])]
         first = last
-    runner.each(functools.partial(_count, binned), work, total.add, 2 * binned.atom)
+    executor.each(functools.partial(_count, binned), work, total.add, 2 * binned.min_read_bytes)
     total.clipped -= total.events
     return total
 
 
-def counts_dtype(events: Events, dt: float, runner: Runner) -> np.dtype[Any]:
+def counts_dtype(events: Events, dt: float, executor: Executor) -> np.dtype[Any]:
     """Gives the least unsigned type that holds every count.
 
     Only a sample in which one neuron has more events than fit in a byte needs its times read.
@@ -68,9 +68,9 @@ def counts_dtype(events: Events, dt: float, runner: Runner) -> np.dtype[Any]:
     suspects = [sample for sample in np.flatnonzero(lengths > _BYTE).tolist() if _has_busy_neuron(events, sample)]
     total = Survey()
     if suspects:
-        binned = Binned(replace(events, bounds=bounds_of(events, runner)), dt, "sum", True, "u1")
+        binned = Binned(replace(events, bounds=bounds_of(events, executor)), dt, "sum", True, "u1")
         work = [(range(s, s + 1), steps) for s in suspects for steps in _windows(int(lengths[s]), binned.shape[1])]
-        runner.each(functools.partial(_count, binned), work, total.add, 2 * binned.atom)
+        executor.each(functools.partial(_count, binned), work, total.add, 2 * binned.min_read_bytes)
     return count_dtype(total.most)
 
 
@@ -107,12 +107,12 @@ def _count(binned: Binned, work: tuple[range, slice]) -> Survey:
     elif steps.start == 0:
         listed = sum(
             int((s.columns["idx"] != binned.events.no_event).sum())
-            for s in event_batches.stretches(binned.events, samples)
+            for s in event_batches.event_batches(binned.events, samples)
         )
     return Survey(events, events - len(cells), listed, int(counts.max(initial=0)))
 
 
-def bounds_of(events: Events, runner: Runner) -> tuple[int, NDArray[np.float64]] | None:
+def bounds_of(events: Events, executor: Executor) -> tuple[int, NDArray[np.float64]] | None:
     """Gives `Events.bounds`. It reads the times if there are none yet and a sample is too long to read at once."""
     if events.bounds is not None or events.longest <= event_batches.AT_ONCE:
         return events.bounds
@@ -120,7 +120,9 @@ def bounds_of(events: Events, runner: Runner) -> tuple[int, NDArray[np.float64]]
     step = -(-max(events.time.block[0] // 4, event_batches.AT_ONCE) // _RUN) * _RUN
     step = min(step, 8 * event_batches.AT_ONCE)
     parts = (slice(start, min(start + step, events.time.size)) for start in range(0, events.time.size, step))
-    runner.each(functools.partial(_extremes, events), parts, found.append, 16 * step + 2 * events.time.atom + 2 * SLAB)
+    executor.each(
+        functools.partial(_extremes, events), parts, found.append, 16 * step + 2 * events.time.min_read_bytes + 2 * SLAB
+    )
     return _RUN, np.concatenate(found)
 
 
@@ -128,17 +130,17 @@ def _extremes(events: Events, part: slice) -> NDArray[np.float64]:
     return event_batches.extremes(events.time.read((part,)), _RUN)
 
 
-def survey_grid(rebinned: Rebinned, runner: Runner, largest: int) -> int:
+def survey_grid(rebinned: ResampledSpikes, executor: Executor, largest: int) -> int:
     """How many cells that are not zero share their new step with an earlier one."""
     if rebinned.steps.dt <= rebinned.tick:
         return 0
     tiling, merged = tile(rebinned, largest, "sample"), list[int]()
-    cost = math.prod(tiling.block) + 2 * rebinned.atom
-    runner.each(functools.partial(_merged, rebinned), map(tiling.region, range(len(tiling))), merged.append, cost)
+    cost = math.prod(tiling.block) + 2 * rebinned.min_read_bytes
+    executor.each(functools.partial(_merged, rebinned), map(tiling.region, range(len(tiling))), merged.append, cost)
     return sum(merged)
 
 
-def _merged(rebinned: Rebinned, region: Region) -> int:
+def _merged(rebinned: ResampledSpikes, region: Region) -> int:
     taken, cells = np.zeros(regions.extent(region), bool), 0
     for values, starts, steps, (samples, _, *neurons) in rebinned.groups(region):
         occupied = values != 0

@@ -9,14 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from nirflow.storage.arrays.base import Array, Converted, InMemory
-from nirflow.storage.arrays.concat import Joined, Repeated
+from nirflow.storage.arrays.concat import Concatenated, Repeated
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
 from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.signature import Agreement, mismatch, signature
 from nirflow.storage.model.time import seconds
-from nirflow.storage.views.infer_kind import counted, is_silent
-from nirflow.tasks.export.partition import Piece
+from nirflow.storage.views.infer_kind import is_silent, pulses_to_counts
 
 _REMEDIES = {
     "observables": "only equal names are joined; if all have some, choose those with --nodes and --observables",
@@ -51,7 +50,7 @@ class _Shared:
         return self.has_pulses and not all(map(is_silent, self.others))
 
     def add(self, item: Grid | Events) -> None:
-        if counted(item) is item:
+        if pulses_to_counts(item) is item:
             self.others.append(item)
         else:
             self.has_pulses = True
@@ -82,9 +81,9 @@ class Common:
     """The first piece from which each fact is known."""
     _widths: dict[tuple[Path, str], set[np.dtype[Any]]] = field(default_factory=dict, repr=False)
 
-    def add(self, piece: Piece) -> None:
+    def add(self, name: str, document: Document) -> None:
         """Refuses a piece that does not fit those before it."""
-        facts, observables = _facts(piece), piece.observables
+        facts, observables = _facts(document), observables_of(document)
         for (path, what), expected in self.facts.items():
             if (found := facts.get((path, what))) != expected:
                 raise self._misfit(path, what, found, expected)
@@ -92,7 +91,7 @@ class Common:
             if wrong := mismatch(_bridged(signature(observables[path])), _bridged(shared.agreement.known)):
                 raise self._misfit(path, *wrong)
             if wrong := shared.agreement.other_gaps(observables[path]):
-                cause = f"{show(path)} has the values {wrong.found}, but others have those {wrong.expected}"
+                cause = f"{show_path(path)} has the values {wrong.found}, but others have those {wrong.expected}"
                 raise DataError(f"{cause}; give them one form with --stage to-grid:dt=...")
         self.facts = facts
         said = list(facts)
@@ -103,24 +102,25 @@ class Common:
             said += [(path, what) for what in shared.agreement.known]
             if not has_times:  # without events, the type of the times says nothing
                 self._widths.pop((path, "time"), None)
-            for name, column in item.columns.items():
-                if name != "time" or column.size or not has_times:
-                    self._widen(path, name, column.dtype)
-        for name, column in piece.document.sample_columns.items():
-            self._widen((name,), "rows", column.dtype)
-        self.said_by = dict.fromkeys(said, piece.name) | self.said_by
+            for role, column in item.columns.items():
+                if role != "time" or column.size or not has_times:
+                    self._widen(path, role, column.dtype)
+        for label, column in document.sample_columns.items():
+            self._widen((label,), "rows", column.dtype)
+        self.said_by = dict.fromkeys(said, name) | self.said_by
 
-    def join(self, pieces: Sequence[Piece]) -> Document:
+    def join(self, named: Sequence[tuple[str, Document]]) -> Document:
         """Puts pieces that were added end to end."""
-        first, all_observables = pieces[0].document, [piece.observables for piece in pieces]
+        documents = [document for _, document in named]
+        first, all_observables = documents[0], list(map(observables_of, documents))
         columns = {
-            name: _end_to_end([piece.document.sample_columns[name] for piece in pieces], self.dtypes[(name,), "rows"])
+            name: _end_to_end([document.sample_columns[name] for document in documents], self.dtypes[(name,), "rows"])
             for name in first.sample_columns
         }
 
         def join(path: Path, leaf: Grid | Events) -> Grid | Events:
             items, shared = [observables[path] for observables in all_observables], self.observables[path]
-            items = [cast("Grid | Events", counted(item)) for item in items] if shared.needs_counts else items
+            items = [cast("Grid | Events", pulses_to_counts(item)) for item in items] if shared.needs_counts else items
             if isinstance(leaf, Grid):
                 data = _end_to_end([item.columns["data"] for item in items], self.dtypes[path, "data"])
                 return replace(leaf, data=data, kind=shared.agreement.kind)
@@ -131,8 +131,8 @@ class Common:
             return self._events(events, path)
 
         tree = first.mapped(join).tree
-        left_out = list(dict.fromkeys(what for piece in pieces for what in piece.document.left_out))
-        assumed = [f"in {piece.name} {what}" for piece in pieces for what in piece.document.assumed]
+        left_out = list(dict.fromkeys(what for document in documents for what in document.left_out))
+        assumed = [f"in {name} {what}" for name, document in named for what in document.assumed]
         if len(assumed) > _ASSUMPTIONS:
             assumed[_ASSUMPTIONS:] = [f"and {len(assumed) - _ASSUMPTIONS:,} more"]
         return Document("recording", tree, first.extras | {SAMPLE_COLUMNS: columns}, left_out=left_out, assumed=assumed)
@@ -164,24 +164,39 @@ class Common:
     def _misfit(self, path: Path, what: str, found: Any, expected: Any) -> DataError:
         other = self.said_by[path, what]
         if what == "values":
-            return DataError(f"its neurons differ from those of {other} in the column {show(path)}")
+            return DataError(f"its neurons differ from those of {other} in the column {show_path(path)}")
         remedy = f"; {_REMEDIES[what]}" if what in _REMEDIES else ""
-        return DataError(f"{show(path) if path else 'it'} has the {what} {found}, but {expected} in {other}{remedy}")
+        return DataError(
+            f"{show_path(path) if path else 'it'} has the {what} {found}, but {expected} in {other}{remedy}"
+        )
+
+
+def observables_of(document: Document) -> dict[Path, Grid | Events]:
+    """Return the observables of a recording that has no padded events, by path."""
+    return {path: leaf for path, leaf in document.leaves() if isinstance(leaf, Grid | Events)}
+
+
+def unjoinable_extras(document: Document) -> list[str]:
+    """Names what a recording's `extras` hold besides its columns, which has no place in a joined recording."""
+    extras = document.extras
+    named = [*extras.get("members", {}), *(f"the attributes of {path}" for path in extras.get("attributes", {}))]
+    known = (SAMPLE_COLUMNS, NEURON_COLUMNS, "members", "attributes", "order")  # an order of names is no content
+    return named + [f"the source's {key} metadata" for key in extras if key not in known]
 
 
 def _bridged(said: dict[str, Any]) -> dict[str, Any]:
     return said | {"form": said["form"].removeprefix("valued ")}
 
 
-def _facts(piece: Piece) -> dict[tuple[Path, str], Any]:
+def _facts(document: Document) -> dict[tuple[Path, str], Any]:
     """Gives what has to be equal besides the observables' signatures."""
-    document, observables = piece.document, piece.observables
+    observables = observables_of(document)
     by_neuron = {(node, name): c for node, columns in document.neuron_columns.items() for name, c in columns.items()}
     facts: dict[tuple[Path, str], Any] = {
-        ((), "observables"): sorted(map(show, observables)),
+        ((), "observables"): sorted(map(show_path, observables)),
         ((), "exact names"): sorted(map(repr, observables)),
         ((), "sample columns"): sorted(document.sample_columns),
-        ((), "neuron columns"): sorted(map(show, by_neuron)),
+        ((), "neuron columns"): sorted(map(show_path, by_neuron)),
     }
     for path, item in observables.items():
         is_padded = isinstance(item, Events) and item.width is not None
@@ -198,7 +213,9 @@ def _holding(dtypes: set[np.dtype[Any]], path: Path) -> np.dtype[Any]:
         return np.dtype(object)
     common = np.result_type(*dtypes) if len(dtypes) > 1 else next(iter(dtypes))
     if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
-        raise DataError(f"no type holds all of {', '.join(sorted(map(str, dtypes)))} in {show(path)}; use --stage cast")
+        raise DataError(
+            f"no type holds all of {', '.join(sorted(map(str, dtypes)))} in {show_path(path)}; use `--stage cast`"
+        )
     return common
 
 
@@ -207,4 +224,4 @@ def _end_to_end(arrays: Sequence[Array], common: np.dtype[Any]) -> Array:
         values = np.concatenate([array.read().astype(object) for array in arrays])
         texts = [item.decode(errors="backslashreplace") if isinstance(item, bytes) else item for item in values.flat]
         return InMemory(np.array(texts, object).reshape(values.shape))
-    return Joined([array if array.dtype == common else Converted(array, common) for array in arrays])
+    return Concatenated([array if array.dtype == common else Converted(array, common) for array in arrays])

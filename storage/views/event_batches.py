@@ -49,7 +49,9 @@ class Stretch:
         return DataError(f"{where} has the {column} {self.columns[column][at]}, {problem}")
 
 
-def stretches(events: Events | PaddedEvents, samples: Sequence[int], window: Window | None = None) -> Iterator[Stretch]:
+def event_batches(
+    events: Events | PaddedEvents, samples: Sequence[int], window: Window | None = None
+) -> Iterator[Stretch]:
     """In order, with any padding. With a `window` in seconds, some of what lies outside it is left out."""
     return (read(events, group) for group in grouped(events, samples, window))
 

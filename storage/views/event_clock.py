@@ -11,9 +11,9 @@ from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import SLAB, Array, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.model.observables import Events, PaddedEvents
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.time import Steps, seconds
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.parallel.executor import InlineExecutor
 
 _MOST_TICKS = 2**47  # beyond this, float64 cannot tell a sixteenth of a tick
 
@@ -26,7 +26,7 @@ def on_clock(events: Events | PaddedEvents, dt: float) -> Events | None:
     steps = Steps(dt, seconds(events.t0))
     if events.dt or events.time.dtype.kind not in "iuf" or steps.first is None:
         return None
-    flat = unpadded(events, Inline()) if isinstance(events, PaddedEvents) else events
+    flat = unpad(events, InlineExecutor()) if isinstance(events, PaddedEvents) else events
     drifts = False
     for box, _ in flat.time.slabs(regions.whole(flat.time.shape)):
         times = flat.time.read(box)
@@ -44,7 +44,7 @@ def on_clock(events: Events | PaddedEvents, dt: float) -> Events | None:
 
 class _Ticks(Array):
     def __init__(self, times: Array, factor: float) -> None:
-        super().__init__(times.shape, np.int64, times.block, times.atom + 2 * SLAB)
+        super().__init__(times.shape, np.int64, times.block, times.min_read_bytes + 2 * SLAB)
         self.times, self.factor = times, factor
 
     def read_into(self, region: Region, out: Values) -> None:

@@ -91,8 +91,8 @@ class Binned(Array):
             self.is_own_grid = True
             # This is the grid that they came from, in which no values share a step.
             dtype = np.dtype(events.grid_dtype) if events.value is None else events.value.dtype
-        atom = 24 * event_batches.AT_ONCE + max(column.atom for column in events.per_event.values())
-        super().__init__((events.n_samples, self.timeline.count, *neurons), dtype, (1, 1, *neurons), atom)
+        min_read_bytes = 24 * event_batches.AT_ONCE + max(column.min_read_bytes for column in events.per_event.values())
+        super().__init__((events.n_samples, self.timeline.count, *neurons), dtype, (1, 1, *neurons), min_read_bytes)
 
     def read_into(self, region: Region, out: Values) -> None:
         whole = out.shape[2:] == self.shape[2:]
@@ -117,7 +117,7 @@ class Binned(Array):
             return reduction.finish()
         zeroed, timeline, shape = 0, self.timeline, (self.shape[1], int(self.events.n_neurons))
         column, whole = self._column(neurons), neurons is None and steps.stop - steps.start == self.shape[1] > 0
-        for stretch in event_batches.stretches(self.events, samples, self.timeline.window(steps)):
+        for stretch in event_batches.event_batches(self.events, samples, self.timeline.window(steps)):
             blank = slice(zeroed, zeroed := (stretch.spans[-1].row + 1) * (flat.size // len(samples)))
             if not (whole and float16_bins.count(stretch, timeline.steps, self.events.t_max, shape, flat, blank)):
                 count_into(flat, self._cells(stretch, steps, neurons, column)[0], blank)
@@ -128,7 +128,7 @@ class Binned(Array):
     ) -> Iterator[tuple[event_batches.Stretch, NDArray[np.int64], NDArray[np.bool_] | None]]:
         """Stretch by stretch: the flat place in the selection of each event that is in it, and which those are."""
         column = self._column(neurons)
-        for stretch in event_batches.stretches(self.events, samples, self.timeline.window(steps)):
+        for stretch in event_batches.event_batches(self.events, samples, self.timeline.window(steps)):
             yield stretch, *self._cells(stretch, steps, neurons, column)
 
     def _column(self, neurons: NDArray[Any] | None) -> NDArray[np.int64] | None:

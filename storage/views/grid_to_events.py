@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage.arrays import regions
-from nirflow.storage.arrays.base import Allowance, Array, Flattened, InMemory, Values, same_bits
+from nirflow.storage.arrays.base import Array, ByteBudget, Flattened, InMemory, Values, same_bits
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.arrays.tiling import tile
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.time import Steps, seconds
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.views.bin_stats import bounds_of
 from nirflow.storage.views.events_to_grid import Binned
 from nirflow.storage.views.infer_kind import Tally, are_counts
@@ -75,7 +75,7 @@ class _Tiles:
         band = max(1, min(band, most // (stretch * self.width)))
         self.tile = regions.grown((band, stretch, self.width), self.data.shape, min(most, _USUAL_CELLS))
         self.tile = (self.tile[0], min(self.tile[1], max(1, steps)), self.width)
-        self.atom = self.data.atom + math.prod(self.tile) * (self.data.dtype.itemsize + 24) // 2
+        self.min_read_bytes = self.data.min_read_bytes + math.prod(self.tile) * (self.data.dtype.itemsize + 24) // 2
         self.kept: dict[tuple[int, int], _Found] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class _Tiles:
         return _Found(cells.astype(np.min_scalar_type(math.prod(self.tile))), values, rows)
 
 
-def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, room: Allowance) -> Events:
+def to_events(grid: Grid, counts: bool | None, executor: Executor, largest: int, room: ByteBudget) -> Events:
     """Reads the grid once to count. Times are the steps' numbers, which no rounding can move."""
     steps, tiles = own_steps(grid), _Tiles(grid, largest, grid.kind == "signal" and not counts)
     tally = Tally(steps.dt)
@@ -112,7 +112,7 @@ def to_events(grid: Grid, counts: bool | None, runner: Runner, largest: int, roo
             tiles.kept[at] = found
 
     places = ((band, stretch) for band in range(bands) for stretch in range(stretches))
-    runner.each(functools.partial(_survey, tiles), places, take, 2 * tiles.atom)
+    executor.each(functools.partial(_survey, tiles), places, take, 2 * tiles.min_read_bytes)
     if counts:
         tally.require_counts()
     if counts and grid.dtype.kind not in "biufc":
@@ -145,23 +145,23 @@ def _kind_of_events(grid: Grid, valued: bool) -> ObservableKind | None:
     return "spikes" if grid.kind == "signal" else grid.kind
 
 
-def grid_of(events: Events, runner: Runner) -> Grid:
+def grid_of(events: Events, executor: Executor) -> Grid:
     """Gives the lazy grid that `to_events` made these events from, with its dtype, shape and kind."""
     if events.dt is None:
         raise DataError("these events were not made from a grid")
-    binned = Binned(replace(events, bounds=bounds_of(events, runner)), seconds(events.dt), "sum", False, np.uint32)
+    binned = Binned(replace(events, bounds=bounds_of(events, executor)), seconds(events.dt), "sum", False, np.uint32)
     return Grid(binned, events.dt, events.t0, events.kind)
 
 
-def gives_back(events: Events, grid: Grid, runner: Runner, largest: int) -> bool:
+def gives_back(events: Events, grid: Grid, executor: Executor, largest: int) -> bool:
     """Tells whether `grid_of` gives the grid that the events were made from."""
-    again = grid_of(events, runner).data
+    again = grid_of(events, executor).data
     if (again.shape, again.dtype) != (grid.data.shape, grid.data.dtype):
         return False
     tiling, results = tile(grid.data, largest // 4, "sample"), list[bool]()
-    cost = 3 * math.prod(tiling.block) * grid.data.dtype.itemsize + 2 * again.atom
+    cost = 3 * math.prod(tiling.block) * grid.data.dtype.itemsize + 2 * again.min_read_bytes
     same = functools.partial(_same, again, grid.data)
-    runner.each(same, map(tiling.region, range(len(tiling))), results.append, cost)
+    executor.each(same, map(tiling.region, range(len(tiling))), results.append, cost)
     return all(results)
 
 
@@ -183,7 +183,7 @@ class _Column(Array):
     def __init__(self, tiles: _Tiles, starts: NDArray[np.int64], name: str, dtype: Any, steps: Steps) -> None:
         total, bands = int(starts[-1]), max(1, -(-tiles.data.shape[0] // tiles.tile[0]))
         band = 4 * total // bands if tiles.tile[0] > 1 else 1  # see `padding._Flat`
-        super().__init__((total,), dtype, (1 << max(0, band - 1).bit_length(),), tiles.atom)
+        super().__init__((total,), dtype, (1 << max(0, band - 1).bit_length(),), tiles.min_read_bytes)
         self.tiles, self.starts, self.name, self.steps = tiles, starts, name, steps
 
     def read_into(self, region: Region, out: Values) -> None:

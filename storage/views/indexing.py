@@ -23,7 +23,7 @@ Pick = int | slice | Sequence[int] | NDArray[Any] | None
 Window = tuple[Seconds | None, Seconds | None] | None
 
 
-def chosen(pick: Pick, size: int, name: str) -> Sequence[int]:
+def to_indices(pick: Pick, size: int, name: str) -> Sequence[int]:
     if pick is None or isinstance(pick, slice):
         return range(size)[pick or slice(None)]
     indices = np.atleast_1d(pick)
@@ -36,7 +36,7 @@ def chosen(pick: Pick, size: int, name: str) -> Sequence[int]:
     return [index % size for index in indices.tolist()]
 
 
-def in_seconds(time: Window) -> event_batches.Window:
+def window_in_seconds(time: Window) -> event_batches.Window:
     if time is not None and (not isinstance(time, tuple | list) or len(time) != 2):
         raise UsageError(f'time is a pair of start and stop, such as (0.1, "250ms"); found {time!r}')
     start, stop = time or (None, None)
@@ -51,7 +51,7 @@ def in_seconds(time: Window) -> event_batches.Window:
 
 def within(steps: Steps, time: Window, count: int) -> slice:
     """The steps that a window touches."""
-    start, stop = in_seconds(time)
+    start, stop = window_in_seconds(time)
     first = 0 if start == -math.inf else min(max(int(steps.of(np.array([start]))[0]), 0), count)
     last = count if stop == math.inf else min(steps.until(stop), count)
     return slice(first, max(first, last) if start < stop else first)

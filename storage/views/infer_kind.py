@@ -135,7 +135,7 @@ def is_silent(item: Observable) -> bool:
     return not any(slab.any() for slab in _slabs(item.columns["data" if isinstance(item, Grid) else "value"]))
 
 
-def counted(item: Observable) -> Observable:
+def pulses_to_counts(item: Observable) -> Observable:
     """Gives spikes that all have a height of some multiple of 1/dt as counts, and anything else as it is."""
     name = "data" if isinstance(item, Grid) else "value"
     if stated_kind(item) != "spikes" or not item.dt or (heights := getattr(item, name)) is None:

@@ -16,7 +16,7 @@ from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEv
 from nirflow.storage.model.time import Seconds, Steps, seconds_for
 from nirflow.storage.views import event_batches
 from nirflow.storage.views.grid_to_events import occupied, occupied_by_signal
-from nirflow.storage.views.indexing import Pick, Window, chosen, in_seconds, shared
+from nirflow.storage.views.indexing import Pick, Window, shared, to_indices, window_in_seconds
 from nirflow.storage.views.infer_kind import Tally, are_counts
 from nirflow.storage.views.read_grid import gather
 from nirflow.storage.views.resample_spikes import own_steps
@@ -40,8 +40,8 @@ class Spikes:
 
 
 def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: Seconds, counts: bool | None) -> Spikes:
-    picked = chosen(samples, item.n_samples, "sample")
-    window, unit_length = in_seconds(time), seconds_for("unit", unit)
+    picked = to_indices(samples, item.n_samples, "sample")
+    window, unit_length = window_in_seconds(time), seconds_for("unit", unit)
     if not 0 < unit_length < math.inf:
         raise UsageError(f"unit must be a positive time, found {unit!r}")
     if counts not in (None, True, False):
@@ -66,7 +66,7 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
         repeats = value.pop().real.astype(np.int64)
         idx, times, offsets = idx.repeat(repeats), times.repeat(repeats), np.append(0, repeats.cumsum())[offsets]
     if neurons is not None:
-        keep = np.isin(idx, chosen(neurons, int(item.n_neurons), "neuron"))
+        keep = np.isin(idx, to_indices(neurons, int(item.n_neurons), "neuron"))
         offsets = np.append(0, keep.cumsum())[offsets]
         idx, times, value = idx[keep], times[keep], [column[keep] for column in value]
     if (per_second := 1 / unit_length) != 1:
@@ -102,7 +102,7 @@ def _listed(item: Events | PaddedEvents, window: event_batches.Window, factor: f
     lengths = np.zeros(len(samples), np.int64)
     values = [] if item.value is None else [np.empty(0, item.value.dtype)]
     parts: list[tuple[Values, ...]] = [(np.empty(0, np.int64), np.empty(0), *values)]
-    for stretch in event_batches.stretches(item, samples, widened(item, window)):
+    for stretch in event_batches.event_batches(item, samples, widened(item, window)):
         idx, times, keep = stretch.columns["idx"], stretch.columns["time"], in_window(item, stretch, window)
         lengths += np.bincount(stretch.rows()[keep], minlength=len(samples))
         wide = times[keep].astype(np.float64)

@@ -14,17 +14,17 @@ from nirflow.storage.arrays.tiling import tile
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.time import Seconds, Steps, seconds, seconds_for
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views.drift import drift
 from nirflow.storage.views.events_to_grid import Binned
-from nirflow.storage.views.indexing import Pick, Window, chosen, runs, shared, within
-from nirflow.storage.views.infer_kind import UnknownKindError, counted, kind_of
+from nirflow.storage.views.indexing import Pick, Window, runs, shared, to_indices, within
+from nirflow.storage.views.infer_kind import UnknownKindError, kind_of, pulses_to_counts
 from nirflow.storage.views.kernels import ALONE, CountOverflow, check_rule, count_dtype
 from nirflow.storage.views.readings_to_grid import Held
-from nirflow.storage.views.resample_signal import Averaged
-from nirflow.storage.views.resample_spikes import Rebinned, own_steps
+from nirflow.storage.views.resample_signal import ResampledSignal
+from nirflow.storage.views.resample_spikes import ResampledSpikes, own_steps
 
 _WORTH_THREADS = MIB // 8  # with smaller samples and chunks, they would mostly hand each other Python's lock
 
@@ -41,7 +41,7 @@ def as_grid(
     step = own if dt is None else seconds_for("dt", dt)
     if step is None:
         raise UsageError("events have no steps of their own; give dt")
-    item = counted(item) if rule is None and step != own else item
+    item = pulses_to_counts(item) if rule is None and step != own else item
     if isinstance(item, Grid):
         steps = Steps(t0=own_steps(item).t0, dt=step)
         return item.data if step == own else _rebinned(item, step, rule or _usual_rule(item)), steps
@@ -63,8 +63,8 @@ def _usual_rule(item: Observable) -> str:
 def _rebinned(grid: Grid, dt: float, rule: str) -> Array:
     """A spike happens at the start of its step, and any other value lasts for all of it."""
     if rule == "sum" or Steps(dt).spans_whole(own_steps(grid).dt) or kind_of(grid) == "spikes":
-        return Rebinned(grid, dt, rule)
-    return Averaged(grid, Steps(dt), rule)
+        return ResampledSpikes(grid, dt, rule)
+    return ResampledSignal(grid, Steps(dt), rule)
 
 
 def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) -> Array:
@@ -73,7 +73,7 @@ def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) ->
         cells = Binned(events, seconds(events.dt), rule, clip, np.uint32)
         return _rebinned(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
     if events.holds:
-        return Held(unpadded(events, Inline()) if isinstance(events, PaddedEvents) else events, dt, rule, clip)
+        return Held(unpad(events, InlineExecutor()) if isinstance(events, PaddedEvents) else events, dt, rule, clip)
     return Binned(events, dt, rule, clip, np.uint32)
 
 
@@ -109,7 +109,7 @@ def grid(
         array, steps = as_grid(item, dt, rule, clip, counts)
         for message in cautions(item, steps).values():
             warnings.warn(message, stacklevel=4)
-        return _read(array, chosen(samples, item.n_samples, "sample"), within(steps, time, array.shape[1]), neurons)
+        return _read(array, to_indices(samples, item.n_samples, "sample"), within(steps, time, array.shape[1]), neurons)
 
     try:
         return read(np.uint8)
@@ -132,7 +132,7 @@ def to_dask(
     lazy = lazy[:, within(steps, time, array.shape[1])]
     for axis, pick, name in ((0, samples, "sample"), (2, neurons, "neuron")):
         if pick is not None:
-            index = pick if isinstance(pick, slice) else np.array(chosen(pick, array.shape[axis], name), int)
+            index = pick if isinstance(pick, slice) else np.array(to_indices(pick, array.shape[axis], name), int)
             lazy = lazy[(slice(None),) * axis + (index,)]
     return lazy
 
@@ -142,7 +142,7 @@ def _read(array: Array, samples: Sequence[int], steps: slice, neurons: Pick) -> 
     wanted = order = None
     if neurons is not None:
         wanted, order = np.unique(
-            np.array(chosen(neurons, math.prod(array.shape[2:]), "neuron"), int), return_inverse=True
+            np.array(to_indices(neurons, math.prod(array.shape[2:]), "neuron"), int), return_inverse=True
         )
     out = np.empty((len(samples), length, *(array.shape[2:] if wanted is None else wanted.shape)), array.dtype)
 
@@ -156,7 +156,9 @@ def _read(array: Array, samples: Sequence[int], steps: slice, neurons: Pick) -> 
     can_seek = not isinstance(array, Binned | Held) or getattr(array.events, "bounds", None)
     if out.size and len(samples) == 1 and can_seek:
         shared(lambda part: fill(slice(0, 1), part), length, out.nbytes // length)
-    elif out.size and isinstance(array, Binned) and max(out[0].nbytes, array.events.time.atom) < _WORTH_THREADS:
+    elif (
+        out.size and isinstance(array, Binned) and max(out[0].nbytes, array.events.time.min_read_bytes) < _WORTH_THREADS
+    ):
         fill(slice(0, len(samples)), slice(0, length))
     elif out.size:
         shared(lambda rows: fill(rows, slice(0, length)), len(samples), out.nbytes // len(samples))

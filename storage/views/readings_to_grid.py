@@ -23,8 +23,10 @@ class Held(Array):
         self.events, self.rule, self.clip, self.timeline = events, rule, clip, Timeline(events, dt)
         self.end = float(self.timeline.steps.positions(np.array([seconds(events.t_max)]))[0])
         shape = (events.n_samples, self.timeline.count, *events.neuron_shape)
-        atom = 64 * event_batches.AT_ONCE + 8 * SLAB + max(column.atom for column in events.per_event.values())
-        super().__init__(shape, reduced_dtype(events.value.dtype, "mean"), (1, 1, *events.neuron_shape), atom)
+        min_read_bytes = (
+            64 * event_batches.AT_ONCE + 8 * SLAB + max(column.min_read_bytes for column in events.per_event.values())
+        )
+        super().__init__(shape, reduced_dtype(events.value.dtype, "mean"), (1, 1, *events.neuron_shape), min_read_bytes)
 
     def read_into(self, region: Region, out: Values) -> None:
         for box, within in self.slabs(region):
@@ -37,7 +39,7 @@ class Held(Array):
         while True:
             first = max(0, steps.start - reach) if self.events.bounds else 0
             cells = _Cells(steps, int(self.events.n_neurons), self.rule, np.result_type(self.dtype, np.float64))
-            for stretch in event_batches.stretches(
+            for stretch in event_batches.event_batches(
                 self.events, [sample], self.timeline.window(slice(first, steps.stop))
             ):
                 numbers, keep = self.timeline.locate(stretch, self.clip)

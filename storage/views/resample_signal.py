@@ -13,7 +13,7 @@ from nirflow.storage.views.kernels import RULES, reduced_dtype
 from nirflow.storage.views.resample_spikes import count_steps, own_steps
 
 
-class Averaged(Array):
+class ResampledSignal(Array):
     """Each new step has the mean of the cells that it overlaps, weighted by the overlap, or their max or min.
 
     `steps.t0` counts from the grid's own start.
@@ -24,8 +24,8 @@ class Averaged(Array):
         samples, length, *neurons = self.data.block
         block = (samples, min(length, math.ceil(length * self.tick / steps.dt)), *neurons)
         shape = (grid.n_samples, count_steps(grid, steps), *grid.neuron_shape)
-        atom = self.data.atom + 8 * max(SLAB, self.data.atom)
-        super().__init__(shape, reduced_dtype(self.data.dtype, rule), block, atom)
+        min_read_bytes = self.data.min_read_bytes + 8 * max(SLAB, self.data.min_read_bytes)
+        super().__init__(shape, reduced_dtype(self.data.dtype, rule), block, min_read_bytes)
 
     def read_into(self, region: Region, out: Values) -> None:
         for box, within in self.slabs(region):

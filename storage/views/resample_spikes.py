@@ -28,7 +28,7 @@ def count_steps(grid: Grid, steps: Steps) -> int:
     return max(0, count)
 
 
-class Rebinned(Array):
+class ResampledSpikes(Array):
     def __init__(self, grid: Grid, dt: float, rule: str) -> None:
         self.data, self.rule, self.steps, self.tick = grid.data, rule, Steps(dt), own_steps(grid).dt
         count = count_steps(grid, self.steps)
@@ -37,7 +37,7 @@ class Rebinned(Array):
             dtype = count_dtype(most_in(self.data.dtype) * min(grid.n_steps, self.steps.first_tick(1, self.tick)))
         samples, length, *neurons = self.data.block
         block = (samples, max(1, math.ceil(length * self.tick / dt)), *neurons)
-        super().__init__((grid.n_samples, count, *grid.neuron_shape), dtype, block, self.data.atom + 2**22)
+        super().__init__((grid.n_samples, count, *grid.neuron_shape), dtype, block, self.data.min_read_bytes + 2**22)
 
     def groups(self, region: Region) -> Iterator[tuple[Values, Values, Values, Region]]:
         """The original's cells that fall in `region`, slab by slab: their values, where along time each new

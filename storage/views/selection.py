@@ -14,12 +14,12 @@ from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.time import Steps, seconds
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.views import event_batches, indexing, read_events, read_grid
 from nirflow.storage.views.resample_spikes import own_steps
 
 
-def of_grid(grid: Grid, samples: Sequence[int], time: indexing.Window, neurons: Sequence[int] | None) -> Grid:
+def select_grid(grid: Grid, samples: Sequence[int], time: indexing.Window, neurons: Sequence[int] | None) -> Grid:
     steps = indexing.within(own_steps(grid), time, grid.n_steps)
     return Grid(
         _Cells(grid.data, samples, steps, neurons),
@@ -36,7 +36,7 @@ class _Cells(Array):
             (len(samples), steps.stop - steps.start, *rest),
             data.dtype,
             data.block[:2] + (data.block[2:] if neurons is None else rest),
-            data.atom,
+            data.min_read_bytes,
         )
         self.block = tuple(max(1, size) for size in self.block)
         self.data, self.samples, self.first, self.neurons = data, samples, steps.start, neurons
@@ -76,11 +76,11 @@ def _count(keep: _Filter, group: list[event_batches.Span]) -> NDArray[np.int64]:
     return keep(group, "idx")[0]
 
 
-def of_events(
-    events: Events, samples: Sequence[int], time: indexing.Window, neurons: Sequence[int] | None, runner: Runner
+def select_events(
+    events: Events, samples: Sequence[int], time: indexing.Window, neurons: Sequence[int] | None, executor: Executor
 ) -> Events:
     """Reads them once to count. Neurons are numbered anew, in the order given. Times stay as they are."""
-    start, stop = indexing.in_seconds(time)
+    start, stop = indexing.window_in_seconds(time)
     if events.dt and time:  # whole steps, as for the grid that they came from
         steps = Steps(events.dt, seconds(events.t0))
         touched = indexing.within(steps, time, steps.until(events.t_max))
@@ -97,13 +97,13 @@ def of_events(
         list(event_batches.grouped(events, samples, read_events.widened(events, keep.window))),
         list[NDArray[np.int64]](),
     )
-    atom = 24 * event_batches.AT_ONCE + max(array.atom for array in events.per_event.values())
-    runner.each(functools.partial(_count, keep), groups, counts.append, 2 * atom)
+    min_read_bytes = 24 * event_batches.AT_ONCE + max(array.min_read_bytes for array in events.per_event.values())
+    executor.each(functools.partial(_count, keep), groups, counts.append, 2 * min_read_bytes)
     lengths = np.zeros(len(samples), np.int64)
     for group, found in zip(groups, counts):
         np.add.at(lengths, [span.row for span in group], found)
     starts = np.cumsum([0, *(found.sum() for found in counts)])
-    changed: dict[str, Any] = {name: _Column(keep, groups, starts, name, atom) for name in events.per_event}
+    changed: dict[str, Any] = {name: _Column(keep, groups, starts, name, min_read_bytes) for name in events.per_event}
     changed |= {} if neurons is None else {"n_neurons": len(neurons), "neuron_shape": ()}
     t0 = max(start, events.t0)
     changed |= {"t0": t0, "t_max": max(t0, min(stop, events.t_max)), "width": None, "fills": None, "bounds": None}
@@ -114,9 +114,16 @@ def of_events(
 
 class _Column(Array):
     def __init__(
-        self, keep: _Filter, groups: list[list[event_batches.Span]], starts: NDArray[np.int64], name: str, atom: int
+        self,
+        keep: _Filter,
+        groups: list[list[event_batches.Span]],
+        starts: NDArray[np.int64],
+        name: str,
+        min_read_bytes: int,
     ) -> None:
-        super().__init__((int(starts[-1]),), keep.events.per_event[name].dtype, (event_batches.AT_ONCE,), atom)
+        super().__init__(
+            (int(starts[-1]),), keep.events.per_event[name].dtype, (event_batches.AT_ONCE,), min_read_bytes
+        )
         self.keep, self.groups, self.starts, self.name = keep, groups, starts, name
 
     def read_into(self, region: Region, out: Values) -> None:

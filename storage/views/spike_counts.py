@@ -7,7 +7,7 @@ import numpy as np
 
 from nirflow.storage.arrays.base import SLAB, Array, Values
 from nirflow.storage.arrays.regions import Region
-from nirflow.storage.arrays.transposed import pieces
+from nirflow.storage.arrays.transposed import iter_values
 from nirflow.storage.errors import DataError
 
 LEAST_HEIGHT = 10  # a lower pulse could as well be a count
@@ -28,7 +28,7 @@ def pulses_in(data: Array, dt: float) -> Pulses | None:
         return None
     heights: dict[int, float] = {}
     is_exact = data.dtype.itemsize <= 8
-    for piece in pieces(data):
+    for piece in iter_values(data):
         values = piece[(piece != 0) | np.signbit(piece)]
         if (counts := multiples(values, 1 / dt)) is None:
             return None
@@ -51,7 +51,7 @@ def multiples(values: Values, height: float) -> Values | None:
 
 class Counts(Array):
     def __init__(self, pulses: Array, height: float, dtype: np.dtype[Any]) -> None:
-        super().__init__(pulses.shape, dtype, pulses.block, pulses.atom)
+        super().__init__(pulses.shape, dtype, pulses.block, pulses.min_read_bytes)
         self.pulses, self.height = pulses, height
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -63,7 +63,7 @@ class Heights(Array):
     """Gives the pulses back from their counts."""
 
     def __init__(self, counts: Array, heights: dict[int, float], dtype: np.dtype[Any]) -> None:
-        super().__init__(counts.shape, dtype, counts.block, counts.atom + 2 * SLAB)
+        super().__init__(counts.shape, dtype, counts.block, counts.min_read_bytes + 2 * SLAB)
         self.counts, self.heights = counts, heights
 
     def read_into(self, region: Region, out: Values) -> None:

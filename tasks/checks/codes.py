@@ -1,6 +1,6 @@
 """Every finding's stable code, its severity and its remedy."""
 
-from nirflow.storage.model.document import Path, show
+from nirflow.storage.model.document import Path, show_path
 from nirflow.storage.model.findings import Finding, Severity
 
 CODES: dict[str, tuple[Severity, str]] = {
@@ -54,4 +54,4 @@ CODES: dict[str, tuple[Severity, str]] = {
 
 def finding(code: str, path: Path, message: str, count: int = 1) -> Finding:
     severity, remedy = CODES[code]
-    return Finding(severity, code, show(path), message, remedy, count)
+    return Finding(severity, code, show_path(path), message, remedy, count)

@@ -13,12 +13,12 @@ from nirflow.storage.arrays.buffers import borrowed
 from nirflow.storage.arrays.regions import Region, extent, whole
 from nirflow.storage.arrays.tiling import tile
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.document import EXTRAS, Document, Path, show
-from nirflow.storage.model.observables import EventList, Events, Grid, Observable, PaddedEvents, content
-from nirflow.storage.model.padding import padded, unpadded
+from nirflow.storage.model.document import EXTRAS, Document, Path, show_path
+from nirflow.storage.model.observables import EventList, Events, Grid, Observable, PaddedEvents, stored_fields
+from nirflow.storage.model.padding import pad, unpad
 from nirflow.storage.model.signature import signature
-from nirflow.storage.parallel.executor import Runner
-from nirflow.storage.writing import Piece
+from nirflow.storage.parallel.executor import Executor
+from nirflow.storage.writing import OutputArray
 from nirflow.tasks.execution.engine import Engine
 
 Pair = tuple[Path, Array, Array]
@@ -34,35 +34,35 @@ class Difference:
         return f"{self.path or '/'}: {self.message}"
 
 
-def differences(a: Document, b: Document, engine: Engine, runner: Runner, order: bool = False) -> list[Difference]:
+def differences(a: Document, b: Document, engine: Engine, executor: Executor, order: bool = False) -> list[Difference]:
     """All that differs. `order` counts the order of names too, which `nir.write` does not keep."""
     found: list[Difference] = []
-    _Comparison(engine, runner, order, found.append, eager=False).run(a, b)
+    _Comparison(engine, executor, order, found.append, eager=False).run(a, b)
     return found
 
 
 def first_difference(
-    a: Document, b: Document, engine: Engine, runner: Runner, values: bool = True
+    a: Document, b: Document, engine: Engine, executor: Executor, values: bool = True
 ) -> Difference | None:
     """Stops at the first, and counts the order of names. Without `values`, no array's values are compared."""
-    return _first(engine, runner, lambda comparison: comparison.run(a, b, values))
+    return _first(engine, executor, lambda comparison: comparison.run(a, b, values))
 
 
-def is_same(a: Document, b: Document, engine: Engine, runner: Runner) -> bool:
-    return first_difference(a, b, engine, runner) is None
+def is_same(a: Document, b: Document, engine: Engine, executor: Executor) -> bool:
+    return first_difference(a, b, engine, executor) is None
 
 
-def first_unequal(pairs: Iterable[Pair], engine: Engine, runner: Runner) -> Difference | None:
+def first_unequal(pairs: Iterable[Pair], engine: Engine, executor: Executor) -> Difference | None:
     """Compares arrays that are known to have the same shapes and dtypes."""
-    return _first(engine, runner, lambda comparison: comparison.all_values(pairs))
+    return _first(engine, executor, lambda comparison: comparison.all_values(pairs))
 
 
-def _first(engine: Engine, runner: Runner, compare: Callable[["_Comparison"], None]) -> Difference | None:
+def _first(engine: Engine, executor: Executor, compare: Callable[["_Comparison"], None]) -> Difference | None:
     def stop(difference: Difference) -> None:
         raise _Differs(difference)
 
     try:
-        compare(_Comparison(engine, runner, True, stop, eager=True))
+        compare(_Comparison(engine, executor, True, stop, eager=True))
     except _Differs as differs:
         return cast(Difference, differs.args[0])
     return None
@@ -82,7 +82,7 @@ class _Mismatch:
 @dataclass
 class _Comparison:
     engine: Engine
-    runner: Runner
+    executor: Executor
     order: bool
     report: Callable[[Difference], None]
     eager: bool
@@ -99,7 +99,7 @@ class _Comparison:
         """Compares small arrays side by side, and then each large one by its blocks."""
         small, large = list[Pair](), list[Pair]()
         for pair in pairs:
-            is_small = max(pair[1].nbytes, pair[1].atom, pair[2].atom) <= _SMALL
+            is_small = max(pair[1].nbytes, pair[1].min_read_bytes, pair[2].min_read_bytes) <= _SMALL
             (small if is_small else large).append(pair)
         bundles = [small[start : start + _BUNDLE] for start in range(0, len(small), _BUNDLE)]
 
@@ -107,12 +107,12 @@ class _Comparison:
             for difference in found:
                 self.report(difference)
 
-        self.runner.each(_compare_whole, bundles, take, 6 * _SMALL)
+        self.executor.each(_compare_whole, bundles, take, 6 * _SMALL)
         for pair in large:
             self.values(*pair)
 
     def differ(self, path: Path, message: str) -> None:
-        self.report(Difference(show(path), message))
+        self.report(Difference(show_path(path), message))
 
     def structure(self, a: Any, b: Any, path: Path) -> Iterator[Pair]:
         """Reports what differs without reading, and gives the arrays whose values are still to compare."""
@@ -159,20 +159,20 @@ class _Comparison:
         """Two lists of events in one layout. Against padded rows, flat events are padded as an export would be."""
         both: list[Events | PaddedEvents] = [a, b]
         if type(a) is not type(b):
-            both = [padded(x) if isinstance(x, Events) else x for x in both]
+            both = [pad(x) if isinstance(x, Events) else x for x in both]
         if both[0].idx.shape != both[1].idx.shape:
-            both = [unpadded(x, self.runner) if isinstance(x, PaddedEvents) else x for x in (a, b)]
-        described = [{k: v for k, v in content(x).items() if k != "kind"} for x in both]
+            both = [unpad(x, self.executor) if isinstance(x, PaddedEvents) else x for x in (a, b)]
+        described = [{k: v for k, v in stored_fields(x).items() if k != "kind"} for x in both]
         if not all("width" in entry for entry in described):
             described = [{k: v for k, v in entry.items() if k not in ("width", "fills")} for entry in described]
         return described
 
     def values(self, path: Path, a: Array, b: Array) -> None:
         common = copy.copy(a)  # blocks that suit both, so that neither's chunks are decoded over and over
-        common.block, common.atom = tuple(map(max, a.block, b.block)), max(a.atom, b.atom)
+        common.block, common.min_read_bytes = tuple(map(max, a.block, b.block)), max(a.min_read_bytes, b.min_read_bytes)
         tiling = tile(common, self.engine.largest_block)
-        cost = Piece(path, common, tiling).cost * 5 // 4
-        self.engine.check_fits(cost, f"comparing {show(path)}")
+        cost = OutputArray(path, common, tiling).cost * 5 // 4
+        self.engine.check_fits(cost, f"comparing {show_path(path)}")
         found: list[_Mismatch] = []
 
         def take(mismatch: _Mismatch | None) -> None:
@@ -180,7 +180,7 @@ class _Comparison:
             if mismatch and self.eager:
                 self.report(_difference(path, a, found))
 
-        self.runner.each(_compare, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
+        self.executor.each(_compare, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
         if found:
             self.report(_difference(path, a, found))
 
@@ -188,7 +188,7 @@ class _Comparison:
 def _difference(path: Path, array: Array, found: list[_Mismatch]) -> Difference:
     first, count = min(found, key=lambda item: item.index), sum(item.count for item in found)
     where = f"{count:,} of {array.size:,} values differ, first at {list(first.index)}: " if array.shape else ""
-    return Difference(show(path), where + first.values)
+    return Difference(show_path(path), where + first.values)
 
 
 def _compare_whole(pairs: list[Pair]) -> list[Difference]:

@@ -11,9 +11,9 @@ from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.model.document import Path
-from nirflow.storage.model.findings import Finding, merged
+from nirflow.storage.model.findings import Finding, merge_findings
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.time import ordered
+from nirflow.storage.model.time import sortable
 from nirflow.storage.views.events_to_grid import outside
 from nirflow.tasks.checks.codes import finding
 
@@ -58,7 +58,7 @@ class EventProbe:
                     name = "time" if "time" in code else "idx"
                     message = f"the {name.replace('idx', 'index')} {part[name][at]}{where} {problem}"
                     findings.append(finding(code, self.path, message, int(np.count_nonzero(wrong))))
-        return merged(findings)
+        return merge_findings(findings)
 
 
 _Faults = Iterator[tuple[str, NDArray[np.bool_], str]]
@@ -113,7 +113,7 @@ class _Part:
     def _in_order(self, events: Events, tick: float) -> bool:
         """The usual case, in one pass: times rise within each sample, so only its ends can be out of range."""
         times, (along,) = self["time"], self.box
-        keys = ordered(times)
+        keys = sortable(times)
         drops = np.flatnonzero(~(keys[1:] >= keys[:-1])) + 1
         firsts = events.starts[np.searchsorted(events.starts, drops + along.start)] - along.start
         ends = times[np.concatenate([drops, drops - 1, [0, -1]])].astype(float) * tick

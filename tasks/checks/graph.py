@@ -10,7 +10,7 @@ import numpy as np
 
 from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.errors import UsageError
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of
 from nirflow.tasks.checks.codes import finding
@@ -154,7 +154,7 @@ class _Checker:
             if "edges" in graph:
                 self.report("bad-edges", where, "these are not pairs of names")
             return [], False
-        sound, owner = [], f"the subgraph {show(path[1::2])}" if path else "the graph"
+        sound, owner = [], f"the subgraph {show_path(path[1::2])}" if path else "the graph"
         for (source, target), times in collections.Counter(listed).items():
             if times > 1:
                 self.report("duplicate-edge", (*where, f"{source}->{target}"), f"{owner} has this edge {times} times")

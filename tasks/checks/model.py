@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.formats.deepmd.model import (
+from nirflow.storage.model.deepmd_tree import (
     SCRIPT,
     VARIABLES,
     Model,
     is_checkpoint,
     is_model,
-    nodes,
     section,
-    tasks,
+    submodels,
+    walk,
 )
 from nirflow.storage.model.document import Path
 from nirflow.storage.model.findings import Finding
@@ -32,13 +32,13 @@ def check_model(tree: Model) -> list[Finding]:
     if not is_model(tree):
         return []
     findings: list[Finding] = []
-    for path, task in tasks(tree).items():
+    for path, task in submodels(tree).items():
         if is_checkpoint(tree):
             script = tree[SCRIPT] if path == ("state",) else section(tree, SCRIPT, "model_dict", path[-1])
             findings += _checkpoint(task, script, path)
         else:
             findings += _model(section(task), path)
-        findings += (found for where, node in nodes(task, path) for found in _statistics(section(node), where))
+        findings += (found for where, node in walk(task, path) for found in _statistics(section(node), where))
     return findings
 
 
@@ -46,7 +46,7 @@ def _model(model: Model, path: Path) -> Iterator[Finding]:
     if model.get("type", "standard") == "standard":
         yield from (_missing((*path, part)) for part in ("descriptor", "fitting") if not section(model, part))
         yield from _joint(section(model, "descriptor"), section(model, "fitting"), (*path, "fitting"))
-    for where, node in nodes(model, path):
+    for where, node in walk(model, path):
         if str(section(node).get("@class")) == "Layer":
             needed = [name for name, flag in (("b", "bias"), ("idt", "use_timestep")) if node.get(flag) is True]
             yield from _layer(section(node, VARIABLES), needed, (*where, VARIABLES))
@@ -67,7 +67,7 @@ def _joint(descriptor: Model, fitting: Model, path: Path) -> Iterator[Finding]:
             yield _misfit((*path, "dim_descrpt"), f"{width} inputs; expected {last * axis}, as the descriptor gives")
     names = ["numb_fparam", "dim_case_embd", *["numb_aparam"] * (not fitting.get("use_aparam_as_mask"))]
     width += sum(size for name in names if isinstance(size := fitting.get(name), int))
-    for where, node in nodes(section(fitting, "nets"), (*path, "nets")):
+    for where, node in walk(section(fitting, "nets"), (*path, "nets")):
         if not np.array_equal(section(node).get("in_dim", width), width):
             yield _misfit(
                 (*where, "in_dim"), f"{node['in_dim']} inputs; expected {width}, as the fitting's settings say"
@@ -83,7 +83,7 @@ def _checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
         yield from (_missing((*top, p)) for p in ("descriptor", "fitting_net") if not section(state, "atomic_model", p))
         if (fitted := section(state, "atomic_model", "fitting_net")).get("nets") and "bias_atom_e" not in fitted:
             yield _missing((*top, "fitting_net", "bias_atom_e"))
-    for where, node in nodes(state, path):
+    for where, node in walk(state, path):
         if where[-2:-1] != ("layers",) and isinstance(section(node).get("b"), Array) and "w" not in node:
             yield _missing((*where, "w"))
         layers = section(node, "layers")

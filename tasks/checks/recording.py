@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.model.document import Document, Path, is_subrecording, leaves, show
+from nirflow.storage.model.document import Document, Path, is_subrecording, leaves, show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.observables import Grid, Observable
 from nirflow.tasks.checks.codes import finding
@@ -23,7 +23,7 @@ def check_recording(tree: dict[Any, Any], graph: Outline | None) -> list[Finding
         for path, item in observables:
             if item.n_samples != usual:
                 findings.append(
-                    finding("sample-count", path, f"{item.n_samples} samples, but {show(example)} has {usual}")
+                    finding("sample-count", path, f"{item.n_samples} samples, but {show_path(example)} has {usual}")
                 )
     return findings + (list(_fit(tree, graph, ())) if graph else [])
 

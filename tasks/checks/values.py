@@ -13,17 +13,17 @@ from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.model.document import EXTRAS, Document, Path
-from nirflow.storage.model.findings import Finding, merged
+from nirflow.storage.model.findings import Finding, merge_findings
 from nirflow.storage.model.observables import Grid, Observable
-from nirflow.storage.parallel.executor import Runner
-from nirflow.storage.writing import Piece, Probe
+from nirflow.storage.parallel.executor import Executor
+from nirflow.storage.writing import OutputArray, Probe
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.events import EventProbe, place
 
 _POSITIVE = ("tau", "tau_mem", "tau_syn")
 
 
-def probe_for(document: Document, piece: Piece) -> Probe | None:
+def probe_for(document: Document, piece: OutputArray) -> Probe | None:
     item = piece.observable
     if piece.column == "codes":  # the values were checked while they were encoded
         return None
@@ -39,27 +39,28 @@ def probe_for(document: Document, piece: Piece) -> Probe | None:
     return _Numbers(piece.path, field=piece.path[-1]) if is_parameter else None
 
 
-def check_values(document: Document, runner: Runner, largest: int) -> list[Finding]:
+def check_values(document: Document, executor: Executor, largest: int) -> list[Finding]:
     """Read everything once, for when nothing is being written."""
     findings: list[Finding] = []
     small = []
     for path, leaf in document.leaves():
         columns = {"": leaf} if isinstance(leaf, Array) else {k: v for k, v in leaf.columns.items() if k != "offsets"}
         item = None if isinstance(leaf, Array) else leaf
-        pieces = [Piece.of(path, array, largest // len(columns), item, name) for name, array in columns.items()]
+        pieces = [OutputArray.of(path, array, largest // len(columns), item, name) for name, array in columns.items()]
         probes = [probe_for(document, piece) for piece in pieces]
         work, tiling = functools.partial(_check_block, pieces, probes), pieces[0].tiling
         if len(tiling) == 1 and any(probes):
             small += work(tiling.region(0))
         elif any(probes):
             cost = sum(
-                math.prod(tiling.block) * piece.array.dtype.itemsize * 2 + 2 * piece.array.atom for piece in pieces
+                math.prod(tiling.block) * piece.array.dtype.itemsize * 2 + 2 * piece.array.min_read_bytes
+                for piece in pieces
             )
-            runner.each(work, map(tiling.region, range(len(tiling))), findings.extend, cost)
-    return merged(small + findings)
+            executor.each(work, map(tiling.region, range(len(tiling))), findings.extend, cost)
+    return merge_findings(small + findings)
 
 
-def _check_block(pieces: list[Piece], probes: list[Probe | None], region: Region) -> list[Finding]:
+def _check_block(pieces: list[OutputArray], probes: list[Probe | None], region: Region) -> list[Finding]:
     """The columns of events are read together, because each is checked against the other."""
     loaded = {piece.column: piece.array.read(region) for piece in pieces}
     findings = []

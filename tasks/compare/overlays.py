@@ -16,7 +16,7 @@ from nirflow.tasks.compare.results import Compared, Comparison, SignalAgreement,
 from nirflow.tasks.compare.signals import Overlap
 from nirflow.tasks.compare.tables import divergence
 from nirflow.tasks.plots.draw import STYLE, encoded
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.plots.labels import printable
 
 _PICTURES, _NEURONS, _STEPS, _TRACES = 12, 40, 1000, 3
 _A, _B = "#1f2937", "#ea580c"
@@ -37,7 +37,7 @@ def overlays(comparison: Comparison, a: Document, b: Document) -> list[str]:
                 title = _raster(axes, item, item.spikes, items)
             elif item.signal:
                 title = _traces(axes, item, item.signal, items)
-            axes.set_title(f"{label(item.name, 40)}: {title}", loc="left", size=9)
+            axes.set_title(f"{printable(item.name, 40)}: {title}", loc="left", size=9)
             figure.legend(loc="outside lower right", ncols=3, frameon=False)
             urls.append(f"data:image/png;base64,{base64.b64encode(encoded(figure, 'png')).decode()}")
     return urls

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.nir_nodes import as_text, edges_of
 from nirflow.storage.model.observables import Observable
@@ -16,7 +16,7 @@ def observables(document: Document, name: str) -> dict[str, Observable]:
     if document.kind != "recording":
         remedy = "`nirflow diff` compares others; for an array of activity, give --dt and --axes"
         raise DataError(f"this is of kind {document.kind}, not a recording; {remedy}", name)
-    return {show(path): leaf for path, leaf in document.leaves() if isinstance(leaf, Observable)}
+    return {show_path(path): leaf for path, leaf in document.leaves() if isinstance(leaf, Observable)}
 
 
 def paired(a: Sequence[str], b: Sequence[str], given: Sequence[str]) -> dict[str, str]:
@@ -52,7 +52,7 @@ def common_kind(a: Observable, b: Observable) -> ObservableKind:
 
 def in_graph_order(paths: Sequence[str], graph: Document) -> list[str]:
     """Nodes that the graph lacks come last."""
-    ranks = {show(path): rank for rank, path in enumerate(_walk(graph.tree, ()))}
+    ranks = {show_path(path): rank for rank, path in enumerate(_walk(graph.tree, ()))}
     if not any(path.rpartition("/")[0] in ranks for path in paths):
         raise DataError(f"the graph has none of the recording's nodes; its own are {', '.join(list(ranks)[:12])}")
     return sorted(paths, key=lambda path: ranks.get(path.rpartition("/")[0], len(ranks)))

@@ -1,73 +1,39 @@
 """Compares every pair of observables of two recordings."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.errors import DataError, UsageError, naming
+from nirflow.storage.errors import DataError, naming
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.hints import Hints
-from nirflow.storage.model.observables import Grid, Observable, refuse_unknown
+from nirflow.storage.model.observables import Grid, Observable
 from nirflow.storage.model.signature import mismatch, signature
-from nirflow.storage.model.time import Steps, seconds, seconds_for
-from nirflow.storage.views.apply_hints import described, refuse_unused
+from nirflow.storage.model.time import Steps, seconds
 from nirflow.storage.views.read_grid import cautions
 from nirflow.tasks.compare import pairs, signals, spikes
+from nirflow.tasks.compare.options import CompareOptions
 from nirflow.tasks.compare.results import Compared, Comparison
 from nirflow.tasks.compare.spike_source import Side, end_of
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.work_item import Progress
+from nirflow.tasks.run.progress import Progress
 
-_REACH, _MOST_STEPS = 32, 10_000
 _BRIDGED = ("form", "dt", "steps", "time type", "start", "kind")
 """What may differ between the two. `pairs.common_kind` sees to the kind."""
 
 Named = tuple[str, Document]
 
 
-@dataclass(frozen=True)
-class Terms:
-    """docs/comparing.md explains them."""
-
-    tolerance: int
-    lag: int | None
-    reach: int
-    step: float | None
-    fail_under: float | None
-    pairs: Sequence[str]
-    kinds: Hints
-    """What a job says to be spikes or signals."""
-
-    @classmethod
-    def parse(
-        cls, tolerance: int = 0, lag: int | str = 0, step: Any = None, fail_under: float | None = None, **lists: Any
-    ) -> "Terms":
-        if not (match := re.fullmatch(r"([-+]?\d{1,9})|auto(?::(\d{1,4}))?", str(lag).strip().lower())):
-            raise UsageError(
-                f"the lag is a number of steps, auto, or how far to look, from auto:1 to auto:9999; found {lag!r}"
-            )
-        if not (str(tolerance).isdecimal() and int(tolerance) <= _MOST_STEPS):
-            raise UsageError(f"the tolerance is a number of steps from 0 to {_MOST_STEPS:,}, found {tolerance!r}")
-        if fail_under is not None and not 0 <= fail_under <= 1:
-            raise UsageError(f"a score is between 0 and 1, so it cannot be held against {fail_under}")
-        refuse_unknown(lists, ("pairs", "spikes", "signals"))
-        pairs = [given] if isinstance(given := lists.pop("pairs", None) or [], str) else list(given)
-        dt = None if step is None else Steps(seconds_for("step", step)).dt
-        lag_steps, reach = int(match[1]) if match[1] else None, int(match[2] or _REACH)
-        return cls(int(tolerance), lag_steps, reach, dt, fail_under, pairs, Hints(**lists))
-
-
 def compare(
-    a: Named, b: Named, terms: Terms, graph: Document | None, usual_dt: float | None, engine: Engine, progress: Progress
+    a: Named,
+    b: Named,
+    options: CompareOptions,
+    graph: Document | None,
+    usual_dt: float | None,
+    engine: Engine,
+    progress: Progress,
 ) -> Comparison:
     """`usual_dt` is the step for two lists of events, which have none of their own."""
-    if terms.kinds.given():
-        a, b = ((name, described(document, terms.kinds.shared())) for name, document in (a, b))
-        refuse_unused([a[1], b[1]], terms.kinds)
     in_a, in_b = (pairs.observables(document, name) for name, document in (a, b))
-    partner = pairs.paired(list(in_a), list(in_b), terms.pairs)
+    partner = pairs.paired(list(in_a), list(in_b), options.pairs)
     notes = [f"only in A: {path}" for path in in_a if path not in partner]
     notes += [f"only in B: {path}" for path in in_b.keys() - partner.values()]
     notes += [f"in {side}, {what}" for side, (_, document) in zip("AB", (a, b)) for what in document.assumed[:3]]
@@ -82,12 +48,12 @@ def compare(
                 for (_, document), p in ((a, path), (b, partner[path]))
             )
             _same_things("neurons", *nodes)
-            steps, is_spikes = _steps(items, terms.step, usual_dt), pairs.common_kind(*items) == "spikes"
+            steps, is_spikes = _steps(items, options.step, usual_dt), pairs.common_kind(*items) == "spikes"
             notes += [f"{path}: {note}" for note in _differences(items, is_spikes)]
             for side, item in zip("AB", items):
                 notes += [f"{path}: in {side}, {caution}" for caution in cautions(item, steps).values()]
             planned.append((path, items, is_spikes, steps))
-    if terms.fail_under is not None and not any(is_spikes for _, _, is_spikes, _ in planned):
+    if options.fail_under is not None and not any(is_spikes for _, _, is_spikes, _ in planned):
         raise DataError("no spikes are in both recordings, so there is no score to hold against --fail-under")
     sizes = [sum(column.nbytes for item in items for column in item.columns.values()) for _, items, _, _ in planned]
     progress.expect(0, sum(sizes))
@@ -106,14 +72,14 @@ def compare(
                 )
                 if not all(side.are_counts for side in sides):
                     notes.append(f"{path}: each value is one spike, and the values are not compared")
-                found["spikes"] = spikes.match(sides, terms.tolerance, terms.lag, terms.reach, engine, done)
+                found["spikes"] = spikes.match(sides, options.tolerance, *options.lag, engine, done)
             else:
-                found["signal"] = signals.fit(items, steps, terms.lag, terms.reach, engine, done)
+                found["signal"] = signals.fit(items, steps, *options.lag, engine, done)
         if any(found.values()):
             results.append(Compared(path, partner[path], steps.dt, steps.t0, **found))
         else:
             notes.append(f"{path}: not compared, since they share no step in which both have a finite value")
-    return Comparison(a[0], b[0], terms.tolerance, results, graph is not None, terms.fail_under, sorted(notes))
+    return Comparison(a[0], b[0], options.tolerance, results, graph is not None, options.fail_under, sorted(notes))
 
 
 def _same_things(what: str, a: dict[str, Array], b: dict[str, Array]) -> None:

@@ -13,10 +13,10 @@ from nirflow.storage.arrays.regions import Region
 from nirflow.storage.arrays.tiling import tile
 from nirflow.storage.model.observables import Events, Grid, Observable
 from nirflow.storage.model.time import Steps, seconds
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views.grid_to_events import grid_of
 from nirflow.storage.views.read_grid import as_grid
-from nirflow.storage.views.resample_signal import Averaged
+from nirflow.storage.views.resample_signal import ResampledSignal
 from nirflow.tasks.compare.results import WORST, SignalAgreement
 from nirflow.tasks.compare.spike_source import end_of, on_steps
 from nirflow.tasks.execution.engine import Engine
@@ -38,7 +38,7 @@ class Overlap(Array):
         length = max(0, stop - self.start)
         self.data, self.skipped = Flattened(grids[is_b][0]), self.start - origins[is_b]
         block = tuple(map(max, *(Flattened(grid).block for grid, _ in grids)))
-        super().__init__((self.data.shape[0], length, self.data.shape[2]), np.float64, block, self.data.atom)
+        super().__init__((self.data.shape[0], length, self.data.shape[2]), np.float64, block, self.data.min_read_bytes)
 
     def read_into(self, region: Region, out: Values) -> None:
         steps = slice(region[1].start + self.skipped, region[1].stop + self.skipped)
@@ -49,13 +49,13 @@ def _averaged(item: Observable, steps: Steps) -> tuple[Array, int]:
     """Gives a signal on the common steps from the first edge that it reaches, and the number of that step."""
     item = replace(item, kind="signal")
     if isinstance(item, Events) and item.are_cells:
-        item = grid_of(item, Inline())
+        item = grid_of(item, InlineExecutor())
     first = steps.until(seconds(item.t0))
     if steps.edge_at(seconds(item.t0)) is not None:
         return as_grid(item, steps.dt, "mean", False, np.uint32)[0], first
     if isinstance(item, Grid):
         skipped = first * Fraction(repr(steps.dt)) + Fraction(repr(on_steps(item, steps).t0))
-        return Averaged(item, Steps(steps.dt, float(skipped)), "mean"), first
+        return ResampledSignal(item, Steps(steps.dt, float(skipped)), "mean"), first
     return as_grid(replace(item, t0=steps.start(first - 1)), steps.dt, "mean", False, np.uint32)[0], first - 1
 
 
@@ -90,7 +90,7 @@ def fit(
 ) -> SignalAgreement | None:
     """None if no cell is finite in both. The arguments are as for `spikes.match`."""
     a, b = (Overlap(items, steps, 0, is_b) for is_b in (False, True))
-    engine.check_fits(4 * max(a.atom, b.atom), "one source chunk")
+    engine.check_fits(4 * max(a.min_read_bytes, b.min_read_bytes), "one source chunk")
     starts = [x.read(tuple(slice(0, min(size, most)) for size, most in zip(x.shape, (1, 4096, 64)))) for x in (a, b)]
     lag = _found_lag(starts[0], starts[1], reach) if lag is None else lag
     a, b = (Overlap(items, steps, lag, is_b) for is_b in (False, True))
@@ -104,7 +104,7 @@ def fit(
         done(math.prod(regions.extent(region)) / math.prod(a.shape[1:]))
 
     tiling = tile(a, 8 * _CELLS)
-    cost = 36 * math.prod(tiling.block) + 2 * max(a.atom, b.atom)
+    cost = 36 * math.prod(tiling.block) + 2 * max(a.min_read_bytes, b.min_read_bytes)
     engine.check_fits(cost, "comparing signals")
     engine.each(_Summer(a, b, (centres[0], centres[1])), map(tiling.region, range(len(tiling))), take, cost)
     if not sums[0].sum():

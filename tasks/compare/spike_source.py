@@ -17,7 +17,7 @@ from nirflow.storage.model.time import Steps, seconds
 from nirflow.storage.views import event_batches
 from nirflow.storage.views.events_to_grid import Timeline
 from nirflow.storage.views.grid_to_events import occupied
-from nirflow.storage.views.infer_kind import are_counts, counted, kind_of, values_are_counts
+from nirflow.storage.views.infer_kind import are_counts, kind_of, pulses_to_counts, values_are_counts
 from nirflow.storage.views.resample_spikes import own_steps
 
 Spikes = tuple[NDArray[np.int64], Values, NDArray[np.int64]]
@@ -52,14 +52,16 @@ class Side:
                 self.first = int(self.steps.of(np.zeros(1, np.int64), self.tick)[0])
                 self.is_borrowed = kind_of(item) != "spikes"
                 """Whether only the other recording says that these are spikes."""
-                self.item = grid = cast(Grid, counted(replace(item, kind="spikes") if self.is_borrowed else item))
+                self.item = grid = cast(
+                    Grid, pulses_to_counts(replace(item, kind="spikes") if self.is_borrowed else item)
+                )
                 self.are_counts = are_counts(grid)
             else:
-                self.item = item = cast("Events | PaddedEvents", counted(item))
+                self.item = item = cast("Events | PaddedEvents", pulses_to_counts(item))
                 self.timeline = Timeline(replace(item, t0=steps.t0), steps.dt)
                 self.first, self.n_steps = int(steps.of(np.array([seconds(item.t0)]))[0]), self.timeline.count
                 self.are_counts = item.value is None or values_are_counts(item.value)
-        self.atom = max(column.atom for column in item.columns.values())
+        self.min_read_bytes = max(column.min_read_bytes for column in item.columns.values())
         self.band = 1 if isinstance(item, Events) else next(iter(item.columns.values())).block[0]
         """Samples that are best read together."""
 
@@ -81,7 +83,7 @@ class Side:
             if isinstance(self.item, Grid):
                 yield from self._cells(self.item, samples)
                 return
-            for stretch in event_batches.stretches(self.item, samples):
+            for stretch in event_batches.event_batches(self.item, samples):
                 steps, keep = self.timeline.locate(stretch, clip=False)
                 rows, neurons = stretch.rows(), stretch.columns["idx"]
                 if (values := stretch.columns.get("value")) is not None:

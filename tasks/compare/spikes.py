@@ -20,7 +20,7 @@ from nirflow.tasks.compare.matching import Keys, partners
 from nirflow.tasks.compare.results import WORST, Divergence, SpikeAgreement, SpikeCounts
 from nirflow.tasks.compare.spike_source import Side
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.execution.memory import Heap
+from nirflow.tasks.execution.memory import HeapTrimmer
 
 _FOR_LAG = 30_000  # spikes of A from which a lag is found
 _SURE = 4  # standard deviations by which a lag has to beat none
@@ -89,7 +89,7 @@ class Matcher:
             yield ready
 
     def _keys(self, side: Side, samples: range, lag: int, dtype: np.dtype[Any]) -> Iterator[Keys]:
-        heap = Heap(slack=8 * MIB)  # one long sample is one task, and the engine tidies only between tasks
+        heap = HeapTrimmer(slack=8 * MIB)  # one long sample is one task, and the engine tidies only between tasks
         for rows, neurons, steps in side.spikes(samples):
             heap.check()
             keys = rows.astype(dtype)
@@ -164,7 +164,7 @@ def match(
     """With no `lag`, one within `reach` steps is found. `done` is told of finished samples."""
     most = min(max(AT_ONCE // 2, engine.largest_block // 32), 2**20)
     matcher = Matcher(*sides, tolerance, 0, tolerance + (reach if lag is None else abs(lag)), most)
-    cost = _PER_KEY * most + 48 * AT_ONCE + 2 * max(side.atom for side in sides) + 48 * matcher.neurons
+    cost = _PER_KEY * most + 48 * AT_ONCE + 2 * max(side.min_read_bytes for side in sides) + 48 * matcher.neurons
     engine.check_fits(cost, f"comparing {sides[0].name}")
     if sides[0].item.n_samples < engine.workers and 2 * cost * sides[0].item.n_samples <= engine.room(engine.memory):
         matcher = replace(matcher, may_share=True)

@@ -38,7 +38,7 @@ class WorkerLost(StorageError):
 
 
 @dataclass(frozen=True)
-class _Terms:
+class WorkerRequirements:
     """What a worker must meet before it does anything for a run."""
 
     run: str
@@ -52,7 +52,7 @@ class _Terms:
 class Cluster:
     """`check` is called while waiting, and raises to stop the work."""
 
-    def __init__(self, client: Any, terms: _Terms, limit: int | None, check: Callable[[], None]) -> None:
+    def __init__(self, client: Any, terms: WorkerRequirements, limit: int | None, check: Callable[[], None]) -> None:
         self.client, self.terms, self.limit, self.check = client, terms, limit, check
 
     @property
@@ -117,14 +117,14 @@ def connected(
     with client:
         try:
             seen = tuple(source for source in sources if source.stat())  # a broken link is no fault of a worker
-            cluster = Cluster(client, _Terms(_key("run"), version("nirflow"), marker, seen), limit, check)
+            cluster = Cluster(client, WorkerRequirements(_key("run"), version("nirflow"), marker, seen), limit, check)
             with naming(address):
                 cluster.await_worker()
             if marker:
                 marker.volume.make_folder(marker.parent.path, parents=True)
                 marker.volume.create(marker.path, [b"nirflow"])
             try:
-                objections = client.run(_objection, cluster.terms)
+                objections = client.run(_worker_problem, cluster.terms)
             except ImportError:
                 raise UsageError("a worker does not have nirflow installed", address) from None
             for worker, objection in objections.items():
@@ -222,7 +222,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 @functools.lru_cache(64)
-def _objection(terms: _Terms) -> str | None:
+def _worker_problem(terms: WorkerRequirements) -> str | None:
     """On a worker, including one that joins later: it would otherwise write to a disk of its own."""
     if version("nirflow") != terms.version:
         return f"has nirflow {version('nirflow')}, but this is {terms.version}"
@@ -248,13 +248,13 @@ _costs: list[int] = []
 """Of the tasks that are running in this worker."""
 
 
-def _perform(terms: _Terms, task: bytes, cost: int, room: int, *arrays: object) -> tuple[bool, Any]:
+def _perform(terms: WorkerRequirements, task: bytes, cost: int, room: int, *arrays: object) -> tuple[bool, Any]:
     """Errors are returned, because Dask would log them with the task's arguments, which may hold credentials."""
     with _freed:
         _freed.wait_for(lambda: sum(_costs) + cost <= room)
         _costs.append(cost)
     try:
-        if objection := _objection(terms):
+        if objection := _worker_problem(terms):
             raise StorageError(f"the worker {distributed.get_worker().address} {objection}")
         processes.allow(1)
         work, item = _Unpacker(task, arrays).load()

@@ -14,14 +14,13 @@ from nirflow.storage.errors import Cancelled, DataError, UsageError
 from nirflow.storage.files.location import Location
 from nirflow.storage.limits import MIB
 from nirflow.storage.parallel import processes as helpers
-from nirflow.storage.parallel.executor import Inline, R, T, cores
-from nirflow.tasks.execution.memory import Heap
+from nirflow.storage.parallel.executor import InlineExecutor, R, T, cores
+from nirflow.tasks.execution.memory import HeapTrimmer
 from nirflow.tasks.execution.units import parse_size, show_size
 
 if TYPE_CHECKING:
     from nirflow.tasks.execution.cluster import Cluster
 
-MEMORY = "1GiB"
 
 _PROCESS = 72 * MIB  # Python with NumPy, Dask and the codecs loaded
 _DRIVER = 96 * MIB  # a cloud driver, and the parts of one upload
@@ -38,14 +37,12 @@ class Engine:
 
     def __init__(
         self,
-        memory: str | int = MEMORY,
+        memory: str | int = "1GiB",
         workers: int | None = None,
         remote: bool = False,
         resident: int = 0,
         scheduler: str | None = None,
     ) -> None:
-        if workers is not None and workers < 1:
-            raise UsageError(f"workers must be at least 1, found {workers}")
         self.memory, self.remote = parse_size(memory), remote
         self.workers, self.limit = workers or cores(), workers
         self.scheduler, self.stopped = scheduler, threading.Event()
@@ -55,7 +52,6 @@ class Engine:
             needed = show_size(self.needed(4 * MIB))
             raise UsageError(f"memory of {show_size(self.memory)} is too little to start in; give at least {needed}")
         self.helpers = self._helpers(self.memory)
-        helpers.allow(self.helpers)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cluster": None, "stopped": None}
@@ -63,7 +59,7 @@ class Engine:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, stopped=threading.Event())
 
-    def check_going(self) -> None:
+    def raise_if_cancelled(self) -> None:
         """Setting `stopped`, from any thread, ends the work before its next task."""
         if self.stopped.is_set():
             raise Cancelled
@@ -76,10 +72,10 @@ class Engine:
             return
         from nirflow.tasks.execution.cluster import connected
 
-        with connected(self.scheduler, folder, sources, self.limit, self.check_going) as self.cluster:
+        with connected(self.scheduler, folder, sources, self.limit, self.raise_if_cancelled) as self.cluster:
             yield
 
-    def beside(self, nbytes: int) -> "Engine":
+    def with_reserved(self, nbytes: int) -> "Engine":
         """This engine, with so much less room for tasks."""
         other = copy.copy(self)
         vars(other).update(vars(self), resident=self.resident + nbytes)
@@ -97,11 +93,11 @@ class Engine:
 
     def needed(self, cost: int) -> int:
         """The least memory, in steps of 16 MiB, with room for one task."""
-        step, cost = 16 * MIB, self._full(cost)
+        step, cost = 16 * MIB, self._cost_with_transfer(cost)
         return next(memory for memory in itertools.count(cost - cost % step, step) if self.room(memory) >= cost)
 
     def fits(self, cost: int) -> bool:
-        return self._full(cost) <= self.room(self.memory)
+        return self._cost_with_transfer(cost) <= self.room(self.memory)
 
     def check_fits(self, cost: int, what: str) -> None:
         if not self.fits(cost):
@@ -110,20 +106,21 @@ class Engine:
 
     def peak(self, cost: int, tasks: int) -> int:
         """An upper estimate of the memory that so many tasks of this cost take, with the processes they run in."""
-        return self.memory - self.room(self.memory) + min(tasks, self._slots(cost)) * self._full(cost)
+        return self.memory - self.room(self.memory) + min(tasks, self._slots(cost)) * self._cost_with_transfer(cost)
 
     def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
         if self.cluster:
-            return self.cluster.each(work, items, take, self._full(cost), self.room(self.memory))
-        return self.here(work, items, take, cost)
+            return self.cluster.each(work, items, take, self._cost_with_transfer(cost), self.room(self.memory))
+        return self.map_local(work, items, take, cost)
 
-    def here(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
+    def map_local(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
         """`each`, in this process, so that nothing has to pickle."""
 
         def unless_stopped(item: T) -> R:
-            self.check_going()
+            self.raise_if_cancelled()
             return work(item)
 
+        helpers.allow(self.helpers)
         try:
             self._each(unless_stopped, iter(items), take, cost)
         finally:
@@ -133,11 +130,11 @@ class Engine:
         window = list(itertools.islice(items, _WINDOW))
         slots = self._slots(cost)
         if len(window) < 2:
-            Inline().each(work, window, take, cost)
+            InlineExecutor().each(work, window, take, cost)
             return
-        take = functools.partial(_tidily, take, Heap(slack=self.room(self.memory) // 4))
+        take = functools.partial(_tidily, take, HeapTrimmer(slack=self.room(self.memory) // 4))
         if slots < 2:
-            Inline().each(work, itertools.chain(window, items), take, cost)
+            InlineExecutor().each(work, itertools.chain(window, items), take, cost)
             return
         import dask.threaded
 
@@ -161,9 +158,9 @@ class Engine:
 
     def _slots(self, cost: int) -> int:
         """How many tasks may be running or waiting for their turn to be taken."""
-        return max(1, min(2 * self._threads, self.room(self.memory) // max(1, self._full(cost))))
+        return max(1, min(2 * self._threads, self.room(self.memory) // max(1, self._cost_with_transfer(cost))))
 
-    def _full(self, cost: int) -> int:
+    def _cost_with_transfer(self, cost: int) -> int:
         # A task first fetches, then uploads, and the driver copies what it sends.
         return cost + max(cost // 3, min(cost, _FETCHING)) if self.remote else cost
 
@@ -181,7 +178,7 @@ def _graph(work: Callable[[T], R], items: list[T], take: Callable[[R], object], 
     return graph
 
 
-def _tidily(take: Callable[[R], object], heap: Heap, result: R) -> None:
+def _tidily(take: Callable[[R], object], heap: HeapTrimmer, result: R) -> None:
     take(result)
     heap.check()
 

@@ -7,7 +7,7 @@ import psutil
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-class Heap:
+class HeapTrimmer:
     """Blosc's aligned buffers leave holes in glibc's heap that it neither reuses nor returns unasked."""
 
     def __init__(self, slack: int) -> None:

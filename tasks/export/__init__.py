@@ -1,1 +1,1 @@
-"""Many recordings as one dataset: `patterns` finds them, `pieces` picks from each, `joining` joins, `run` writes."""
+"""This package is `nirflow export`: `sources` finds recordings, `selection` picks from each, and `run` writes."""

@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from nirflow.storage.model.document import Document, Path
-from nirflow.storage.model.observables import Events, Grid
-from nirflow.tasks.run.work_item import Conversion
+from nirflow.storage.model.document import Document
+from nirflow.storage.model.observables import Grid
+from nirflow.storage.views.concat import observables_of
+from nirflow.tasks.run.work_item import WorkItem
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.select import Select
 
 
 @dataclass(frozen=True)
-class Piece:
+class ExportSource:
     """Samples of one source. Its document holds only observables, none of them padded, and columns."""
 
-    name: str
+    source: WorkItem
     document: Document
-    source: Conversion | None = None
     identity: object = None
     """Changes whenever its content does; None if nothing says when that is."""
     stored: float = 0.0
@@ -30,12 +30,12 @@ class Piece:
     """It starts at the sample `first` of so many that were chosen from the source."""
 
     @property
-    def samples(self) -> range:
-        return range(self.first, self.first + self.n_samples)
+    def name(self) -> str:
+        return self.source.result.source
 
     @property
-    def observables(self) -> dict[Path, Grid | Events]:
-        return {path: leaf for path, leaf in self.document.leaves() if isinstance(leaf, Grid | Events)}
+    def samples(self) -> range:
+        return range(self.first, self.first + self.n_samples)
 
     @property
     def n_samples(self) -> int:
@@ -44,14 +44,14 @@ class Piece:
     def sizes(self) -> NDArray[np.int64]:
         """The bytes of values in each sample."""
         sizes = np.zeros(self.n_samples, np.int64)
-        for item in self.observables.values():
+        for item in observables_of(self.document).values():
             if isinstance(item, Grid):
                 sizes += item.data.nbytes // max(1, item.n_samples)
             else:
                 sizes += np.diff(item.starts) * sum(column.dtype.itemsize for column in item.per_event.values())
         return sizes
 
-    def cut(self, samples: range, context: Context) -> "Piece":
+    def cut(self, samples: range, context: Context) -> "ExportSource":
         if len(samples) == self.n_samples:
             return self
         document = Select(samples=samples).run(self.document, context, {})
@@ -60,7 +60,9 @@ class Piece:
         return replace(self, document=document, identity=identity, stored=stored, first=self.first + samples.start)
 
 
-def dealt(pieces: Sequence[Piece], nbytes: int | None, samples: int | None, context: Context) -> Iterator[list[Piece]]:
+def partition(
+    pieces: Sequence[ExportSource], nbytes: int | None, samples: int | None, context: Context
+) -> Iterator[list[ExportSource]]:
     """Parts of at most so many bytes of values and so many samples, but of at least one sample."""
     firsts = [0, *itertools.accumulate(piece.n_samples for piece in pieces)]
     ends = np.append(0, np.concatenate([piece.sizes() for piece in pieces]).cumsum())

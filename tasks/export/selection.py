@@ -2,30 +2,38 @@
 
 import collections
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import InMemory
-from nirflow.storage.arrays.concat import beside_columns
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
-from nirflow.storage.model.findings import Finding, merged
-from nirflow.storage.model.hints import Hints, agrees, option
+from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
+from nirflow.storage.model.findings import Finding, merge_findings
+from nirflow.storage.model.hints import Hints, agrees, flag_of
 from nirflow.storage.model.observables import EventList, Observable
-from nirflow.storage.model.padding import all_unpadded
+from nirflow.storage.model.padding import unpad_all
 from nirflow.storage.views.apply_hints import refuse_unused
+from nirflow.storage.views.concat import unjoinable_extras
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.recording import check_columns
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.export.conditions import Condition, labels
+from nirflow.tasks.export.options import ExportOptions
 from nirflow.tasks.export.patterns import repeated
 from nirflow.tasks.stages.base import Applied, Context, Stage
 from nirflow.tasks.stages.select import Select, each_range
-from nirflow.tasks.steps.transform import applied
+from nirflow.tasks.steps.transform import apply_stages
 
 Fields = Mapping[str, str | int]
+
+
+def parse_selection(own: ExportOptions) -> tuple[Select, tuple[Condition, ...]]:
+    """Return the stage and the conditions that an export's options stand for."""
+    select = Select(nodes=own.nodes, observables=own.observables, samples=own.samples, time=own.time)
+    return select, tuple(map(Condition.parse, own.where))
 
 
 class _SelectAmongMany(Select):
@@ -33,7 +41,7 @@ class _SelectAmongMany(Select):
 
 
 @dataclass
-class Taker:
+class SampleSelector:
     select: Select
     where: Sequence[Condition]
     edits: Sequence[Stage]
@@ -67,7 +75,7 @@ class Taker:
         if not (samples := self._samples(document, count)):
             return None
         cut = _SelectAmongMany(samples=None if samples == range(count) else samples, time=select.time)
-        return all_unpadded(applied(document, [cut, *self.edits], context)[0], context.engine)
+        return unpad_all(apply_stages(document, [cut, *self.edits], context)[0], context.engine)
 
     def findings(self) -> list[Finding]:
         """Judges the choices and options once all sources are taken, and refuses those that were of use to none."""
@@ -79,7 +87,7 @@ class Taker:
         for condition in self.where:
             if seen := self._labels[condition.column]:
                 found += condition.check(seen, condition.column in self._fields)
-        return found + self._unused + merged(self.context.findings)
+        return found + self._unused + merge_findings(self.context.findings)
 
     def _note_options(self, name: str, document: Document) -> None:
         clocks = frozenset(getattr(leaf, "dt", None) for _, leaf in document.leaves() if isinstance(leaf, Observable))
@@ -95,7 +103,9 @@ class Taker:
                 engine = self.context.engine
                 for found in check_values(Document("recording", {"": {"": leaf}}), engine, engine.largest_block):
                     if found.code == "time-range":
-                        cause = f"{' or '.join(map(option, names))} cuts off events of {show(path)}: {found.message}"
+                        cause = (
+                            f"{' or '.join(map(flag_of, names))} cuts off events of {show_path(path)}: {found.message}"
+                        )
                         raise DataError(f"{cause}; to keep only a window, use --time")
 
     def _samples(self, document: Document, count: int) -> Sequence[int]:
@@ -118,7 +128,7 @@ class Taker:
 def _observables_only(document: Document) -> Document:
     """Lists all else as left out, except the columns."""
     extras = {key: document.extras[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in document.extras}
-    left_out = [*document.left_out, *beside_columns(document)]
+    left_out = [*document.left_out, *unjoinable_extras(document)]
 
     def pruned(tree: dict[Any, Any], path: Path) -> dict[Any, Any]:
         kept = type(tree)()
@@ -126,15 +136,15 @@ def _observables_only(document: Document) -> Document:
             if isinstance(item, dict | Observable):
                 kept[name] = pruned(item, (*path, name)) if isinstance(item, dict) else item
             else:
-                left_out.append(show((*path, name)))
+                left_out.append(show_path((*path, name)))
         return kept
 
-    return replace(document, tree=pruned(document.tree, ()), extras=extras, left_out=left_out)
+    return evolve(document, tree=pruned(document.tree, ()), extras=extras, left_out=left_out)
 
 
 def _labelled(document: Document, fields: Fields) -> Document:
     """A source that is itself an export keeps the origins that it has."""
-    counts = {show(path): leaf.n_samples for path, leaf in document.leaves() if isinstance(leaf, Observable)}
+    counts = {show_path(path): leaf.n_samples for path, leaf in document.leaves() if isinstance(leaf, Observable)}
     if len(set(counts.values())) != 1:
         found = ", ".join(f"{path} has {count}" for path, count in list(counts.items())[:10]) or "it has none"
         raise DataError(f"its observables must have one number of samples, but {found}")
@@ -145,4 +155,4 @@ def _labelled(document: Document, fields: Fields) -> Document:
         raise DataError(f"it already has a column {min(taken)}; give the pattern's field another name")
     added = {name: InMemory(repeated(value, count)) for name, value in fields.items()}
     added["source_index"] = InMemory(np.arange(count))
-    return replace(document, extras=document.extras | {SAMPLE_COLUMNS: added | own})
+    return evolve(document, extras=document.extras | {SAMPLE_COLUMNS: added | own})

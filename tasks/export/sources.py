@@ -6,48 +6,52 @@ from typing import Any
 
 from nirflow.storage.errors import DataError, TargetError, naming
 from nirflow.storage.files.location import Location
-from nirflow.storage.formats import base
+from nirflow.storage.formats.open import open_location
 from nirflow.tasks.export.patterns import Pattern
-from nirflow.tasks.export.selection import Taker
-from nirflow.tasks.run.discover import Found, contains, picked
-from nirflow.tasks.run.options import Settings
-from nirflow.tasks.run.work_item import Batch, Conversion
-from nirflow.tasks.steps.ingest import gather
-
-Sources = dict[Conversion, dict[str, str | int]]
-"""Each with the columns that its samples get."""
+from nirflow.tasks.export.selection import Fields, SampleSelector
+from nirflow.tasks.run.options import Options
+from nirflow.tasks.run.report import Result
+from nirflow.tasks.run.search import Found, contains
+from nirflow.tasks.run.work_item import Batch, WorkItem, pending
+from nirflow.tasks.steps.discover import chosen, discover
 
 
-def find(sources: Sequence[Location], target: Location, taker: Taker, settings: Settings) -> Sources:
-    """Each file once, in the order of the sources, and within one by name with its numbers in order."""
-    columns = Sources()
+def find_sources(
+    sources: Sequence[Location], target: Location, selector: SampleSelector, options: Options
+) -> tuple[Batch, dict[int, Fields]]:
+    """Return each file once, and by each one's number the columns that its samples get.
+
+    They stand in the order of the sources, and within one by name, with its numbers in order.
+    """
+    items, columns = [], dict[int, Fields]()
     for source in sources:
         with naming(source):
             pattern = Pattern(source)
         for item in _matches(source, pattern, target):
             file = _file(item)
-            fields = pattern.fields(file.location) if file else {}
-            if taker.admits(fields):
-                columns[item] = fields
-    chosen = set(picked([item.found for item in columns if item.found], settings.only))
-    taken: dict[str, tuple[Conversion, Found]] = {}
-    for item in list(columns):
-        if item.found and item.found not in chosen:
-            del columns[item]
-        elif item.found and any(map(item.found.matches, settings.exclude)):
-            item.skip("excluded")
-        elif file := _file(item):
-            first, _ = taken.setdefault(file.location.identity, (item, file))
-            if first is not item and first.result.source == item.result.source and not file.location.volume.is_http:
-                del columns[item]
-            elif first is not item:
-                item.skip(f"the same file as {first.result.source}")
-    for (item, _), name in zip(taken.values(), _distinct_names([file for _, file in taken.values()])):
-        columns[item] = {"source_file": name} | columns[item]
-    return columns
+            columns[item.number] = pattern.fields(file.location) if file else {}
+            if selector.admits(columns[item.number]):
+                items.append(item)
+    items = _without_repeats(chosen(items, options))
+    files = {item.number: file for item in pending(items) if (file := _file(item))}
+    for number, name in zip(files, _distinct_names(list(files.values()))):
+        columns[number] = {"source_file": name, **columns[number]}
+    return items, columns
 
 
-def _file(item: Conversion) -> Found | None:
+def _without_repeats(items: Batch) -> Batch:
+    """Drop a file that is named twice, and skip one that has two names."""
+    kept, firsts = [], dict[str, WorkItem]()
+    for item in items:
+        file = _file(item) if item.is_pending else None
+        if file is None or (first := firsts.setdefault(file.location.identity, item)) is item:
+            kept.append(item)
+        elif first.result.source != item.result.source or file.location.volume.is_http:
+            kept.append(item.skipped(f"the same file as {first.result.source}"))
+    return kept
+
+
+def _file(item: WorkItem) -> Found | None:
     """Gives what was found, if that is going to be opened."""
     return item.found if item.found and not (item.found.flaw or item.found.exclusion) else None
 
@@ -62,7 +66,7 @@ def _distinct_names(files: Sequence[Found]) -> list[str]:
 
 def _matches(source: Location, pattern: Pattern, target: Location) -> Batch:
     """The files, and after them a note of any that narrowly miss the pattern."""
-    items = _outside(gather([pattern.glob], target)[0], source, target)
+    items = _outside(discover([pattern.glob], target), source, target)
     for item in items:
         if not item.found and item.result.source == str(pattern.glob):
             item.result.source = str(source)
@@ -71,16 +75,13 @@ def _matches(source: Location, pattern: Pattern, target: Location) -> Batch:
     items.sort(key=lambda item: _natural(item.result.source))
     matched = {item.result.source for item in items if item.found}
     if matched and pattern.alike and (missed := _names(pattern.alike, target) - matched):
-        items.append(Conversion(None, str(source)))
-        items[-1].skip(f"it leaves out {len(missed):,} with other names in the same folders, such as {min(missed)}")
-    if not items:
-        items.append(Conversion(None, str(source)))
-        items[-1].skip("it holds no source")
-    return items
+        note = f"it leaves out {len(missed):,} with other names in the same folders, such as {min(missed)}"
+        items.append(WorkItem(Result(str(source))).skipped(note))
+    return items or [WorkItem(Result(str(source))).skipped("it holds no source")]
 
 
 def _names(pattern: Location, target: Location) -> set[str]:
-    found = filter(None, map(_file, gather([pattern], target)[0]))
+    found = filter(None, map(_file, discover([pattern], target)))
     return {str(file.location) for file in found if not contains(target.address, file.location.address)}
 
 
@@ -99,7 +100,7 @@ def _outside(items: Batch, source: Location, target: Location) -> Batch:
 def _is_original(file: Found) -> bool:
     """Every export has a column of its sources. A store that cannot be read may be one that was interrupted."""
     try:
-        document = base.read(*base.find(file.location, file.stat, frugal=True))
+        document = open_location(file.location, stat=file.stat, keep_lazy=True).document
     except DataError:
         return file.stat is not None and not file.stat.is_folder
     return document.kind == "recording" and "source_file" not in document.sample_columns

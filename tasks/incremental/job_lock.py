@@ -15,7 +15,7 @@ class AlreadyRunning(TargetError):
 
 
 @contextmanager
-def turn(folder: Location) -> Iterator[None]:
+def job_lock(folder: Location) -> Iterator[None]:
     """Claim `folder` as a store's would be, for a plan that no other run has."""
     with ExitStack() as stack:
         try:

@@ -12,7 +12,7 @@ from nirflow.storage.errors import DataError, TargetError, UsageError, naming
 from nirflow.storage.files.location import Location
 from nirflow.storage.model.document import Document
 from nirflow.tasks.plots.graph import draw_graph
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.plots.labels import printable
 from nirflow.tasks.plots.recording import draw_recording
 
 _FORMATS = ("png", "svg", "pdf")
@@ -37,7 +37,7 @@ def picture(document: Document, name: str, format: str = "png", sample: int = 0)
             remark = draw_recording(figure, document, sample)
         else:
             raise DataError(f"only graphs and recordings have a picture; this is of kind {document.kind}")
-        figure.suptitle(f"{label(name, 60)}: {remark}")
+        figure.suptitle(f"{printable(name, 60)}: {remark}")
         return encoded(figure, format)
 
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.model.nir_nodes import as_text, edges_of
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.plots.labels import printable
 
 Point = tuple[float, float]
 
@@ -36,7 +36,7 @@ def draw_graph(figure: Figure, root: dict[str, Any]) -> str:
             "facecolor": _COLOURS.get(_type(nodes[name]), "#dbeafe"),
             "edgecolor": "#6b7280",
         }
-        text = f"{label(name, 18)}\n{label(_described(nodes[name]), 22)}".strip()
+        text = f"{printable(name, 18)}\n{printable(_described(nodes[name]), 22)}".strip()
         boxes[name] = axes.text(place[0], place[1], text, ha="center", va="center", size=8, bbox=style).get_bbox_patch()
     for a, b in [edge for edge in edges if edge[0] in places and edge[1] in places][:_EDGES]:
         if a == b:

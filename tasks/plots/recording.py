@@ -10,12 +10,12 @@ from matplotlib.ticker import MaxNLocator
 from nirflow.storage.arrays.base import Flattened, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.document import Document, show
+from nirflow.storage.model.document import Document, show_path
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.observables import Grid, Observable
 from nirflow.storage.views import event_batches
 from nirflow.storage.views.infer_kind import evident_kind, kind_of
-from nirflow.tasks.plots.labels import label
+from nirflow.tasks.plots.labels import printable
 
 # Little enough to read at once, and to tell apart in a panel.
 _PANELS, _TRACES, _NEURONS = 6, 5, 256
@@ -41,7 +41,7 @@ class Excerpt:
 
 def draw_recording(figure: Figure, document: Document, sample: int) -> str:
     """Gives a remark for the title."""
-    found = [(show(path), leaf) for path, leaf in document.leaves() if isinstance(leaf, Observable)]
+    found = [(show_path(path), leaf) for path, leaf in document.leaves() if isinstance(leaf, Observable)]
     shown = [(path, item) for path, item in found if 0 <= sample < item.n_samples][:_PANELS]
     if not shown:
         raise DataError(f"no observable has a sample {sample} to draw")
@@ -51,7 +51,7 @@ def draw_recording(figure: Figure, document: Document, sample: int) -> str:
         what = draw(axes, part, _kind(item))
         first = f"the first {part.width} of " if part.width < item.n_neurons else ""
         cut = "" if part.is_whole else ", part of the sample"
-        axes.set_title(f"{label(path, 36)}: {what} of {first}{item.n_neurons:,} neurons{cut}", loc="left", size=9)
+        axes.set_title(f"{printable(path, 36)}: {what} of {first}{item.n_neurons:,} neurons{cut}", loc="left", size=9)
     axes.set_xlabel("time (s)")
     more = f", {len(shown)} of {len(found):,} observables" if len(shown) < len(found) else ""
     return f"sample {sample} of {shown[0][1].n_samples:,}{more}"
@@ -63,7 +63,7 @@ def _kind(item: Observable) -> ObservableKind:
 
 
 def excerpt(item: Observable, sample: int) -> Excerpt:
-    if max(column.atom for column in item.columns.values()) > _ATOM:
+    if max(column.min_read_bytes for column in item.columns.values()) > _ATOM:
         raise DataError("one chunk of it is too large to read for a picture")
     width = min(item.n_neurons, _NEURONS)
     if isinstance(item, Grid):

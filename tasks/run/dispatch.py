@@ -1,83 +1,83 @@
-"""Shares a step's documents among the workers."""
+"""This module shares the items of a step among this machine's threads and helper processes."""
 
+import functools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar, cast
 
 from nirflow.storage.limits import MIB
 from nirflow.storage.model import stage_registry
 from nirflow.storage.parallel import processes
-from nirflow.storage.parallel.executor import Inline, Runner
+from nirflow.storage.parallel.executor import Executor, InlineExecutor
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.ledger import Ledger
-from nirflow.tasks.run.work_item import Batch, Conversion, Progress, Run
+from nirflow.tasks.run.report import Result
+from nirflow.tasks.run.run import Run
+from nirflow.tasks.run.work_item import Batch, Work, each_pending, pending, updated
 
-GroupWork = Callable[[Batch, Run, Runner], None]
+T = TypeVar("T")
+GroupWork = Callable[[Batch, Run, Executor], list[Result]]
+"""This does a group's work on the executor, and returns each item's new result."""
 
 _WORTH_PROCESSES = 48  # documents; fewer are done before a helper has loaded its libraries
 _OPENED_AT_ONCE = 25
 
 
 def small_limit(engine: Engine) -> int:
-    """Gives the most bytes of values for which a document is done by one task."""
+    """Return the most bytes of values for which a document is done by one task."""
     return min(2 * MIB, engine.largest_block // 4)
 
 
-def share(batch: Batch, run: Run, work: GroupWork) -> None:
-    """Small documents go side by side, in groups. A large one has the whole engine for its blocks."""
-    engine = run.engine
-    limit = small_limit(engine)
-    small, large = list[Conversion](), list[Conversion]()
-    for conversion in batch:
-        (small if conversion.document.nbytes <= limit else large).append(conversion)
-    in_helpers = _is_for_helpers(small, run) and not run.settings.stages  # a user's function may not pickle
+def map_documents(work: GroupWork, batch: Batch, run: Run) -> Batch:
+    """Work on open documents. Small ones go side by side in groups, and a large one has the whole engine."""
+    engine, limit = run.engine, small_limit(run.engine)
+    small: Batch = []
+    large: Batch = []
+    for item in batch:
+        (small if item.document.nbytes <= limit else large).append(item)
+    in_helpers = _is_worth_helpers(small, run) and not run.options.stages  # a user's function may not pickle
     count = len(small) if engine.remote else engine.helpers if in_helpers else 1
 
-    def do(group: Batch) -> None:
-        if not (in_helpers and _delegate(work, group, run, returned=("result",))):
-            work(group, run, Inline())
+    def do_small(group: Batch) -> Batch:
+        results = _call(in_helpers, functools.partial(_inline, work, group), run)
+        return [replace(item, result=result) for item, result in zip(group, results)]
 
-    engine.here(do, [small[start::count] for start in range(count)], lambda _: None, cost=6 * limit)
-    for conversion in large:
-        work([conversion], run, engine)
+    done: Batch = []
+    engine.map_local(do_small, [small[start::count] for start in range(count)], done.extend, cost=6 * limit)
+    for item in large:
+        done.append(replace(item, result=work([item], run, engine)[0]))
+    return updated(batch, done)
 
 
-def share_files(batch: Batch, run: Run, work: GroupWork) -> None:
-    """For opening them, when their sizes are not known yet."""
-    in_helpers = _is_for_helpers(batch, run)
+def map_files(work: Work, batch: Batch, run: Run) -> Batch:
+    """Attempt `work` side by side on the pending items, which are not open yet."""
+    waiting = pending(batch)
+    in_helpers = _is_worth_helpers(waiting, run)
     size = _OPENED_AT_ONCE if in_helpers else 1
 
-    def do(group: Batch) -> None:
-        if not (
-            in_helpers
-            and _delegate(work, group, run, returned=("result", "source", "original", "document", "identity"))
-        ):
-            work(group, run, Inline())
+    def do(group: Batch) -> Batch:
+        return _call(in_helpers, functools.partial(each_pending, work, group), run)
 
-    run.engine.here(do, [batch[start : start + size] for start in range(0, len(batch), size)], lambda _: None, cost=0)
+    done: Batch = []
+    run.engine.map_local(
+        do, [waiting[start : start + size] for start in range(0, len(waiting), size)], done.extend, cost=0
+    )
+    return updated(batch, done)
 
 
-def _is_for_helpers(batch: Batch, run: Run) -> bool:
+def _is_worth_helpers(batch: Batch, run: Run) -> bool:
     """On a disk, the time for small documents is spent in Python, where threads would only take turns."""
-    local = not run.engine.remote and not stage_registry.any_registered()
-    return local and len(batch) >= _WORTH_PROCESSES and run.engine.helpers > 1
+    is_local = not run.engine.remote and not stage_registry.any_registered()
+    return is_local and len(batch) >= _WORTH_PROCESSES and run.engine.helpers > 1
 
 
-def _delegate(work: GroupWork, group: Batch, run: Run, returned: tuple[str, ...]) -> bool:
-    """False if the helper died, which one bad file may have caused."""
-    try:
-        changes = processes.call(f"{__name__}:in_helper", work, group, portable(run), returned, retry=False)
-    except processes.Died:
-        return False
-    for conversion, changed in zip(group, changes):
-        vars(conversion).update(changed)
-    return True
+def _inline(work: GroupWork, group: Batch, run: Run) -> list[Result]:
+    return work(group, run, InlineExecutor())
 
 
-def portable(run: Run) -> Run:
-    return replace(run, ledger=Ledger(run.ledger.folder), progress=Progress(), targets={})
-
-
-def in_helper(work: GroupWork, group: Batch, run: Run, returned: tuple[str, ...]) -> list[dict[str, Any]]:
-    work(group, run, Inline())
-    return [{name: value for name, value in vars(conversion).items() if name in returned} for conversion in group]
+def _call(in_helper: bool, work: Callable[[Run], T], run: Run) -> T:
+    """Call `work` with the run. If a helper dies of it, which one bad file may cause, it is done again here."""
+    if in_helper:
+        with suppress(processes.Died):
+            return cast(T, processes.call("operator:call", work, run.for_other_process(), retry=False))
+    return work(run)

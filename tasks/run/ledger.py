@@ -12,7 +12,14 @@ from typing import Any
 from nirflow.storage.errors import StorageError
 from nirflow.storage.files.location import Location
 
+LEDGER = ".nirflow-job"
+"""This folder beside the results holds the ledger and the jobs' locks."""
 _SAVE_EVERY = 5.0  # seconds, at the least
+
+
+def state_folder(target: Location, is_folder: bool) -> Location:
+    """Return where the ledger of a target lies, which is a folder of results or one document."""
+    return (target if is_folder else target.parent) / LEDGER
 
 
 class Ledger:

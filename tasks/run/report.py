@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from nirflow.storage.errors import NirflowError
 from nirflow.storage.model.findings import Finding
+from nirflow.storage.model.provenance import Provenance
+from nirflow.storage.options import spell
 
 Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "compared", "skipped", "waiting", "failed"]
 
@@ -47,18 +49,26 @@ class Result:
     """The damage and the differences that verification found."""
     error: Exception | None = field(default=None, repr=False)
 
-    def record(self) -> dict[str, Any]:
-        """What is kept with the target, for a rerun to report."""
-        kept = {"findings": list(map(asdict, self.findings)), "stages": self.stages, "full_copy": self.full_copy}
-        return kept | ({"shortfall": self.shortfall} if self.shortfall else {})
+    def copy(self) -> "Result":
+        return replace(self, findings=list(self.findings))
 
-    def adopt(self, record: dict[str, Any]) -> None:
-        self.findings = [Finding(**finding) for finding in record.get("findings", [])]
-        self.stages = record.get("stages", [])
-        if not record.get("full_copy", True):
-            self.falls_short(str(record.get("shortfall") or "something was dropped when it was made"))
+    def adopt(self, record: Provenance) -> None:
+        """Take over what an earlier run noted with the target."""
+        self.findings, self.stages = list(record.findings), record.stages
+        if not record.full_copy:
+            self.mark_partial(str(record.shortfall or "something was dropped when it was made"))
 
-    def falls_short(self, why: str) -> None:
+    def spelled(self) -> "Result":
+        """Return it with its messages naming options as the caller's interface does."""
+        if not (self.findings or self.reason or self.shortfall):
+            return self
+        findings = [found.spelled() for found in self.findings]
+        reason, shortfall = (text and spell(text) for text in (self.reason, self.shortfall))
+        if isinstance(self.error, NirflowError):
+            self.error.reword(spell)
+        return replace(self, findings=findings, reason=reason, shortfall=shortfall)
+
+    def mark_partial(self, why: str) -> None:
         """Notes that the copy is not full. The first reason is kept."""
         self.full_copy, self.shortfall = False, self.shortfall or why
 

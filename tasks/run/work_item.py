@@ -1,111 +1,126 @@
-"""One document on its way through the steps, and what all documents of a run share."""
+"""This module holds the value that the steps pass on: one document on its way from a source to a target."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from nirflow.storage.errors import naming
-from nirflow.storage.files.location import Location
-from nirflow.storage.files.source import Source
-from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.open import Opened
 from nirflow.storage.model.document import Document
-from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.discover import Found
-from nirflow.tasks.run.ledger import Ledger
-from nirflow.tasks.run.options import Settings
-from nirflow.tasks.run.proof import Original
+from nirflow.tasks.run.destination import Target
 from nirflow.tasks.run.report import Result
+from nirflow.tasks.run.run import Run
+from nirflow.tasks.run.search import Found
+
+_NOT_YET: Any = None
 
 
-class Progress:
-    """Told how a run is going, from any thread. Bytes are those of the sources as stored."""
+@dataclass(frozen=True, eq=False)
+class WorkItem:
+    """A step returns new items, and leaves those that it was given as they are. It can therefore be run again."""
 
-    def expect(self, files: int, nbytes: int) -> None:
-        """There is this much more to do."""
+    result: Result
+    """This says what has happened so far. Once it has an outcome, the remaining steps pass the item over."""
+    found: Found | None = None
+    """A search found its file here. It is None for a document that was given in Python, or joined by an export."""
+    number: int = field(default_factory=itertools.count().__next__)
+    """All versions of one item have this number."""
 
-    def advance(self, nbytes: float) -> None:
-        """This much more is done."""
+    opened: Opened | None = None
+    """`ingest` sets this to its file as it was opened, before any stage."""
+    document: Document = _NOT_YET
+    """`ingest` sets this, and the later steps replace it."""
+    target: Target = _NOT_YET
+    """`ingest` sets this once the run has a destination."""
+    identity: str | None = None
+    """This changes whenever the source's content does. It is None if nothing says when that is."""
+    is_edited: bool = False
+    """If true, a user's own task has changed the document, which therefore no longer follows from `opened`."""
 
-    def finish(self, result: Result) -> None:
-        """One file has its outcome."""
+    ledger_key: str | None = None
+    """The ledger will note its outcome under this version of its source and options."""
+    ledger_change: str | None = None
+    """The ledger knows an earlier result of this source, and this says what has changed since."""
+    claimed: Mapping[str, str | None] = field(default_factory=dict)
+    """The ledger has these results for other sources of its name: by path, each with that source if known."""
 
-    def show(self, name: str, markdown: str) -> None:
-        """The run has a page for its dashboard."""
+    joined_from: tuple[int, ...] = ()
+    """An export has joined its document from the items with these numbers."""
+    reference: Callable[[], Document] | None = None
+    """This joins that document again, from what its sources' own libraries read."""
 
+    @classmethod
+    def of(cls, found: Found) -> Self:
+        size = found.stat.size if found.stat and not found.stat.is_folder else 0
+        return cls(Result(str(found.location), source_bytes=size), found)
 
-@dataclass
-class Run:
-    settings: Settings
-    engine: Engine
-    target: Location
-    format: Format | None
-    """None when each store goes back to the format it came from."""
-    is_folder: bool
-    """Whether `target` is a folder of results."""
-    ledger: Ledger
-    progress: Progress
-    targets: dict[str, str] = field(default_factory=dict)
-    """The source that each target has been given to, by its path."""
+    @property
+    def is_pending(self) -> bool:
+        return self.result.outcome is None
 
+    def copy(self) -> Self:
+        """Return the item with a result of its own, which a step may then fill in."""
+        return replace(self, result=self.result.copy())
 
-class Conversion:
-    """`ingest` sets the attributes that start unset. `found` is None for a document given in Python."""
+    def skipped(self, reason: str) -> Self:
+        return replace(self, result=replace(self.result, outcome="skipped", reason=reason, full_copy=False))
 
-    document: Document
-    target: Location
-    format: Format
-    """Of the target."""
+    def waiting(self, reason: str) -> Self:
+        return replace(self, result=replace(self.result, outcome="waiting", reason=reason, error=None, full_copy=False))
 
-    def __init__(self, found: Found | None, name: str) -> None:
-        self.found = found
-        self.result = Result(name)
-        if found and found.stat and not found.stat.is_folder:
-            self.result.source_bytes = found.stat.size
-        self.expected = self.result.source_bytes
-        """The source bytes that `Progress` has been told to expect."""
-        self.listed: str | None = None
-        """Its key in the ledger."""
-        self.source: Source | None = None
-        self.original: Original | None = None
-        """Its file as it was opened, before any stage."""
-        self.claimed: dict[str, str | None] = {}
-        """By path, the results that the ledger has for other sources of its name, each with that source if known."""
-        self.identity: str | None = None
-        """Changes whenever the source's content does; None if nothing says when that is."""
-        self.reference: Callable[[], Document] | None = None
-        """For a document that was joined from files: makes it again, from what their own libraries read."""
-        self.reported = 0.0
-        """The source bytes that `Progress` has been told of."""
+    def failed(self, error: Exception) -> Self:
+        item = self.copy()
+        item.result.fail(error)
+        return item
 
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Time a piece of work, and make its failure this document's alone."""
-        started = time.perf_counter()
-        try:
-            with naming(self.result.source):
-                yield
-        except Exception as error:
-            self.result.fail(error)
-        finally:
-            self.result.seconds += time.perf_counter() - started
-
-    def skip(self, reason: str) -> None:
-        self.result.outcome, self.result.reason, self.result.full_copy = "skipped", reason, False
-
-    def wait(self, reason: str) -> None:
-        self.result.outcome, self.result.reason, self.result.error = "waiting", reason, None
-        self.result.full_copy = False
-
-    def release(self) -> None:
-        """Let go of what was opened."""
-        self.source = self.original = self.reference = None
-        vars(self).pop("document", None)
+    def closed(self) -> Self:
+        """Return the item without what was opened for it, so that this can be freed."""
+        return replace(self, opened=None, document=_NOT_YET, reference=None)
 
 
-Batch = list[Conversion]
-Step = Callable[[Batch, Run], None]
+Batch = list[WorkItem]
+Step = Callable[[Batch, Run], Batch]
+"""A step returns one item for each that it is given, in the same order."""
+Work = Callable[[WorkItem, Run], WorkItem]
+"""This is a step's work on one item. It may fill in the item's result, because `attempt` gives it a copy."""
 
 
 def pending(batch: Batch) -> Batch:
-    return [conversion for conversion in batch if conversion.result.outcome is None]
+    return [item for item in batch if item.is_pending]
+
+
+def updated(batch: Batch, changed: Batch) -> Batch:
+    """Return the batch with each of the `changed` items in the place of its earlier version."""
+    by_number = {item.number: item for item in changed}
+    return [by_number.get(item.number, item) for item in batch]
+
+
+def each_pending(work: Work, batch: Batch, run: Run) -> Batch:
+    """Attempt `work` on each item that has no outcome yet, one after the other."""
+    return [attempt(work, item, run) if item.is_pending else item for item in batch]
+
+
+def attempt(work: Work, item: WorkItem, run: Run) -> WorkItem:
+    """Return what `work` makes of a copy of the item. If it raises, return that copy as failed."""
+    run.engine.raise_if_cancelled()
+    done = own = item.copy()
+    with recording_failure(own.result):
+        done = work(own, run)
+    done.result.seconds = own.result.seconds
+    return done
+
+
+@contextmanager
+def recording_failure(result: Result) -> Iterator[None]:
+    """Time the block, and put any error in it into `result`, so that one bad file stops no other."""
+    started = time.perf_counter()
+    try:
+        with naming(result.source):
+            yield
+    except Exception as error:
+        result.fail(error)
+    finally:
+        result.seconds += time.perf_counter() - started

@@ -7,26 +7,26 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import Array, Values, is_numeric
-from nirflow.storage.arrays.frames import Frame, frames_of, per_read, read_frames
+from nirflow.storage.arrays.frames import Frame, frames_of, frames_per_read, read_frames
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
-from nirflow.storage.model import encoded_frames as blobs
-from nirflow.storage.model import stage_registry
-from nirflow.storage.model.document import Document, Path, show
-from nirflow.storage.model.encoded import CAST, WORKING_BYTES, Encoded, values_of, with_values
-from nirflow.storage.model.findings import Finding, merged
+from nirflow.storage.model import encoded_frames as blobs, stage_registry
+from nirflow.storage.model.document import Document, Path, show_path
+from nirflow.storage.model.encoded import WORKING_BYTES, Encoded, values_of, with_values
+from nirflow.storage.model.findings import Finding, merge_findings
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.store import blosc
-from nirflow.storage.writing import Piece, Probe
+from nirflow.storage.writing import OutputArray, Probe
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.stages import chain
 from nirflow.tasks.stages.arithmetic import Cast, Scale
 from nirflow.tasks.stages.base import Applied, ArrayStage, Context, blaming
 from nirflow.tasks.stages.delta import Delta
-from nirflow.tasks.stages.openfl_adapter import Foreign
+from nirflow.tasks.stages.openfl_adapter import OpenFLAdapter
 
 _STRUCTURE = {
     "shape",
@@ -48,8 +48,8 @@ def run_chain(
     """Encodings that follow one another, or one edit. The figures of a chain go with its last stage."""
 
     def change(path: Path, leaf: Array | Observable) -> Array | Observable:
-        if isinstance(leaf, PaddedEvents) and leaf.value is not None and any(item.aims_at(path) for item in stages):
-            leaf = unpadded(leaf, context.engine)
+        if isinstance(leaf, PaddedEvents) and leaf.value is not None and any(item.applies_to(path) for item in stages):
+            leaf = unpad(leaf, context.engine)
         chosen = [i for i, item in enumerate(stages) if _takes(item, document, path, leaf)]
         if not chosen:
             return leaf
@@ -57,19 +57,19 @@ def run_chain(
         if values is None or not values.size:
             return leaf
         observable = None if isinstance(leaf, Array) else leaf
-        probe = probe_for(document, Piece(path, values, frames_of(values.shape), observable, "value"))
+        probe = probe_for(document, OutputArray(path, values, frames_of(values.shape), observable, "value"))
         own = [stages[i] for i in chosen]
-        with blaming(" + ".join(item.name for item in own), show(path)):
+        with blaming(" + ".join(item.name for item in own), show_path(path)):
             _refuse_offset(own[0], leaf)
-            changed, figures, fills_zeros = _apply(own, values, show(path), probe, context)
+            changed, figures, fills_zeros = _apply(own, values, show_path(path), probe, context)
         if fills_zeros and isinstance(leaf, Grid) and leaf.kind == "spikes":
             leaf = replace(leaf, kind="unknown")  # as spikes, every silent cell would now be one
         for i in chosen:
-            applied[i][show(path)] = figures if i == chosen[-1] else {}
+            applied[i][show_path(path)] = figures if i == chosen[-1] else {}
         return with_values(leaf, changed)
 
     if isinstance(first := stages[0], Cast) and first.on is None:  # a format that has only this type may then round
-        document = replace(document, provenance=document.provenance | {CAST: first.dtype})
+        document = evolve(document, provenance=replace(document.provenance, cast=first.dtype))
     return document.mapped(change)
 
 
@@ -80,10 +80,10 @@ def _refuse_offset(item: ArrayStage, leaf: Array | Observable) -> None:
 
 def _takes(item: ArrayStage, document: Document, path: Path, leaf: Array | Observable) -> bool:
     values = values_of(leaf)
-    if values is None or not item.aims_at(path) or not is_numeric(values.dtype):
+    if values is None or not item.applies_to(path) or not is_numeric(values.dtype):
         return False
     if isinstance(item, Delta):
-        return item.matches(show(path), values) and values.dtype.kind != "b"
+        return item.matches(show_path(path), values) and values.dtype.kind != "b"
     if not item.lossy:
         return True
     if document.kind == "graph" and path[-1] in _STRUCTURE:
@@ -113,9 +113,9 @@ def _apply(
 ) -> tuple[Array, dict[str, Any], bool]:
     """Gives the new array, the figures for the report, and whether any zero has become something else."""
     engine, count = context.engine, len(frames_of(array.shape))
-    step = per_read(array, engine.largest_block)
-    atom = array.atom + step * math.prod(frames_of(array.shape).block) * array.dtype.itemsize
-    engine.check_fits(cost := 2 * atom + 2 * WORKING_BYTES, f"a frame of {path}")
+    step = frames_per_read(array, engine.largest_block)
+    min_read_bytes = array.min_read_bytes + step * math.prod(frames_of(array.shape).block) * array.dtype.itemsize
+    engine.check_fits(cost := 2 * min_read_bytes + 2 * WORKING_BYTES, f"a frame of {path}")
     reads = [range(start, min(start + step, count)) for start in range(0, count, step)]
     source = _Source(array, path, next((item.array(path) for item in stages if isinstance(item, Delta)), None))
 
@@ -125,7 +125,7 @@ def _apply(
     for item in chain.Pipeline(stages).stages:
         source = replace(source, stages=(*source.stages, replace(item, statistics=item.gather(scan))))
     stored, total, kept = source.stages[0].stored, _Measure(), dict[int, bytes]()
-    reader = _encoded(source, _Codes(source, 0, step, atom, {})) if stored else None
+    reader = _encoded(source, _Codes(source, 0, step, min_read_bytes, {})) if stored else None
 
     def take(measure: _Measure) -> None:
         total.add(measure)
@@ -133,7 +133,7 @@ def _apply(
 
     keep = engine.cluster is None  # a cluster's workers encode again, rather than send data here
     engine.each(functools.partial(_measure, source, reader, probe if stored else None, keep), reads, take, cost)
-    context.findings += merged(total.findings)
+    context.findings += merge_findings(total.findings)
     figures: dict[str, Any] = {"bytes": total.nbytes, "bytes saved": array.nbytes - total.nbytes}
     if any(item.lossy for item in source.stages):
         relative = math.sqrt(total.wrong / total.energy) if 0 < total.energy < math.inf else float(total.wrong > 0)
@@ -141,15 +141,19 @@ def _apply(
     if not stored:
         return _Edited(source, total.dtype), figures, total.fills_zeros
     # A transformer's bytes may vary a little from call to call, as gzip's do with the clock.
-    spare = total.longest // 64 + 64 if any(isinstance(item, Foreign) for item in source.stages) else 0
-    return _encoded(source, _Codes(source, total.longest + spare, step, atom, kept)), figures, total.fills_zeros
+    spare = total.longest // 64 + 64 if any(isinstance(item, OpenFLAdapter) for item in source.stages) else 0
+    return (
+        _encoded(source, _Codes(source, total.longest + spare, step, min_read_bytes, kept)),
+        figures,
+        total.fills_zeros,
+    )
 
 
 def _encoded(source: _Source, codes: Array) -> Encoded:
     for item in source.stages:
         if (
             item.registered
-            if isinstance(item, Foreign)
+            if isinstance(item, OpenFLAdapter)
             else stage_registry.name_of(Delta if isinstance(item, Delta) else type(item))
         ) != item.name:
             raise DataError(
@@ -233,9 +237,9 @@ def _errors(values: Values, restored: Values) -> tuple[float, float, float]:
 class _Codes(Array):
     """A blob for each frame, filled up with zeros. Those that planning has `kept` are not made again."""
 
-    def __init__(self, source: _Source, width: int, step: int, atom: int, kept: dict[int, bytes]) -> None:
+    def __init__(self, source: _Source, width: int, step: int, min_read_bytes: int, kept: dict[int, bytes]) -> None:
         super().__init__(
-            (len(frames_of(source.array.shape)), width), np.uint8, (step, max(1, width)), atom + WORKING_BYTES
+            (len(frames_of(source.array.shape)), width), np.uint8, (step, max(1, width)), min_read_bytes + WORKING_BYTES
         )
         self.source, self.kept = source, kept
 
@@ -259,7 +263,7 @@ class _Edited(Array):
     """Edits work value by value, so any region will do for a frame."""
 
     def __init__(self, source: _Source, dtype: Any) -> None:
-        super().__init__(source.array.shape, dtype, source.array.block, source.array.atom + WORKING_BYTES)
+        super().__init__(source.array.shape, dtype, source.array.block, source.array.min_read_bytes + WORKING_BYTES)
         self.source = source
 
     def read_into(self, region: Region, out: Values) -> None:

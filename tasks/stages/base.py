@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from nirflow.storage.arrays.base import Allowance, Values
+from nirflow.storage.arrays.base import ByteBudget, Values
 from nirflow.storage.arrays.frames import Frame
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
+from nirflow.storage.model.encoded import Base
 from nirflow.storage.model.findings import Finding
 from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.stages.fingerprint import of_plug_in
@@ -32,7 +33,7 @@ class Context:
     """What stages have to work with, and where they report."""
 
     engine: Engine
-    room: Allowance
+    room: ByteBudget
     """For keeping what a planning pass has found, so that writing need not find it again."""
     thorough: bool = False
     """Whether the result is to be verified, which is worth another pass."""
@@ -64,10 +65,15 @@ class Stage(ABC):
         """Tells whether its input can be had back from its result."""
         return not self.lossy
 
-    def aims_at(self, path: Path) -> bool:
+    @property
+    def needs_base(self) -> Base | None:
+        """Its result can be read only beside this document, if it has one."""
+        return None
+
+    def applies_to(self, path: Path) -> bool:
         """A pattern may match the whole path, or any run of its parts; `+` joins several."""
         patterns = (form.format(one) for one in (self.on or "*").split("+") for form in _FORMS)
-        return any(fnmatch.fnmatchcase(show(path), pattern) for pattern in patterns)
+        return any(fnmatch.fnmatchcase(show_path(path), pattern) for pattern in patterns)
 
     def options(self) -> dict[str, Any]:
         """As JSON values."""
@@ -98,13 +104,13 @@ class LeafStage(Stage):
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
         def change(path: Path, leaf: Any) -> Any:
-            if not (self.takes(leaf) and self.aims_at(path)):
+            if not (self.takes(leaf) and self.applies_to(path)):
                 return leaf
             figures: dict[str, Any] = {}
-            with blaming(self.name, show(path)):
+            with blaming(self.name, show_path(path)):
                 changed = self.apply(leaf, path, context, figures)
             if changed is not leaf:
-                applied[show(path)] = figures
+                applied[show_path(path)] = figures
             return changed
 
         return document.mapped(change)

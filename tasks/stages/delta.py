@@ -9,7 +9,7 @@ import numpy as np
 from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import Location, locate
-from nirflow.storage.formats import base as formats
+from nirflow.storage.formats.open import open_location
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.encoded import Base
 from nirflow.tasks.stages.base import INTERNAL, ArrayStage
@@ -21,7 +21,7 @@ def as_base(given: Any, folder: str = "") -> Base:
     if isinstance(given, Base):
         return given
     if isinstance(given, str | os.PathLike | Location):
-        return Base(formats.read(*formats.find(place := locate(given, folder))), place.address)
+        return Base(open_location(place := locate(given, folder)).document, place.address)
     if isinstance(given, np.ndarray):
         return Base(Document("tensors", {"": InMemory(given)}))
     from nirflow.storage.interop.nir import as_document
@@ -51,6 +51,10 @@ class Delta(ArrayStage):
     @classmethod
     def from_record(cls, options: dict[str, Any]) -> Self:
         return cls(base=str(options["base"]), on=options.get("on"), pinned=True)
+
+    @property
+    def needs_base(self) -> Base | None:
+        return None if self.pinned else self.base
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"base": self.base if self.pinned else self.base.hash}

@@ -33,7 +33,7 @@ class Eden(ArrayStage):
     def forward(self, data: Any) -> tuple[Values, Any]:
         values, random = real(data), self.random(self.seed)
         codes, scales = np.empty(values.size - values.size % _SHORTEST, np.uint8), []
-        for piece in eden.pieces(codes.size):
+        for piece in eden.power_of_two_slices(codes.size):
             codes[piece], *scale = _quantiser(self.bits).encode(values[piece], _signs(random, piece.stop - piece.start))
             scales.append(scale)
         planes = codes if self.bits == 8 else eden.to_planes(codes, self.bits, "big")
@@ -46,7 +46,7 @@ class Eden(ArrayStage):
         random = self.random(self.seed)
         codes = data if self.bits == 8 else eden.from_planes(data.reshape(self.bits, data.size // self.bits), "big")
         parts = []
-        for piece, (peak, scale) in zip(eden.pieces(codes.size), metadata["scales"], strict=True):
+        for piece, (peak, scale) in zip(eden.power_of_two_slices(codes.size), metadata["scales"], strict=True):
             unit = _quantiser(self.bits).decode(codes[piece], _signs(random, piece.stop - piece.start))
             with np.errstate(over="ignore"):
                 parts.append(formed(np.nan_to_num(unit * scale * peak, copy=False), metadata | {"shape": [-1]}))

@@ -3,18 +3,19 @@
 import math
 import pkgutil
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path as FilePath
 from typing import Any, Self
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Values, is_numeric
 from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.errors import DataError, NirflowError, UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Grid
 from nirflow.storage.model.time import Seconds, Steps, seconds, seconds_for
@@ -83,14 +84,14 @@ class Function(LeafStage):
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
         changed = super().run(document, context, applied)
-        return replace(document, tree=self._beside(document.tree, changed.tree, ())) if self.into else changed
+        return evolve(document, tree=self._beside(document.tree, changed.tree, ())) if self.into else changed
 
     def apply(self, leaf: Grid, path: Path, context: Context, figures: dict[str, Any]) -> Grid:
         if self.data and self.shape_in and math.prod(self.shape_in) != leaf.n_neurons:
             raise DataError(f"shape_in is {self.shape_in}, but a step has the shape {leaf.neuron_shape}")
-        calls = _Calls(self, leaf, show(path))
+        calls = _Calls(self, leaf, show_path(path))
         context.engine.check_fits(
-            4 * calls.input_bytes + 2 * leaf.data.atom, f"a whole sample of {show(path)} for a function"
+            4 * calls.input_bytes + 2 * leaf.data.min_read_bytes, f"a whole sample of {show_path(path)} for a function"
         )
         output = _Output(calls, *calls.predicted(), context.engine.largest_block)
         figures.update(shape=list(output.shape), dtype=output.dtype.name)
@@ -105,7 +106,7 @@ class Function(LeafStage):
                 joined[name] = self._beside(item, new[name], (*path, name))
             elif isinstance(item, Grid) and new[name] is not item:
                 if self.into in joined:
-                    raise DataError(f"{show((*path, self.into))} would be made twice; aim the function with on=")
+                    raise DataError(f"{show_path((*path, self.into))} would be made twice; aim the function with on=")
                 joined[self.into] = new[name]
         return joined
 
@@ -188,9 +189,13 @@ class _Output(Array):
         self.together = samples * max(
             1, min(-(-source.block[0] // samples), largest // 2 // max(calls.input_bytes, output_bytes))
         )
-        atom = source.atom + (calls.input_bytes + output_bytes) * (1 + self.together // samples) // 2
+        min_read_bytes = (
+            source.min_read_bytes + (calls.input_bytes + output_bytes) * (1 + self.together // samples) // 2
+        )
         block = (self.together, self.unit[1], *(max(1, size) for size in sample[1:]))
-        super().__init__((source.shape[0], *sample), dtype, block, max(atom, math.prod(block) * dtype.itemsize))
+        super().__init__(
+            (source.shape[0], *sample), dtype, block, max(min_read_bytes, math.prod(block) * dtype.itemsize)
+        )
 
     def read_into(self, region: Region, out: Values) -> None:
         calls, source = self.calls, self.calls.grid.data

@@ -2,15 +2,16 @@
 
 import collections
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of
 from nirflow.tasks.checks.graph import Outline, check_graph
 from nirflow.tasks.checks.shapes import ELEMENTWISE
@@ -35,7 +36,7 @@ class Flatten(Stage):
     lossy = True
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
-        return replace(document, tree=self._flat(document.tree, (), applied)) if document.kind == "graph" else document
+        return evolve(document, tree=self._flat(document.tree, (), applied)) if document.kind == "graph" else document
 
     def _flat(self, graph: Node, path: Path, applied: Applied) -> Node:
         inner = {
@@ -43,7 +44,7 @@ class Flatten(Stage):
             for name, node in _children(graph).items()
             if _children(node)
         }
-        chosen = {name: node for name, node in inner.items() if self.aims_at((*path, "nodes", name))}
+        chosen = {name: node for name, node in inner.items() if self.applies_to((*path, "nodes", name))}
         if not chosen:
             return graph | {"nodes": graph["nodes"] | inner} if inner else graph
         nodes: dict[Any, Any] = {}
@@ -60,7 +61,7 @@ class Flatten(Stage):
                     [key for key, item in members.items() if _kind(item) == kind] for kind in ("Input", "Output")
                 )
                 ports += entries[name] + exits[name]
-                applied[show((*path, "nodes", name))] = {"nodes": len(members) - len(entries[name] + exits[name])}
+                applied[show_path((*path, "nodes", name))] = {"nodes": len(members) - len(entries[name] + exits[name])}
         edges = [(_port(exits, a, "outputs"), _port(entries, b, "inputs")) for a, b in edges]
         gone = set(ports)
         return graph | {
@@ -71,7 +72,7 @@ class Flatten(Stage):
 
 def _edges(graph: Node, path: Path) -> list[tuple[Any, Any]]:
     if (edges := edges_of(graph)) is None:
-        raise DataError(f"flatten cannot read the edges of {show(path) or 'the graph'}")
+        raise DataError(f"flatten cannot read the edges of {show_path(path) or 'the graph'}")
     return edges
 
 
@@ -113,7 +114,7 @@ class Upgrade(Stage):
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
         if document.kind != "graph":
             return document
-        return replace(document, tree=self._upgraded(document.tree, check_graph(document.tree)[0], (), applied))
+        return evolve(document, tree=self._upgraded(document.tree, check_graph(document.tree)[0], (), applied))
 
     def _upgraded(self, node: Any, outline: Outline, path: Path, applied: Applied) -> Any:
         if children := _children(node):
@@ -123,11 +124,11 @@ class Upgrade(Stage):
                 for name, item in children.items()
             }
             return node | {"nodes": nodes}
-        if outline.takes is None or not self.aims_at(path):
+        if outline.takes is None or not self.applies_to(path):
             return node
         changed = _spelled_out(node, outline.kind or "", outline.takes)
         if changed:
-            applied[show(path)] = {
+            applied[show_path(path)] = {
                 "filled": len(changed.keys() - node.keys()),
                 "broadcast": len(changed.keys() & node.keys()),
             }

@@ -1,9 +1,11 @@
 """The edit `hessian`, for DeePMD-kit's energy models."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from attrs import evolve
 
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.formats.deepmd.model import SCRIPT, is_model, section
+from nirflow.storage.model.deepmd_tree import SCRIPT, is_model, section
 from nirflow.storage.model.document import Document
 from nirflow.tasks.stages.base import Applied, Context, Stage
 
@@ -28,4 +30,4 @@ class Hessian(Stage):
             if (kind := section(task, "fitting_net").get("type", "ener")) != "ener":
                 raise DataError(f"only an energy model has a Hessian, and this one fits {kind!r}")
         applied[SCRIPT] = {}
-        return replace(document, tree=document.tree | {SCRIPT: script | {"hessian_mode": True}})
+        return evolve(document, tree=document.tree | {SCRIPT: script | {"hessian_mode": True}})

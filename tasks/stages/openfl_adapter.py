@@ -18,7 +18,7 @@ _seeded = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Foreign(ArrayStage):
+class OpenFLAdapter(ArrayStage):
     """Such code changes its arguments and draws on global random state, so it gets copies and a seed."""
 
     gives_values = True  # for all that we know
@@ -33,7 +33,7 @@ class Foreign(ArrayStage):
         object.__setattr__(self, "state", self.state or fingerprint(self.transformer))
 
     @classmethod
-    def around(cls, transformer: Any, on: str | None = None, lossy: bool = False) -> "Foreign":
+    def around(cls, transformer: Any, on: str | None = None, lossy: bool = False) -> "OpenFLAdapter":
         """`lossy` overrules one that wrongly says that it is lossless, as OpenFL's random shift does."""
         parameters = inspect.signature(type(transformer)).parameters
         kept = {name: getattr(transformer, name) for name in parameters if hasattr(transformer, name)}

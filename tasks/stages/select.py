@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
 from nirflow.storage.model.observables import Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.views import indexing, selection
 from nirflow.storage.views.resample_spikes import own_steps
 from nirflow.tasks.checks.codes import finding
@@ -40,7 +41,7 @@ class Select(Stage):
         for option in ("nodes", "observables", "samples", "time", "neurons"):
             if (value := getattr(self, option)) is not None:
                 object.__setattr__(self, option, _as_text(value, ":" if option == "time" else "+"))
-        start, stop = indexing.in_seconds(self._window())
+        start, stop = indexing.window_in_seconds(self._window())
         if start == stop:
             raise UsageError(f"the window {self.time} is empty")
         for option in (self.samples, self.neurons):
@@ -57,7 +58,7 @@ class Select(Stage):
         self._check_names([path for path, leaf in document.leaves() if isinstance(leaf, Observable)])
         if self.time and (window := self._whole_steps(document)) != self._window():
             return replace(self, time=window).run(document, context, applied)
-        document = replace(document, tree=self._kept(document.tree, (), context, applied))
+        document = evolve(document, tree=self._kept(document.tree, (), context, applied))
         if self._cuts and applied and document.extras.get("members"):
             for path in document.extras["members"]:
                 _leave_behind((path,), context)
@@ -66,14 +67,14 @@ class Select(Stage):
 
     def _check_names(self, observables: list[Path]) -> None:
         """Refuses a name that nothing has, and nodes that have none of the observables."""
-        nodes, names = [show(path[:-1]) for path in observables], [str(path[-1]) for path in observables]
+        nodes, names = [show_path(path[:-1]) for path in observables], [str(path[-1]) for path in observables]
         for option, given, found in (("nodes", self.nodes, nodes), ("observables", self.observables, names)):
             for pattern in () if given is None else given.split("+"):
                 if not any(_matches(name, pattern) for name in found):
                     there = ", ".join(dict.fromkeys(found))
                     raise DataError(f"select finds no {pattern!r} among the {option}: {there}")
         if observables and not any(map(self._named, observables)):
-            there = ", ".join(map(show, observables))
+            there = ", ".join(map(show_path, observables))
             raise DataError(f"select finds no {self.observables} in the nodes {self.nodes}; there are {there}")
 
     def _with_columns(self, document: Document) -> Document:
@@ -81,7 +82,7 @@ class Select(Stage):
         kept = [path for path, leaf in document.leaves() if isinstance(leaf, Observable)]
 
         def rows(columns: dict[str, Array], chosen: str | None, name: str, paths: list[Path]) -> dict[str, Array]:
-            if chosen is None or not all(map(self.aims_at, paths)):
+            if chosen is None or not all(map(self.matches, paths)):
                 return columns
             return {key: _rows(column, chosen, name) for key, column in columns.items()}
 
@@ -95,7 +96,7 @@ class Select(Stage):
             },
         }
         extras = {key: item for key, item in (document.extras | tables).items() if item or key not in tables}
-        return replace(document, extras=extras)
+        return evolve(document, extras=extras)
 
     @property
     def _cuts(self) -> bool:
@@ -109,26 +110,26 @@ class Select(Stage):
                 inner = self._kept(item, here, context, applied)
                 if inner or (not item and not self.nodes):
                     kept[name] = inner
-            elif not self._named(here) or (isinstance(item, Array) and self._cuts and self.aims_at(here)):
-                applied[show(here)] = {"dropped": 1}
+            elif not self._named(here) or (isinstance(item, Array) and self._cuts and self.applies_to(here)):
+                applied[show_path(here)] = {"dropped": 1}
                 if self._named(here):
                     _leave_behind(here, context)
-            elif isinstance(item, Observable) and self._cuts and self.aims_at(here):
-                with blaming(self.name, show(here)):
+            elif isinstance(item, Observable) and self._cuts and self.applies_to(here):
+                with blaming(self.name, show_path(here)):
                     kept[name] = self._cut(item, context)
-                applied[show(here)] = {"samples": kept[name].n_samples, "neurons": int(kept[name].n_neurons)}
+                applied[show_path(here)] = {"samples": kept[name].n_samples, "neurons": int(kept[name].n_neurons)}
             else:
                 kept[name] = item
         return kept
 
     def _named(self, path: Path) -> bool:
-        wanted = ((self.nodes, show(path[:-1])), (self.observables, str(path[-1])))
+        wanted = ((self.nodes, show_path(path[:-1])), (self.observables, str(path[-1])))
         return all(
             patterns is None or any(_matches(name, one) for one in patterns.split("+")) for patterns, name in wanted
         )
 
     def _check_window(self, item: Observable) -> None:
-        start, stop = indexing.in_seconds(self._window())
+        start, stop = indexing.window_in_seconds(self._window())
         end = own_steps(item).start(item.n_steps) if isinstance(item, Grid) else item.t_max
         if item.t0 < end <= start and (isinstance(item, Grid) or not self.allows_short_events):
             raise DataError(f"the window {self.time} starts after the recording's end, at {end:.6g} s")
@@ -142,19 +143,21 @@ class Select(Stage):
         if neurons and len(set(neurons)) < len(neurons):
             raise DataError(f"the neurons {self.neurons} name one twice")
         if isinstance(item, Grid):
-            return selection.of_grid(item, samples, self._window(), neurons)
-        events = unpadded(item, context.engine) if isinstance(item, PaddedEvents) else item
-        cut = selection.of_events(events, samples, self._window(), neurons, context.engine)
+            return selection.select_grid(item, samples, self._window(), neurons)
+        events = unpad(item, context.engine) if isinstance(item, PaddedEvents) else item
+        cut = selection.select_events(events, samples, self._window(), neurons, context.engine)
         # That they were NIR's rows is what says that such values are 0 in between, and do not hold on.
         may_be_signal = events.value is not None and events.kind in ("signal", "unknown")
         return replace(cut, width=cut.longest) if may_be_signal and events.width is not None else cut
 
     def _whole_steps(self, document: Document) -> indexing.Window:
         """If the grids share their steps, events are cut where they are, so that all keep one origin."""
-        found = {own_steps(leaf) for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.aims_at(path)}
+        found = {
+            own_steps(leaf) for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.applies_to(path)
+        }
         if len(found) != 1:
             return self._window()
-        (steps,), (start, stop) = found, indexing.in_seconds(window := self._window())
+        (steps,), (start, stop) = found, indexing.window_in_seconds(window := self._window())
         first = start if math.isinf(start) else steps.start(int(steps.of(np.array([start]))[0]))
         last = stop if math.isinf(stop) else steps.start(steps.until(stop))
         if math.isclose(first, start, rel_tol=1e-12) and math.isclose(last, stop, rel_tol=1e-12):
@@ -196,7 +199,7 @@ def _as_text(value: Any, separator: str) -> str:
 def each_range(text: str, size: int, name: str) -> list[tuple[str, Sequence[int]]]:
     """Gives each number or range in `text`, with the indices that it picks of so many."""
     try:
-        return [(item, indexing.chosen(_range(item), size, name)) for item in text.split("+")]
+        return [(item, indexing.to_indices(_range(item), size, name)) for item in text.split("+")]
     except IndexError as error:
         raise DataError(str(error)) from None
 

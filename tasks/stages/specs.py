@@ -13,7 +13,7 @@ from nirflow.storage import secrets
 from nirflow.storage.errors import UsageError
 from nirflow.storage.model import stage_registry
 from nirflow.tasks.stages.base import Stage
-from nirflow.tasks.stages.openfl_adapter import Foreign
+from nirflow.tasks.stages.openfl_adapter import OpenFLAdapter
 
 _TRUTH = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
@@ -26,7 +26,7 @@ def stage(spec: Any, folder: str = "", **options: Any) -> Stage:
     if isinstance(spec, Stage):
         return dataclasses.replace(spec, **options) if options else spec
     if hasattr(spec, "forward") and hasattr(spec, "backward") and not isinstance(spec, type):
-        return Foreign.around(spec, **options)
+        return OpenFLAdapter.around(spec, **options)
     if callable(spec) and not isinstance(spec, type):
         return _make("function", {"call": spec} | options, folder)
     raise UsageError(f"a stage is text, a Stage, a transformer or a function; found {type(spec).__name__}")
@@ -37,7 +37,7 @@ def from_record(record: Mapping[str, Any]) -> Stage:
     return kind.from_record(options) if issubclass(kind, Stage) else _make(record["name"], options, "")
 
 
-def described() -> list[dict[str, Any]]:
+def describe_stages() -> list[dict[str, Any]]:
     """Every stage that is installed or registered, with its options and their defaults."""
     listed = []
     for name in stage_registry.names():
@@ -88,7 +88,7 @@ def _make(name: str, options: Mapping[str, Any], folder: str) -> Stage:
             raise UsageError(f"the stage {name} needs the option {option}")
     if not issubclass(kind, Stage):
         given = {key: _guessed(value) for key, value in options.items() if key != "on"}
-        return Foreign(transformer=kind(**given), registered=name, arguments=given, on=options.get("on"))
+        return OpenFLAdapter(transformer=kind(**given), registered=name, arguments=given, on=options.get("on"))
     hints = typing.get_type_hints(kind)
     typed = {key: _typed(f"{name}'s {key}", value, hints[key]) for key, value in options.items()}
     made: Stage = kind(**typed | ({"folder": folder} if "folder" in hints else {}))

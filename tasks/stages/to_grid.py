@@ -11,13 +11,13 @@ from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.document import Document, Path
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.time import Seconds, Steps, seconds_for
 from nirflow.storage.views import read_grid
 from nirflow.storage.views.bin_stats import survey_events, survey_grid
 from nirflow.storage.views.infer_kind import kind_of
 from nirflow.storage.views.kernels import check_rule, count_dtype
-from nirflow.storage.views.resample_spikes import Rebinned
+from nirflow.storage.views.resample_spikes import ResampledSpikes
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
 
@@ -52,7 +52,7 @@ class ToGrid(LeafStage):
         return isinstance(leaf, Events | PaddedEvents) or (isinstance(leaf, Grid) and self.dt is not None)
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
-        aimed: list[Any] = [leaf for path, leaf in document.leaves() if self.takes(leaf) and self.aims_at(path)]
+        aimed: list[Any] = [leaf for path, leaf in document.leaves() if self.takes(leaf) and self.applies_to(path)]
         if not self.is_replay:
             with _as_fault_of_data():
                 read_grid.refuse_unused_rule(aimed, self.reduce)
@@ -60,7 +60,7 @@ class ToGrid(LeafStage):
 
     def apply(self, leaf: Observable, path: Path, context: Context, figures: dict[str, Any]) -> Grid:
         if isinstance(leaf, PaddedEvents):
-            leaf = unpadded(leaf, context.engine)
+            leaf = unpad(leaf, context.engine)
         with _as_fault_of_data():
             array, steps = read_grid.as_grid(leaf, self.dt, self.reduce, self.clip, np.uint8)
         if isinstance(leaf, Grid) and array is leaf.data:
@@ -72,7 +72,7 @@ class ToGrid(LeafStage):
             figures.update(events=found.events, merged=found.merged, clipped=found.clipped)
             leaf = replace(leaf, bounds=found.bounds)
             array, _ = read_grid.as_grid(leaf, steps.dt, self.reduce, self.clip, count_dtype(found.most))
-        elif isinstance(array, Rebinned):
+        elif isinstance(array, ResampledSpikes):
             figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)
         return Grid(array, steps.dt, steps.t0, kind)
 

@@ -1,105 +1,96 @@
-"""On a cluster: whole documents go to the workers in groups, and large stores come back to be shared by blocks."""
+"""On a cluster, this step sends whole documents to the workers in groups, where they go through all five steps."""
 
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
-from nirflow.storage.formats.tables.spill import Spilled
-from nirflow.storage.formats.zarr.folder import ZarrFolder
+import distributed
+
 from nirflow.storage.limits import MIB
 from nirflow.tasks.execution.cluster import WorkerLost, watching
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.discover import target_name
-from nirflow.tasks.run.dispatch import portable
-from nirflow.tasks.run.work_item import Batch, Conversion, Run, Step, pending
+from nirflow.tasks.run.destination import Destination, Target
+from nirflow.tasks.run.run import Run
+from nirflow.tasks.run.work_item import Batch, WorkItem, pending, updated
 from nirflow.tasks.steps.ingest import ingest
+from nirflow.tasks.steps.order import AFTER_INGEST
 
-_GROUP = 25
+_GROUP, _GROUP_BYTES = 25, 8 * MIB
 _WORTH_SHARING = 32 * MIB  # of values
 
 
-def spread(steps: Sequence[Step], batch: Batch, run: Run) -> None:
-    """Leaves pending those that are better shared by blocks."""
-    for conversion in pending(batch):
-        _reserve(conversion, run)
+def distribute(batch: Batch, run: Run) -> Batch:
+    """Return the items with their outcomes. Large stores stay pending, because they are better shared by blocks."""
+    assert run.engine.cluster is not None and run.destination is not None
+    batch = [_reserve_target(item, run, run.destination) for item in batch]
     waiting = pending(batch)
-    assert run.engine.cluster is not None
     groups = list(_groups(waiting, max(1, min(_GROUP, len(waiting) // (2 * run.engine.cluster.threads or 1)))))
+    done: Batch = []
     while groups:
         try:
-            _send(steps, groups, run)
+            _send(groups, done, run, run.destination)
         except WorkerLost as error:
             if len(group := groups.pop(0)) > 1:  # one by one, so that only the file to blame fails
-                groups[:0] = [[conversion] for conversion in group]
+                groups[:0] = [[item] for item in group]
             else:
-                group[0].result.fail(error)
+                done.append(group[0].failed(error))
         except Exception as error:
-            for conversion in itertools.chain(*groups):
-                conversion.result.fail(error)
-            return
+            done += [item.failed(error) for group in groups for item in group]
+            break
+    return updated(batch, done)
 
 
-def _reserve(conversion: Conversion, run: Run) -> None:
-    """Only here can it be seen that two sources want one target."""
-    if run.format is None:  # a store's record says what it goes back to
-        ingest([conversion], run)
-        conversion.release()
-    elif conversion.found:
-        conversion.target = run.target / target_name(conversion.found.name, run.format) if run.is_folder else run.target
-        if conversion.target != conversion.found.location:
-            run.targets.setdefault(conversion.target.path, conversion.result.source)
+def _reserve_target(item: WorkItem, run: Run, destination: Destination) -> WorkItem:
+    """Claim an item's target here, because no worker can see that two sources want the same."""
+    if destination.format is None or item.found is None:  # a store's manifest says what it goes back to
+        return ingest([item], run)[0].closed()
+    location = destination.location_for(item.found.name, destination.format)
+    if location != item.found.location:
+        destination.taken.setdefault(location.path, item.result.source)
+    return replace(item, target=Target(location, destination.format))
 
 
-def _groups(conversions: Batch, size: int) -> Iterator[Batch]:
+def _groups(items: Batch, size: int) -> Iterator[Batch]:
     group: Batch = []
-    for conversion in conversions:
-        group.append(conversion)
-        if len(group) == size or sum(item.result.source_bytes for item in group) > 8 * MIB:
+    for item in items:
+        group.append(item)
+        if len(group) == size or sum(member.result.source_bytes for member in group) > _GROUP_BYTES:
             yield group
             group = []
     if group:
         yield group
 
 
-def _send(steps: Sequence[Step], groups: list[Batch], run: Run) -> None:
-    """Takes each group off `groups` once it is back."""
+def _send(groups: list[Batch], done: Batch, run: Run, destination: Destination) -> None:
+    """Move each group from `groups` to `done` once it is back."""
 
-    def take(returned: Batch) -> None:
-        for conversion, changed in zip(groups.pop(0), returned):
-            if changed.result.outcome:
-                expected = conversion.expected
-                vars(conversion).update(vars(changed))
-                run.progress.expect(0, conversion.expected - expected)
-                conversion.reported = conversion.expected
-                run.progress.advance(conversion.reported)
+    def task(group: Batch) -> tuple[Batch, Run]:
+        paths = {item.target.location.path for item in group} & destination.taken.keys()
+        return group, run.for_other_process({path: destination.taken[path] for path in paths})
 
-    def task(group: Batch) -> tuple[Batch, dict[str, str]]:
-        paths = [conversion.target.path for conversion in group]
-        return group, {path: run.targets[path] for path in paths if path in run.targets}
+    def take(finished: Batch) -> None:
+        groups.pop(0)
+        done.extend(finished)
+        for item in finished:
+            run.meter.resize(item.number, item.result.source_bytes)
+            run.meter.advance(item.number, item.result.source_bytes)
 
-    work = functools.partial(_on_worker, steps, portable(run))
-    run.engine.each(work, map(task, list(groups)), take, cost=run.engine.memory)
+    run.engine.each(_on_worker, map(task, list(groups)), take, cost=run.engine.memory)
 
 
-def _on_worker(steps: Sequence[Step], run: Run, task: tuple[Batch, dict[str, str]]) -> Batch:
-    import distributed
-
-    group, run.targets = task
-    run.engine = Engine(run.engine.memory, distributed.get_worker().state.nthreads, run.engine.remote)
-    first, *rest = steps
+def _on_worker(task: tuple[Batch, Run]) -> Batch:
+    group, run = task
+    run = replace(run, engine=Engine(run.engine.memory, distributed.get_worker().state.nthreads, run.engine.remote))
     with watching(run.engine.stopped):
-        first(group, run)
-        here = [conversion for conversion in pending(group) if not _is_for_sharing(conversion)]
-        for step in rest:
-            step(here, run)
-    for conversion in group:
-        conversion.release()
-    return group
+        group = [item for item in ingest(group, run) if not _is_for_sharing(item)]
+        for step in AFTER_INGEST:
+            group = step(group, run)
+    return [item.closed() for item in group]
 
 
-def _is_for_sharing(conversion: Conversion) -> bool:
+def _is_for_sharing(item: WorkItem) -> bool:
     """A single file has one writer, and a downloaded or parsed source lies on this worker's own disk."""
-    source = conversion.source
-    reachable = source is not None and source.bytes_at is source.location
-    reachable &= not any(isinstance(array, Spilled) for array in conversion.document.arrays())
-    return reachable and isinstance(conversion.format, ZarrFolder) and conversion.document.nbytes > _WORTH_SHARING
+    if not item.is_pending or item.opened is None:
+        return False
+    source, format = item.opened.source, item.target.format
+    is_own = source.bytes_at is not source.location or any(array.is_on_own_disk for array in item.document.arrays())
+    return not is_own and format.is_store and format.is_folder and item.document.nbytes > _WORTH_SHARING

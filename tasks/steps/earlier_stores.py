@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import SLAB, Array, Values
 from nirflow.storage.arrays.regions import Region
-from nirflow.storage.model.document import Document, Path, show
-from nirflow.storage.model.numpy_notes import without_notes
+from nirflow.storage.model.document import Document, Path, show_path
+from nirflow.storage.model.numpy_notes import without_numpy_notes
 from nirflow.storage.model.observables import Events, Observable
 from nirflow.tasks.run.report import Result
 
@@ -22,12 +23,12 @@ LACKS = "an earlier release made it, which kept less of the file; convert it aga
 
 def comparable(source: Document, copy: Document, result: Result) -> tuple[Document, Document]:
     """Gives both with only what such a store can have, and notes in `result` what it lacks."""
-    if not copy.is_from_earlier_readers:
+    if not copy.provenance.is_from_earlier_readers:
         return source, copy
     stored = dict(copy.leaves())
     is_listed = any(isinstance(leaf, Events) and not leaf.grid_dtype for _, leaf in source.leaves())
     if source.origin == "npy" and not is_listed:
-        source = without_notes(source)  # a lone grid goes back by the axes in the store's provenance
+        source = without_numpy_notes(source)  # a lone grid goes back by the axes in the store's provenance
 
     def as_stored(path: Path, leaf: Any) -> Any:
         other = stored.get(path)
@@ -35,7 +36,7 @@ def comparable(source: Document, copy: Document, result: Result) -> tuple[Docume
             leaf = replace(leaf, dt=leaf.dt if other.dt else None)
             if source.origin != "h5" and leaf.time.dtype == other.time.dtype == np.float64:
                 leaf = _as_rounded(leaf, other)
-        is_declared = "kind" in source.declared.get(show(path), {})
+        is_declared = "kind" in source.declared.get(show_path(path), {})
         if isinstance(leaf, Observable) and isinstance(other, Observable) and not is_declared:
             leaf = replace(leaf, kind=other.kind)
         return leaf
@@ -43,8 +44,8 @@ def comparable(source: Document, copy: Document, result: Result) -> tuple[Docume
     lacking: list[Path] = []
     ours, theirs = _shared(source.extras, copy.extras, (), lacking), _shared(copy.extras, source.extras, (), [])
     if lacking:
-        result.falls_short(LACKS)
-    return replace(source.mapped(as_stored), extras=ours), replace(copy, extras=theirs)
+        result.mark_partial(LACKS)
+    return evolve(source.mapped(as_stored), extras=ours), replace(copy, extras=theirs)
 
 
 def _as_rounded(events: Events, stored: Events) -> Events:
@@ -59,7 +60,7 @@ class _Near(Array):
     """Gives the `stored` times where they lie within a few ulps of `own`, and else those."""
 
     def __init__(self, own: Array, stored: Array) -> None:
-        super().__init__(own.shape, own.dtype, own.block, own.atom + stored.atom + 4 * SLAB)
+        super().__init__(own.shape, own.dtype, own.block, own.min_read_bytes + stored.min_read_bytes + 4 * SLAB)
         self.own, self.stored = own, stored
 
     def read_into(self, region: Region, out: Values) -> None:

@@ -1,144 +1,133 @@
-"""Step 1: open each source, lazily, and settle its target."""
+"""Step 1, ingest, opens each source lazily, and gives it its target."""
 
-import hashlib
 import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 
-from nirflow.storage.errors import DataError, NirflowError, TargetError, UnknownFormatError
+from nirflow.storage.errors import DataError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
-from nirflow.storage.formats import base
-from nirflow.storage.formats.tables.base import TableFormat
+from nirflow.storage.formats import registry
+from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.open import open_location
 from nirflow.storage.model.bare_arrays import with_bare_arrays
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base, with_bases
+from nirflow.storage.model.encoded import Base
 from nirflow.storage.model.hints import Hints
-from nirflow.storage.parallel.executor import Runner
 from nirflow.storage.proof import turn_back
 from nirflow.storage.store import audit
-from nirflow.storage.views.apply_hints import described
-from nirflow.tasks.run.discover import contains, discover, target_name
-from nirflow.tasks.run.dispatch import share_files
-from nirflow.tasks.run.proof import Original
-from nirflow.tasks.run.work_item import Batch, Conversion, Run, pending
+from nirflow.storage.views.apply_hints import apply_hints
+from nirflow.tasks.run.destination import Destination, Target
+from nirflow.tasks.run.dispatch import map_files
+from nirflow.tasks.run.run import Run
+from nirflow.tasks.run.search import Found, contains
+from nirflow.tasks.run.work_item import Batch, WorkItem, each_pending, pending
 
 NO_STORE = "not a store"
 
 
-def gather(sources: Sequence[Location | Document], target: Location | None) -> tuple[Batch, bool]:
-    """A conversion for each document, and whether they were asked for as several."""
-    conversions, many = [], len(sources) > 1
-    for source in sources:
-        if isinstance(source, Document):
-            conversions.append(Conversion(None, str(target or f"the {source.kind}")))
-            conversions[-1].document = source
-            continue
-        try:
-            found = discover(source, leave_out=target)
-        except NirflowError as error:
-            conversions.append(Conversion(None, str(source)))
-            conversions[-1].result.fail(error)
-            continue
-        conversions += [Conversion(item, str(item.location)) for item in found]
-        many = many or not found or found[0].searched
-    return conversions, many
+def ingest(batch: Batch, run: Run) -> Batch:
+    """Return the items with their documents, and with their targets if the run has a destination."""
+    if run.destination is None:
+        return map_files(open_source, batch, run)
+    batch = map_files(_open_for_writing, batch, run)
+    for item in pending(batch):
+        run.meter.resize(item.number, item.result.source_bytes)
+    return each_pending(resolve_target, batch, run)
 
 
-def ingest(batch: Batch, run: Run) -> None:
-    share_files(pending(batch), run, _open_all)
-    for conversion in pending(batch):
-        if conversion.result.source_bytes != conversion.expected:  # a listing does not tell a store's size
-            run.progress.expect(0, conversion.result.source_bytes - conversion.expected)
-            conversion.expected = conversion.result.source_bytes
-        with conversion.attempt():
-            _aim(conversion, run)
+def read_document(source: Location | Document, hints: Hints, bases: Sequence[Base]) -> Document:
+    """Return the document at a location, or the one that is given, as the hints describe it."""
+    return open_location(source, hints, bases).document if isinstance(source, Location) else apply_hints(source, hints)
 
 
-def _open_all(group: Batch, run: Run, _: Runner) -> None:
-    for conversion in group:
-        with conversion.attempt():
-            open_source(conversion, run.settings.base, run.settings.hints, stores_only=run.format is None)
-            if conversion.source:
-                conversion.source.checked_later = True  # before the commit
-
-
-def open_source(
-    conversion: Conversion,
-    against: Base | None,
-    hints: Hints,
-    stores_only: bool = False,
-    frugal: bool = False,
-    plain: bool = False,
-) -> None:
-    """Skips what a search found and is not meant."""
-    if (found := conversion.found) is None:
-        conversion.document = described(with_bare_arrays(conversion.document, hints), hints)
-        return None
+def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool = False) -> WorkItem:
+    """Return the item with its document, or skipped if a search found it and it is no document. See `Source`."""
+    found, hints = item.found, run.options.hints
+    if found is None:
+        return replace(item, document=apply_hints(with_bare_arrays(item.document, hints), hints))
     if found.exclusion and (found.is_hidden or found.may_be_other):
-        return conversion.skip(found.exclusion)
+        return item.skipped(found.exclusion)
     if found.exclusion:
         raise DataError(f"this is named like a recording or a model, but is {found.exclusion}")
     if found.flaw:
         raise DataError(found.flaw)
     try:
-        source, format = base.find(found.location, found.stat, hints, frugal, plain)
+        bases = run.options.source_bases
+        opened = open_location(found.location, hints, bases, stat=found.stat, keep_lazy=keep_lazy, plain=plain)
     except UnknownFormatError as error:
         if not found.may_be_other:
             raise
-        return conversion.skip(error.cause)
-    if stores_only and found.searched and not format.is_store:
-        return conversion.skip(NO_STORE)
-    bases = [against] if against else []
-    conversion.source, conversion.document = source, with_bases(base.read(source, format), bases)
-    conversion.original = Original(source, format, conversion.document, bases)
-    if format.is_store:
-        store = format.store(source)
-        conversion.document.left_out += audit.additions(store)
-        conversion.identity = hashlib.sha256(store.root).hexdigest()
-        if source.stat.is_folder:
-            conversion.result.source_bytes = store.record.nbytes
-    elif source.stat.version:
-        conversion.result.source_bytes = source.stat.size  # of a folder, it is known only now
-        conversion.identity = f"{found.location.identity} {source.stat.size} {source.stat.version}"
-    return None
+        return item.skipped(error.cause)
+    goes_back = run.destination is not None and run.destination.format is None
+    if goes_back and found.searched and not opened.format.is_store:
+        return item.skipped(NO_STORE)
+    document = opened.document
+    if opened.store:
+        document.left_out += audit.additions(opened.store)
+    item.result.source_bytes = opened.nbytes
+    return replace(item, opened=opened, document=document, identity=opened.identity)
 
 
-def _aim(conversion: Conversion, run: Run) -> None:
-    document, found = conversion.document, conversion.found
-    if run.format is None and document.origin is None:
+def skip_other_file(item: WorkItem, _: Run) -> WorkItem:
+    """Return the item as skipped if `open_source` would skip it, without reading its structure."""
+    found = item.found
+    if found and found.exclusion and (found.is_hidden or found.may_be_other):
+        return item.skipped(found.exclusion)
+    if found and found.may_be_other and not found.flaw:
+        try:
+            open_location(found.location, stat=found.stat)
+        except UnknownFormatError as error:
+            return item.skipped(error.cause)
+    return item
+
+
+def _open_for_writing(item: WorkItem, run: Run) -> WorkItem:
+    item = open_source(item, run)
+    if item.opened:
+        item.opened.source.checked_later = True  # `write` checks before it commits
+    return item
+
+
+def resolve_target(item: WorkItem, run: Run) -> WorkItem:
+    """Return the item with its target, and refuse one that would harm a source or another result."""
+    destination, document, found = run.destination, item.document, item.found
+    assert destination is not None
+    goes_back = destination.format is None
+    if goes_back and document.origin is None:
         raise DataError("this store was not made from a file, so it has no format to go back to; name one with --to")
-    conversion.format = base.for_kind(run.format or base.named(document.origin or ""), document.kind)
-    if run.format is None:
-        _check_goes_back(document, conversion.format, run.target)
-        conversion.document = turn_back.as_source(document, run.engine)
-    conversion.target = run.target
-    if run.is_folder and found:
-        original = document.provenance.get("source") if run.format is None else None
-        conversion.target /= target_name(found.name, conversion.format, original)
-    conversion.result.target, conversion.result.kind = str(conversion.target), document.kind
-    base.check_holds(conversion.format, document.kind)
-    if any(against.address == conversion.target.address for against in run.settings.bases):
-        raise TargetError("this is the base, without which the result could not be read", conversion.target)
-    if found is None:
-        return None
-    source, target = found.location.address, conversion.target.address
-    if found.searched and source == target:
-        return conversion.skip("already a result in this folder")
-    if contains(source, target) or contains(target, source):
-        raise TargetError(
-            "the target is the source, or one holds the other; sources are never changed", conversion.target
-        )
-    if (rival := run.targets.setdefault(conversion.target.path, conversion.result.source)) != conversion.result.source:
-        if conversion.result.source.startswith(rival) and document.provenance.get("source") == posixpath.basename(
-            rival
-        ):
-            return conversion.skip(f"made from {rival}, which is converted itself")
-        raise TargetError(f"this is already the target of {rival}", conversion.target)
+    format = registry.for_kind(destination.format or registry.named(document.origin or ""), document.kind)
+    if goes_back:
+        _check_goes_back(document, format, destination.location)
+        document = turn_back.as_source(document, run.engine)
+    original = document.provenance.source if goes_back else None
+    location = destination.location_for(found.name, format, original) if found else destination.location
+    item.result.target, item.result.kind = str(location), document.kind
+    registry.check_holds(format, document.kind)
+    if any(base.address == location.address for base in run.options.target_bases):
+        raise TargetError("this is the base, without which the result could not be read", location)
+    item = replace(item, document=document, target=Target(location, format, goes_back, destination.is_folder))
+    return _claim_target(item, found, destination) if found else item
 
 
-def _check_goes_back(document: Document, format: base.Format, target: Location) -> None:
-    """Refuses `--to source` for a table, and for a target whose name asks for another format."""
-    if isinstance(format, TableFormat):
-        raise DataError(f"a table is not given back in its own layout; --to {document.origin} writes that of an export")
-    named, is_as_before = base.by_suffix(target.name), target.name == document.provenance.get("source")
+def _claim_target(item: WorkItem, found: Found, destination: Destination) -> WorkItem:
+    target, source = item.target.location, item.result.source
+    source_address, target_address = found.location.address, target.address
+    if found.searched and source_address == target_address:
+        return item.skipped("already a result in this folder")
+    if contains(source_address, target_address) or contains(target_address, source_address):
+        raise TargetError("the target is the source, or one holds the other; sources are never changed", target)
+    rival = destination.taken.setdefault(target.path, source)
+    if rival == source:
+        return item
+    if source.startswith(rival) and item.document.provenance.source == posixpath.basename(rival):
+        return item.skipped(f"made from {rival}, which is converted itself")
+    raise TargetError(f"this is already the target of {rival}", target)
+
+
+def _check_goes_back(document: Document, format: Format, target: Location) -> None:
+    """Refuse `--to source` for a table, and for a target whose name asks for another format."""
+    if format.lost_layout:
+        raise DataError(f"a table is not given back in its own layout; `--to {format.name}` writes that of an export")
+    named, is_as_before = registry.by_suffix(target.name), target.name == document.provenance.source
     if named and format.kinds and not (is_as_before or format.suffix.endswith(named.suffixes)):
         raise DataError(f"this name asks for the format {named.name}, but the source was {document.origin}")

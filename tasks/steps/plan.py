@@ -5,14 +5,17 @@ import hashlib
 import os
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 from nirflow.storage.limits import KIB
-from nirflow.storage.model.document import READERS, show
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.document import show_path
+from nirflow.storage.model.provenance import READERS
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
-from nirflow.tasks.run.options import Settings
+from nirflow.tasks.run.options import Options
 from nirflow.tasks.run.report import Estimate
-from nirflow.tasks.run.work_item import Conversion, Run
+from nirflow.tasks.run.run import Run
+from nirflow.tasks.run.work_item import WorkItem
 
 _PER_ARRAY = 14 * KIB  # its place in the document, the draft and the record, and in the helper that parsed it
 _PER_BLOCK = KIB  # its receipt, its key and its line in the record
@@ -24,40 +27,45 @@ class Plan:
     fingerprint: str
     """Equal for plans that write the same bytes."""
     estimate: Estimate
-    books: int
+    overhead_bytes: int
     """The bytes held beside the tasks, to keep account of them."""
 
 
-def content_key(conversion: Conversion, run: Run) -> str | None:
+def content_key(item: WorkItem, run: Run) -> str | None:
     """Equal for conversions that give the same document in the same format."""
-    if conversion.identity is None:
+    if item.identity is None:
         return None
-    return digest(conversion.identity, conversion.format.name, *recipe(run.settings))
+    return digest(item.identity, item.target.format.name, *recipe(run.options))
 
 
-def recipe(settings: Settings) -> tuple[object, ...]:
+def recipe(options: Options) -> tuple[object, ...]:
     """The settings that decide what a result holds."""
-    stages = [stage.to_json() for stage in settings.stages]
-    return READERS, settings.compression, stages, settings.graph, settings.hints
+    stages = [stage.to_json() for stage in options.stages]
+    return READERS, options.compression, stages, options.graph and options.graph.outline, options.hints
 
 
-def make_plan(conversion: Conversion, run: Run, runner: Runner) -> Plan:
+def stored_hints(item: WorkItem, run: Run) -> dict[str, Any]:
+    """Return the hints that a store keeps: those of this run, on top of those of a store that it is made from."""
+    return item.document.provenance.hints | run.options.hints.given()
+
+
+def make_plan(item: WorkItem, run: Run, executor: Executor) -> Plan:
     engine = run.engine
-    for path, leaf in conversion.document.leaves():  # before the draft, which may have to read
-        atoms = [column.atom for column in getattr(leaf, "columns", {"": leaf}).values()]
-        engine.check_fits(4 * max(atoms), f"one source chunk of {show(path)}")
-    options = WriteOptions(engine.largest_block, run.settings.compression)
-    draft = conversion.format.draft(conversion.document, options, runner)
+    for path, leaf in item.document.leaves():  # before the draft, which may have to read
+        atoms = [column.min_read_bytes for column in getattr(leaf, "columns", {"": leaf}).values()]
+        engine.check_fits(4 * max(atoms), f"one source chunk of {show_path(path)}")
+    options = WriteOptions(engine.largest_block, run.options.compression)
+    draft = item.target.format.draft(item.document, options, executor)
     blocks = sum(len(piece.tiling) for piece in draft.pieces)
     cost = draft.cost + _PER_ARRAY * len(draft.pieces) + _PER_BLOCK * blocks
     if cost > 2 * draft.cost and len(draft.pieces) > 1:
         engine.check_fits(cost, f"the account of its {len(draft.pieces):,} arrays")
     elif draft.pieces:
-        engine.check_fits(cost, f"the work on {show(max(draft.pieces, key=lambda piece: piece.cost).path)}")
+        engine.check_fits(cost, f"the work on {show_path(max(draft.pieces, key=lambda piece: piece.cost).path)}")
     nbytes = sum(piece.array.nbytes for piece in draft.pieces)
     peak = engine.peak(draft.cost, 1 + nbytes // 2**20) + cost - draft.cost
     tilings = [(piece.tiling.block, piece.tiling.chunk) for piece in draft.pieces]
-    fingerprint = digest(content_key(conversion, run) or os.urandom(16), tilings, versions())
+    fingerprint = digest(content_key(item, run) or os.urandom(16), tilings, versions())
     return Plan(
         draft, fingerprint, Estimate(nbytes, draft.objects, blocks, min(peak, engine.memory)), cost - draft.cost
     )

@@ -1,126 +1,188 @@
-"""Whether a target already holds a conversion's result: by a record if there is one, else by value."""
+"""This module tells whether a target already holds an item's result, and if not, what it holds instead.
+
+A store's manifest can tell. Otherwise the values are compared.
+"""
 
 import os
-from typing import Any
+from dataclasses import dataclass
 
-from nirflow.storage.errors import DataError, TargetError
-from nirflow.storage.formats import base
-from nirflow.storage.formats.tables.base import TableFormat
-from nirflow.storage.formats.write_only import WriteOnly
+from nirflow.storage.errors import DamageError, DataError, TargetError
+from nirflow.storage.formats.open import Opened, open_location
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import with_bases
-from nirflow.storage.model.hints import Hints
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.hints import Hints, flag_of
+from nirflow.storage.model.provenance import Provenance, StageRecord
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store import audit
 from nirflow.storage.store.reader import Store
-from nirflow.storage.views.apply_hints import described
+from nirflow.storage.views.apply_hints import apply_hints
+from nirflow.storage.writing import WriteOptions
 from nirflow.tasks.checks.diff import is_same
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.run.report import Result
-from nirflow.tasks.run.work_item import Conversion, Run
+from nirflow.tasks.run.run import Run
+from nirflow.tasks.run.work_item import WorkItem
 from nirflow.tasks.steps.earlier_stores import comparable
-from nirflow.tasks.steps.plan import content_key
-from nirflow.tasks.steps.tables import table_difference
-from nirflow.tasks.steps.validate import enforce
+from nirflow.tasks.steps.plan import content_key, stored_hints
+from nirflow.tasks.steps.validate import enforce_strict
 
 
-def is_recorded(conversion: Conversion, run: Run) -> bool:
-    """Reads no value of the source, and so is not for a run that verifies. If so, the conversion has its outcome."""
-    if run.settings.verify or not conversion.format.is_store or not is_occupied(conversion, run):
+@dataclass(frozen=True)
+class Occupant:
+    """A target holds this in place of an item's result."""
+
+    description: str
+    lost_owner: str | None = None
+    """It is a copy of this other source, which is not seen to be there any more."""
+
+    def check_replaceable(self, item: WorkItem, run: Run) -> None:
+        """Refuse to replace it without `overwrite`, and even with that if it may be the only copy of another source."""
+        target = item.target.location
+        if self.lost_owner:
+            remedy = "give each source a target of its own, or replace this one by naming it in `convert --overwrite`"
+            raise TargetError(f"this may be the only copy of {self.lost_owner}, so it is kept; {remedy}", target)
+        if not run.options.overwrite:
+            raise TargetError(f"{self.description}; --overwrite replaces it", target)
+
+
+def is_occupied(item: WorkItem, run: Run) -> bool:
+    """Tell whether anything is at the target, once whatever an interrupted run left there has been dealt with."""
+    format, target = item.target.format, item.target.location
+    may_be_there = run.options.dry_run or format.recover_interrupted(target, run.options.overwrite)
+    return may_be_there and format.occupies(target)
+
+
+def is_recorded(item: WorkItem, run: Run) -> bool:
+    """Tell by a store's manifest alone whether the target is up to date. If it is, the result becomes unchanged."""
+    if run.options.verify or not item.target.format.is_store or not is_occupied(item, run):
         return False
-    return is_current(conversion, run, run.engine, by_value=False)
+    return find_occupant(item, run, run.engine, by_value=False) is None
 
 
-def is_occupied(conversion: Conversion, run: Run) -> bool:
-    """Once whatever an interrupted run left has been settled."""
-    format, target = conversion.format, conversion.target
-    return (run.settings.dry_run or format.settle(target, run.settings.overwrite)) and format.occupies(target)
-
-
-def is_current(conversion: Conversion, run: Run, runner: Runner, by_value: bool = True) -> bool:
-    """For a target that is occupied. If so, the conversion has its outcome."""
-    record = None
+def find_occupant(item: WorkItem, run: Run, executor: Executor, by_value: bool = True) -> Occupant | None:
+    """Say what an occupied target holds. If that is the item's result, return None and make the result unchanged."""
+    owner = _lost_owner(item, None)
     try:
-        source, format = base.find(conversion.target, hints=hints_for_target(conversion))
-        if format is not conversion.format:
-            return False
-        if isinstance(format, TableFormat):
-            same = table_difference(conversion.document, source, format, run.engine, runner) is None
-        elif isinstance(format, WriteOnly):
-            same = format.holds(conversion.target, conversion.document)
-        elif format.is_store:
-            existing = with_bases(base.read(source, format), run.settings.bases)
-            record = existing.provenance
-            same = _is_current_store(conversion, existing, format.store(source), run, runner, by_value)
+        existing = open_location(item.target.location, hints_for_target(item), run.options.target_bases)
+        if existing.format != item.target.format:
+            return Occupant(f"this holds a document in another format, {existing.format.name}", owner)
+        if existing.store:
+            owner = _lost_owner(item, existing.document.provenance.place)
+            difference = _store_difference(item, existing, existing.store, owner, run, executor, by_value)
         else:
-            existing = with_bases(base.read(source, format), run.settings.bases)
-            is_repacked = run.settings.overwrite and run.settings.compression
-            same = not is_repacked and _has_same_values(conversion, existing, run, runner)
+            difference = _file_difference(item, existing, run, executor)
     except DataError as error:
-        if error.where == conversion.result.source:
+        if error.where == item.result.source:
             raise
-        return False  # whatever is there, it cannot be read
-    if same and conversion.source:
-        conversion.source.check_unchanged()
-    if same and not format.is_store:
-        conversion.result.findings += check_values(conversion.document, runner, run.engine.largest_block)
-    return same and _unchanged(conversion, run, conversion.result.record() if record is None else record)
+        what = "the store here is damaged" if isinstance(error, DamageError) else "what is here cannot be read"
+        return Occupant(f"{what} ({error.cause})", owner)
+    if difference:
+        return Occupant(difference, owner)
+    if item.opened:
+        item.opened.source.check_unchanged()
+    if existing.store:
+        item.result.adopt(existing.document.provenance)
+    else:
+        item.result.findings += check_values(item.document, executor, run.engine.largest_block)
+    enforce_strict(item.result.findings, run)
+    item.result.outcome = "unchanged"
+    return None
 
 
-def hints_for_target(conversion: Conversion) -> Hints:
-    """A NumPy file that a store went back to is read as its original was. Other targets say all themselves."""
-    document = conversion.document
-    goes_back = conversion.format.name == document.origin and conversion.format.name.startswith("np")
-    return Hints(**document.provenance.get("hints", {}) if goes_back else {}).shared()
+def hints_for_target(item: WorkItem) -> Hints:
+    """Return the hints with which the target is read. A file that a store went back to needs those of its original."""
+    format, document = item.target.format, item.document
+    return Hints(**document.provenance.hints if format.needs_hints and format.name == document.origin else {}).shared()
 
 
-def _is_current_store(
-    conversion: Conversion, existing: Document, store: Store, run: Run, runner: Runner, by_value: bool
-) -> bool:
-    key = content_key(conversion, run)
-    recorded = key is not None and existing.provenance.get("key") == key
-    if isinstance(place := existing.provenance.get("place"), str):
-        conversion.claimed[conversion.target.path] = place
-    if run.settings.overwrite and not lost_owner(conversion, run):  # which is also how a damaged store is repaired
-        return recorded and not audit.check(store, runner)
+def own_difference(document: Document, target: Opened, run: Run, executor: Executor) -> str | None:
+    """Have a format that `compares_itself` hold a target against the document."""
+    options = WriteOptions(run.engine.largest_block)
+    return target.format.difference(document, target.source, options, executor, run.engine.check_fits)
+
+
+def _store_difference(
+    item: WorkItem, existing: Opened, store: Store, lost_owner: str | None, run: Run, executor: Executor, by_value: bool
+) -> str | None:
+    made, key = existing.document.provenance, content_key(item, run)
+    has_key = key is not None and made.key == key
+    if run.options.overwrite and not lost_owner:  # which is also how a damaged store is repaired
+        return None if has_key and not audit.check(store, executor) else "this is out of date or damaged"
     if damage := [found for found in audit.check_listing(store) if found.problem != audit.STRAY]:
-        check_not_only_copy(conversion, run)
-        raise TargetError(f"the store here is damaged ({damage[0]}); --overwrite replaces it", conversion.target)
-    return recorded or (by_value and _has_same_values(conversion, existing, run, runner))
+        return f"the store here is damaged ({damage[0]})"
+    if has_key or (by_value and _has_same_values(item, existing, run, executor)):
+        return None
+    return _explain_store(item, made, run)
 
 
-def _has_same_values(conversion: Conversion, existing: Document, run: Run, runner: Runner) -> bool:
+def _explain_store(item: WorkItem, made: Provenance, run: Run) -> str:
+    """Say why a sound store has other values than the item gives."""
+    found = item.found
+    if made.place and made.place != (found and found.location.address):
+        return f"this was made from another source, {made.place}"
+    if found and not made.place and made.source != (item.document.provenance.source or found.location.name):
+        return f"this was made from another source, {made.source or 'which was no single file'}"
+    before, now = made.all_stages, [*item.document.provenance.all_stages, *item.result.stages]
+    if _settings(before, "name", "options") != _settings(now, "name", "options"):
+        return f"this was made with other options: its stages are {_described(before)}, and not {_described(now)}"
+    if _settings(before, "version", "state") != _settings(now, "version", "state"):
+        return "the code of a stage has changed since this was made"
+    then, hints = Hints(**made.hints).given(), Hints(**stored_hints(item, run)).given()
+    if changed := [name for name in then | hints if then.get(name) != hints.get(name)]:
+        return f"this was made with other options: {' and '.join(map(flag_of, changed))} differed"
+    if item.reference:
+        return "the sources of this export, or the choice among them, have changed since it was made"
+    if item.is_edited or not found or not made.key:
+        return "this holds other values than the document that is to be written"
+    if made.is_from_earlier_readers:
+        return "the source has changed since this was made, or an earlier release read it in another way"
+    return "the source has changed since this was made"
+
+
+def _settings(stages: list[StageRecord], *names: str) -> list[list[object]]:
+    return [[stage.get(name) for name in names] for stage in stages]
+
+
+def _described(stages: list[StageRecord]) -> str:
+    specs = []
+    for stage in stages:
+        options = ",".join(f"{name}={value}" for name, value in stage.get("options", {}).items())
+        specs.append(f"{stage['name']}:{options}" if options else stage["name"])
+    return " then ".join(specs) or "none"
+
+
+def _file_difference(item: WorkItem, existing: Opened, run: Run, executor: Executor) -> str | None:
+    """A single file has no manifest, so only the ledger can say what has changed."""
+    if existing.format.compares_itself:
+        is_equal = own_difference(item.document, existing, run, executor) is None
+    else:
+        is_repacked = run.options.overwrite and run.options.compression
+        is_equal = not is_repacked and _has_same_values(item, existing, run, executor)
+    if is_equal:
+        return None
+    if (path := item.target.location.path) in item.claimed:
+        return f"this was made from another source, {item.claimed[path] or 'which has the same name'}"
+    return item.ledger_change or "this holds other values than its source gives, and has no record of how it was made"
+
+
+def _has_same_values(item: WorkItem, existing: Opened, run: Run, executor: Executor) -> bool:
     noted = Result("")
-    document = described(conversion.document, hints_for_target(conversion))
-    if not is_same(*comparable(document, existing, noted), run.engine, runner):
+    document = apply_hints(item.document, hints_for_target(item))
+    if not is_same(*comparable(document, existing.document, noted), run.engine, executor):
         return False
     if noted.shortfall:
-        conversion.result.falls_short(noted.shortfall)
+        item.result.mark_partial(noted.shortfall)
     return True
 
 
-def lost_owner(conversion: Conversion, run: Run) -> str | None:
-    """Names the other source that the target is a copy of, unless that is seen to be still there.
+def _lost_owner(item: WorkItem, made_from: str | None) -> str | None:
+    """Name the other source that the target is a copy of, unless that is seen to be still there.
 
     Only in a folder of results can two sources come by one target without the user naming it.
     """
-    if not (run.is_folder and conversion.found and conversion.target.path in conversion.claimed):
+    path = item.target.location.path
+    if not (item.target.is_in_folder and item.found and (made_from or path in item.claimed)):
         return None
-    place = conversion.claimed[conversion.target.path]
-    if place == conversion.found.location.address or (place and os.path.isabs(place) and os.path.exists(place)):
+    place = made_from or item.claimed[path]
+    if place == item.found.location.address or (place and os.path.isabs(place) and os.path.exists(place)):
         return None
     return place or "another source with this name"
-
-
-def check_not_only_copy(conversion: Conversion, run: Run) -> None:
-    """Refuses to replace what may be the only copy of another source, even with `overwrite`."""
-    if owner := lost_owner(conversion, run):
-        remedy = "give each source a target of its own, or replace this one by naming it in `convert --overwrite`"
-        raise TargetError(f"this may be the only copy of {owner}, so it is kept; {remedy}", conversion.target)
-
-
-def _unchanged(conversion: Conversion, run: Run, record: dict[str, Any]) -> bool:
-    conversion.result.adopt(record)
-    enforce(conversion.result.findings, run.settings.strict)
-    conversion.result.outcome = "unchanged"
-    return True

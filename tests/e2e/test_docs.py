@@ -12,7 +12,7 @@ import pytest
 import nirflow
 import simulate
 from benchmarks import heidelberg
-from nirflow.flows.jobfile.model import JobFile
+from nirflow.flows.jobfile.model import Job
 from support import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,7 +70,7 @@ def test_a_page_works_as_shown(page, lab, tmp_path, monkeypatch):
             exec(compile(text, page.name, "exec"), {"__name__": "snippet"})
         elif language == "yaml":
             Path("shown.yaml").write_text(text)
-            assert JobFile("shown.yaml").name
+            assert Job("shown.yaml").name
         else:
             for line, shown in commands(language, text):
                 result = cli(*shlex.split(line, comments=True)[1:])
@@ -91,4 +91,4 @@ def test_the_deployments_are_valid_jobs(tmp_path):
     paths = list((ROOT / "deployments/jobs").glob("*.yaml"))
     assert paths
     for path in paths:
-        assert JobFile(shutil.copy(path, tmp_path)).name == path.stem
+        assert Job(shutil.copy(path, tmp_path)).name == path.stem

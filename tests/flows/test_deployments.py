@@ -7,10 +7,9 @@ import yaml
 
 import nirflow
 import simulate
-from nirflow.flows.jobfile.model import JobFile, Overrides
-from nirflow.tasks.run.work_item import Progress
+from nirflow.flows.jobfile.model import Job
 from serving import serving
-from support import ROOT, SOAK
+from support import ROOT, SOAK, work_on
 
 FOLDER = ROOT / "deployments"
 
@@ -25,9 +24,8 @@ def moved(name, folder):
 def test_the_nightly_job_archives_and_the_bulk_export_gives_the_spikes_back(tmp_path):
     simulate.main(tmp_path)
     for name, count in [("nightly", 2), ("bulk-export", 1)]:
-        job = JobFile(str(moved(name, tmp_path)))
-        report = job.work(Overrides(), job.engine(Overrides()), Progress(), lambda step, *given: step(*given))
-        assert (job.name, report.counts) == (name, {"converted": count})
+        path = moved(name, tmp_path)
+        assert (Job(path).name, work_on(path).counts) == (name, {"converted": count})
     before, after = (
         nirflow.open(tmp_path / name)["lif1"] for name in ("incoming/recording.h5", "export/part-00000.h5")
     )
@@ -37,8 +35,8 @@ def test_the_nightly_job_archives_and_the_bulk_export_gives_the_spikes_back(tmp_
 def test_compose_publishes_only_on_loopback_and_serves_a_job_for_its_cluster():
     services = yaml.safe_load((FOLDER / "compose.yaml").read_text())["services"]
     assert [port for service in services.values() for port in service.get("ports", [])] == ["127.0.0.1:4200:4200"]
-    job = JobFile(str(FOLDER) + services["jobs"]["command"].split()[-1])
-    assert job.keys.scheduler in services["worker"]["command"].split()
+    job = Job(str(FOLDER) + services["jobs"]["command"].split()[-1])
+    assert job.options.scheduler in services["worker"]["command"].split()
 
 
 @pytest.mark.skipif(not SOAK, reason="it starts Prefect five times")

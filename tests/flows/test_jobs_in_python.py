@@ -1,7 +1,6 @@
 """Jobs within a user's own program, and what they show."""
 
 import json
-import operator
 import os
 import subprocess
 import sys
@@ -10,15 +9,14 @@ import numpy as np
 import pytest
 
 import nirflow
-from nirflow.flows.dashboard.artifacts import Tally, summary
-from nirflow.flows.jobfile.model import JobFile, Overrides
-from nirflow.tasks.run.work_item import Progress
+from nirflow.flows.dashboard.artifacts import RunSummary, summary
+from support import work_on
 
 PROGRAM = """
 import os, sys, threading
 before = dict(os.environ)
-import nirflow, nirflow.flows.launch, nirflow.flows.pool, prefect
-from nirflow.flows import watch
+import nirflow, nirflow.flows.launch, nirflow.flows.pool, nirflow.flows.tasks, prefect
+from nirflow.flows.dashboard import reporter as watch
 assert dict(os.environ) == before
 
 nirflow.run("a.yaml")
@@ -27,9 +25,9 @@ print("after nirflow.run", file=sys.stderr, flush=True)
 prefect.flow(lambda: prefect.get_run_logger().error("my own error"))()
 
 # So short a job could end before its watcher has begun, so it waits for the first heartbeat.
-beaten, send, expect = threading.Event(), watch.send_heartbeat, watch.Watch.expect
+beaten, send, expect = threading.Event(), watch.send_heartbeat, watch.DashboardReporter.expect
 watch.HEARTBEAT, watch.send_heartbeat = 0, lambda *given: (send(*given), beaten.set())
-watch.Watch.expect = lambda *given: (beaten.wait(30), expect(*given))
+watch.DashboardReporter.expect = lambda *given: (beaten.wait(30), expect(*given))
 for job in "bc":
     os.environ["NIRFLOW_JOB"] = f"{job}.yaml"
     nirflow.flows.pool.flow()
@@ -39,8 +37,7 @@ assert beaten.is_set()
 
 def work(folder, text, **overrides):
     (folder / "job.yaml").write_text(f"settle: 0\n{text}")
-    job, overrides = JobFile(str(folder / "job.yaml")), Overrides(**overrides)
-    return job.work(overrides, job.engine(overrides), Progress(), operator.call)
+    return work_on(folder / "job.yaml", **overrides)
 
 
 def save(place, t0=0.0):
@@ -63,7 +60,7 @@ def test_a_job_names_its_partial_copies_and_does_not_fail_for_them(tmp_path):
     for outcome in ("converted", "unchanged"):
         job = work(tmp_path, "source: in\ntarget: out\n")
         assert job.ok and summary(job) == f"2 {outcome} (1 not a full copy). Not a full copy: {tmp_path}/in/table.csv"
-        tally = Tally([])
+        tally = RunSummary([])
         for result in job.results:
             tally.add(result)
         panel = next(panel for panel in tally.panels() if panel.name == "files")
@@ -93,6 +90,6 @@ def test_a_job_that_compares_uses_or_refuses_its_options(tmp_path):
     text = "source: [a.h5, b.npy]\ntarget: page.html\ndt: 1ms\naxes: time,neuron\n"
     text += "compare:\n  pairs: lif/spikes=neurons/spikes\n"
     (result,) = work(tmp_path, text, dry_run=True).results
-    assert result.outcome == "compared" and "a.h5, --axes is not used" in result.findings[0].message
+    assert result.outcome == "compared" and "a.h5, `axes` is not used" in result.findings[0].message
     for more in ("neurons: 9\n", "  b: {neurons: 9}\n"):
-        assert "--neurons is not used" in work(tmp_path, text + more, dry_run=True).failures[0].reason
+        assert "`neurons` is not used" in work(tmp_path, text + more, dry_run=True).failures[0].reason

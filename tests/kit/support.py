@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
@@ -13,6 +14,7 @@ import zarr
 from click.testing import CliRunner
 from zarr.buffer.cpu import Buffer
 
+import nirflow
 from nirflow.cli import main
 
 NIRFLOW = str(Path(sys.executable).with_name("nirflow"))
@@ -100,3 +102,25 @@ def save_grid(path, values, **storage):
 
 
 DATA = "nodes/lif/observables/x/data"
+
+
+def run_job(source, target, engine=None, progress=None, job="nightly", verify=True, settle=0, **options):
+    """Convert as a job does, but without Prefect."""
+    from nirflow.tasks.call import read_call
+    from nirflow.tasks.convert import convert
+    from nirflow.tasks.driver import Driver
+    from nirflow.tasks.run.run import Run
+
+    own = {name: options.pop(name) for name in ("only", "retry_failed") if name in options}
+    places, given, _ = read_call("convert", options, source, target)
+    run = Run.start(replace(given, job=job, verify=verify, settle=settle, **own), places, progress)
+    return convert(places[:1], places[1], Driver(replace(run, engine=engine or run.engine)))
+
+
+def work_on(path, **overrides):
+    """Run a job file without Prefect."""
+    from nirflow.flows.jobfile.model import Job, Overrides
+    from nirflow.tasks.driver import Driver
+
+    job = Job(path)
+    return job.work(Driver(job.prepare_run(Overrides(**overrides), nirflow.Progress())))

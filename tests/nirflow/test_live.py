@@ -6,8 +6,7 @@ import sys
 import nengo
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from benchmarks.race import peak_memory

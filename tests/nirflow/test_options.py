@@ -12,8 +12,8 @@ import pytest
 import nirflow
 import simulate
 from benchmarks import heidelberg
-from nirflow.storage.formats import base
-from nirflow.storage.model.hints import NAMES, option
+from nirflow.storage.formats import registry
+from nirflow.storage.model.hints import NAMES, flag_of
 from support import cli, save_grid
 
 VALUES = np.arange(24.0).reshape(1, 4, 6) / 7
@@ -127,7 +127,7 @@ def check(path, needed, name):
         try:
             after = nirflow.open(path, **needed | {name: value})
         except nirflow.NirflowError as error:
-            assert option(name) in error.cause
+            assert flag_of(name) in error.cause
             return
     is_told = name == "dt" and any("--dt is not used" in str(warning.message) for warning in told)
     assert is_told or shows(before, after)
@@ -135,7 +135,7 @@ def check(path, needed, name):
 
 def test_every_format_and_every_option_is_crossed(folder):
     formats = {nirflow.inspect(folder / name, **needed)["format"] for name, (_, needed) in FILES.items()}
-    assert formats | REAL.keys() | NEVER_READ == set(base.installed())
+    assert formats | REAL.keys() | NEVER_READ == set(registry.installed())
     assert tuple(OPTIONS) == NAMES
 
 
@@ -153,7 +153,7 @@ def test_so_it_is_for_the_formats_that_only_deepmd_writes(file, samples):
 
 def test_a_format_that_never_looks_at_the_options_refuses_them(folder, monkeypatch):
     tree = {"rig": {"x": nirflow.Grid(VALUES, 1e-3)}}
-    monkeypatch.setattr(type(base.named("npy")), "read", lambda self, source: nirflow.Document("recording", tree))
+    monkeypatch.setattr(type(registry.named("npy")), "read", lambda self, source: nirflow.Document("recording", tree))
     for name in OPTIONS:
         check(folder / "grid.npy", {}, name)
     assert nirflow.open(folder / "grid.npy", dt="1ms", neurons=6, t_max="4ms")["rig"]["x"].dt == 1e-3

@@ -12,7 +12,7 @@ import pybase64
 from nirflow.storage import limits
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Values
-from nirflow.storage.arrays.flat import Spanned
+from nirflow.storage.arrays.flat import FlatArray
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.formats.bittensor.envelope import Envelope, decode_span, opened
@@ -61,7 +61,7 @@ class _Text:
     def __call__(self, start: int, stop: int) -> str | bytes:
         if isinstance(self.holder, str):
             return self.holder[start:stop]
-        with naming(self.holder.location), self.holder.steady():
+        with naming(self.holder.location), self.holder.checking_unchanged():
             return self.holder.read(self.offset + start, self.offset + stop)
 
 
@@ -96,7 +96,7 @@ def _plain_length(file: io.BufferedIOBase) -> int:
     raise DataError("the file is truncated: it ends within a buffer")
 
 
-class _Buffered(Spanned):
+class _Buffered(FlatArray):
     def __init__(self, text: _Text, start: int, envelope: Envelope, name: str) -> None:
         shape, dtype = envelope.shape, envelope.dtype
         super().__init__(shape, dtype, regions.grown((1,) * len(shape), shape, 64 * KIB // dtype.itemsize))

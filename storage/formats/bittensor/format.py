@@ -1,14 +1,15 @@
 """Bittensor's JSON tensor, `{"buffer", "dtype", "shape"}`: one, or a mapping of names to them."""
 
 import re
-from dataclasses import replace
+
+from attrs import evolve
 
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.tensors import sets
 from nirflow.storage.model.document import Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 _OPENING = re.compile(
@@ -19,7 +20,7 @@ _OPENING = re.compile(
 )
 
 
-class Bittensor(Adapting):
+class Bittensor(Format):
     """A tensor on its own is named "tensor".
 
     `extras["bittensor"]` lists under "torch" the names whose dtype is spelled that way, and under "scalars" those
@@ -47,9 +48,9 @@ class Bittensor(Adapting):
         if not flat.tree:
             raise DataError("there is no array to write")
         envelopes = files.envelopes(flat)
-        return replace(flat, extras=files.extras(envelopes, files.is_mapping(flat)))
+        return evolve(flat, extras=files.extras(envelopes, files.is_mapping(flat)))
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.bittensor import files
 
         return files.draft(document, options)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.model.document import Path, show
+from nirflow.storage.model.document import Path, show_path
 
 ABSENT = object()
 _PRECISIONS = {"default": "float64", "double": "float64", "single": "float32", "half": "float16"}
@@ -26,7 +26,9 @@ class Change:
 
     def __str__(self) -> str:
         before, after = _brief(self.before), _brief(self.after)
-        return f"{show(self.path)} " + ("has other values" if before == after else f"goes from {before} to {after}")
+        return f"{show_path(self.path)} " + (
+            "has other values" if before == after else f"goes from {before} to {after}"
+        )
 
 
 def changes(before: Any, after: Any, path: Path = ()) -> Iterator[Change]:

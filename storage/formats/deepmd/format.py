@@ -1,56 +1,56 @@
 """DeePMD-kit's five containers for a model. Only those conversions that need the model built call DeePMD-kit."""
 
 import re
+from collections.abc import Collection
 
 from nirflow.storage.errors import DataError, UnknownFormatError
-from nirflow.storage.files.location import Location
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats import folder_base
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import CheckFits, Format
 from nirflow.storage.formats.deepmd import hdf5_file, model
-from nirflow.storage.formats.write_only import WriteOnly
 from nirflow.storage.limits import KIB
+from nirflow.storage.model import deepmd_tree
 from nirflow.storage.model.document import Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 
 def _as_model(document: Document) -> Document:
     """With a `model`, which for a checkpoint has to be rebuilt."""
     document = model.plain(document)
-    if not model.is_checkpoint(document.tree):
+    if not deepmd_tree.is_checkpoint(document.tree):
         return document
     from nirflow.storage.formats.deepmd.rebuild import from_checkpoint
 
     return from_checkpoint(document)
 
 
-class Dp(Adapting):
+class Dp(Format):
     name = "dp"
     suffixes = (".dp",)
     kinds = ("model",)
 
     def recognises(self, source: Source) -> bool:
-        return (found := hdf5_file.outline(source)) is not None and not model.is_traced(found)
+        return (found := hdf5_file.outline(source)) is not None and not deepmd_tree.is_traced(found)
 
     def read(self, source: Source) -> Document:
         return hdf5_file.read(source, self.name)
 
     def adapt(self, document: Document) -> Document:
         document = _as_model(document)
-        return hdf5_file.adapt(model.untraced(document) if model.is_traced(document.tree) else document)
+        return hdf5_file.adapt(model.untraced(document) if deepmd_tree.is_traced(document.tree) else document)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         return hdf5_file.draft(document, options)
 
 
-class Hlo(Adapting):
+class Hlo(Format):
     name = "hlo"
     suffixes = (".hlo",)
     kinds = ("model",)
 
     def recognises(self, source: Source) -> bool:
-        return (found := hdf5_file.outline(source)) is not None and model.is_traced(found)
+        return (found := hdf5_file.outline(source)) is not None and deepmd_tree.is_traced(found)
 
     def read(self, source: Source) -> Document:
         return hdf5_file.read(source, self.name)
@@ -58,17 +58,19 @@ class Hlo(Adapting):
     def adapt(self, document: Document) -> Document:
         """Programs are kept only as long as no stage has changed the model that is built into them."""
         document = hdf5_file.adapt(_as_model(document))
-        if model.is_traced(document.tree) and document.extras.get(model.TRACED_FROM) == model.digest(document.tree):
+        if deepmd_tree.is_traced(document.tree) and document.extras.get(model.TRACED_FROM) == model.digest(
+            document.tree
+        ):
             return document
         from nirflow.storage.formats.deepmd.rebuild import traced
 
         return hdf5_file.adapt(traced(document))
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         return hdf5_file.draft(document, options)
 
 
-class Yaml(Adapting):
+class Yaml(Format):
     name = "yaml"
     suffixes = (".yaml", ".yml")
     kinds = ("model",)
@@ -96,7 +98,7 @@ class Yaml(Adapting):
 
         return yaml_write.adapt(model.untraced(_as_model(document)))
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.deepmd.yaml_write import YamlDraft
 
         return YamlDraft(document)
@@ -108,8 +110,8 @@ class Jax(folder_base.FolderFormat):
     kinds = ("model",)
     marker = folder_base.CHECKPOINT
 
-    def is_among(self, names: set[str]) -> bool:
-        return model.SCRIPT in names and not names.isdisjoint(("state", self.marker))
+    def matches_listing(self, names: Collection[str]) -> bool:
+        return deepmd_tree.SCRIPT in names and ("state" in names or self.marker in names)
 
     def read(self, source: Source) -> Document:
         from nirflow.storage.formats.deepmd import orbax
@@ -120,21 +122,24 @@ class Jax(folder_base.FolderFormat):
         from nirflow.storage.formats.deepmd import orbax_write, rebuild
 
         document = model.plain(document)
-        return orbax_write.adapt(document if model.is_checkpoint(document.tree) else rebuild.to_checkpoint(document))
+        return orbax_write.adapt(
+            document if deepmd_tree.is_checkpoint(document.tree) else rebuild.to_checkpoint(document)
+        )
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.deepmd.orbax_write import CheckpointDraft
 
         return CheckpointDraft(document, options)
 
 
-class SavedModel(folder_base.FolderFormat, WriteOnly):
+class SavedModel(folder_base.FolderFormat):
     name = "savedmodel"
     suffixes = (".savedmodel",)
     kinds = ("model",)
     marker = folder_base.SAVED_MODEL
+    is_write_only = compares_itself = True
 
-    def is_among(self, names: set[str]) -> bool:
+    def matches_listing(self, names: Collection[str]) -> bool:
         return self.marker in names
 
     def read(self, source: Source) -> Document:
@@ -149,12 +154,14 @@ class SavedModel(folder_base.FolderFormat, WriteOnly):
         document.left_out.append("the weights in a form that can be read back")
         return document
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.deepmd.saved_model import SavedModelDraft
 
         return SavedModelDraft(document, options)
 
-    def holds(self, target: Location, document: Document) -> bool:
+    def difference(
+        self, document: Document, target: Source, options: WriteOptions, executor: Executor, check_fits: CheckFits
+    ) -> str | None:
         from nirflow.storage.formats.deepmd.saved_model import holds
 
-        return holds(target, document.tree)
+        return None if holds(target.location, document.tree) else "it was made from another, or has changed since"

@@ -7,27 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.deepmd import strict_json
-from nirflow.storage.formats.deepmd.model import (
-    TRACED_FROM,
-    VARIABLES,
-    Model,
-    digest,
-    is_traced,
-    keeping,
-    nodes,
-    section,
-)
+from nirflow.storage.formats.deepmd.model import TRACED_FROM, digest, keeping
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree
-from nirflow.storage.formats.hdf5.omitted import uncarried
+from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_tree
-from nirflow.storage.model.document import Document, Path, leaves, show
+from nirflow.storage.model.deepmd_tree import VARIABLES, Model, is_traced, section, walk
+from nirflow.storage.model.document import Document, Path, leaves, show_path
 from nirflow.storage.model.nir_nodes import as_text
 from nirflow.storage.writing import Draft, WriteOptions
 
@@ -59,14 +52,16 @@ def read(source: Source, origin: str) -> Document:
         *groups, last = name.strip("/").split("/") if isinstance(name, str) else [None]
         item = section(file.root, *groups).get(last)
         if not isinstance(item, Array | np.generic) or item.dtype.hasobject:
-            raise DataError(f"{show(path)} should be in the dataset {str(name)[:60]}, but the file has no such array")
+            raise DataError(
+                f"{show_path(path)} should be in the dataset {str(name)[:60]}, but the file has no such array"
+            )
         used.append(name.strip("/"))
         return item if isinstance(item, Array) else InMemory(np.asarray(item))
 
     tree = _with_integer_keys(_variables(found, variable), file.attributes["/"].get(_INTEGER_KEYS))
     modelled = Tree({name: file.root[name] for name in used if name in file.root})
     modelled.attributes["/"] = dict.fromkeys(("json", _INTEGER_KEYS))
-    document = Document("model", tree, extras.beyond(file, modelled), origin, left_out=uncarried(file))
+    document = Document("model", tree, extras.collect_extras(file, modelled), origin, left_out=list_unsupported(file))
     limits.check(document.nbytes, limits.most_bytes_in(source.stat.size), "bytes in the variables that it declares")
     document.extras |= _noted(used, document)
     if is_traced(tree):
@@ -80,23 +75,25 @@ def adapt(document: Document) -> Document:
     def variable(path: Path, value: Any) -> Array:
         array = value if isinstance(value, Array) else InMemory(np.asarray(value))
         if array.dtype.kind in "OU":
-            raise DataError(f"{show(path)} is a variable, but holds no numbers that HDF5 has a type for")
+            raise DataError(f"{show_path(path)} is a variable, but holds no numbers that HDF5 has a type for")
         return array
 
-    for path, value in nodes(document.tree):
+    for path, value in walk(document.tree):
         if isinstance(value, Array) and VARIABLES not in path:
-            raise DataError(f"{show(path)} is an array outside {VARIABLES}, where this format has only JSON")
+            raise DataError(f"{show_path(path)} is an array outside {VARIABLES}, where this format has only JSON")
         if isinstance(value, dict) and (both := [key for key in value if type(key) is int and str(key) in value]):
-            cause = f"{show(path)} has the key {both[0]} both as a number and as text, which DeePMD's JSON would merge"
+            cause = (
+                f"{show_path(path)} has the key {both[0]} both as a number and as text, which DeePMD's JSON would merge"
+            )
             raise DataError(f"{cause}; a YAML or Zarr target keeps both")
     document = keeping(document, *extras.PARTS, "datasets", TRACED_FROM)
-    document = replace(document, tree=_variables(document.tree, variable))
+    document = evolve(document, tree=_variables(document.tree, variable))
     names, kept = _names(document), dict(document.extras)
     kept.pop("datasets", None)
     if set(kept.get("order", {}).get("/", ())) != {*names, *_others(document)}:  # it is of other datasets
         below = {path: order for path, order in kept.pop("order", {}).items() if path != "/"}
         kept |= {"order": below} if below else {}
-    return replace(document, extras=kept | _noted(names, document))
+    return evolve(document, extras=kept | _noted(names, document))
 
 
 def draft(document: Document, options: WriteOptions) -> Draft:
@@ -106,14 +103,14 @@ def draft(document: Document, options: WriteOptions) -> Draft:
     names = dict(zip((path for path, _ in variables), _names(document)))
     described = _variables(document.tree, lambda path, _: f"/{names[path]}")
     attributes = {"json": json.dumps(described, separators=(",", ":"))}
-    mappings = ((path, value) for path, value in nodes(described) if isinstance(value, dict))
+    mappings = ((path, value) for path, value in walk(described) if isinstance(value, dict))
     if integers := [[*path, key] for path, value in mappings for key in value if type(key) is int]:
         attributes[_INTEGER_KEYS] = json.dumps({"paths": integers})
     file = Tree({names[path]: array for path, array in variables}, {"/": attributes})
     roles = {f"/{name}": (path, None, "") for path, name in names.items()}
     # Weights hardly compress, and DeePMD does not try.
     options = replace(options, compression=options.compression or "none")
-    return Hdf5Draft(extras.restored(file, document.extras), roles, options)
+    return Hdf5Draft(extras.restore_extras(file, document.extras), roles, options)
 
 
 def _variables(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
@@ -154,7 +151,7 @@ def _with_integer_keys(tree: Model, attribute: Any) -> Model:
             wanted.setdefault(tuple(path), {})[str(key)] = int(key)
     except (LookupError, TypeError, ValueError, OverflowError):
         raise DataError(f"{what} is damaged") from None
-    for where, value in nodes(tree):
+    for where, value in walk(tree):
         if isinstance(value, dict) and where in wanted:
             items = [(wanted[where].get(key, key), item) for key, item in value.items()]
             value.clear()

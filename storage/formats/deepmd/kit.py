@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.formats.deepmd.model import SCRIPT, Model, nodes
+from nirflow.storage.model.deepmd_tree import SCRIPT, Model, walk
 
 
 class Refusal(Exception):
@@ -60,7 +60,7 @@ def trace(folder: str, data: Model, suffix: str) -> tuple[Model, Any]:
     files, path = _deepmd("dpmodel.utils.serialization"), f"{folder}/out{suffix}"
     _save(path, data)
     files.save_dp_model(f"{folder}/in.dp", data)
-    single = any(getattr(value, "dtype", None) in ("f4", "f2") for _, value in nodes(data["model"]))
+    single = any(getattr(value, "dtype", None) in ("f4", "f2") for _, value in walk(data["model"]))
     compare_outputs(f"{folder}/in.dp", path, 1e-3 if single else 1e-8)
     return _built(data["model"]), files.load_dp_model(path) if suffix == ".hlo" else None
 

@@ -1,71 +1,23 @@
-"""A DeePMD-kit model as a document, and what its containers have in common.
-
-The tree is DeePMD's own nested dict, with the model under `model`. That of a `.hlo` file is *traced*: it also has
-StableHLO programs and their `constants`. That of a `.jax` folder is a *checkpoint*: it has `state` instead of `model`.
-"""
+"""This module holds what DeePMD-kit's containers have in common."""
 
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import SLAB, Array, InMemory
 from nirflow.storage.arrays.tiling import Tiling
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.deepmd_tree import DISTANCE, SCRIPT, VARIABLES, Model, is_model, programs, section, walk
+from nirflow.storage.model.document import Document, Path, show_path
 
-VARIABLES, SCRIPT, DISTANCE = "@variables", "model_def_script", "min_nbor_dist"
 TRACED_FROM = "traced_from"
 """In `Document.extras`: the `digest` of the model as it was beside its programs, which have its weights built in."""
 _LAYOUT = ("order", "datasets", "placed", TRACED_FROM)
 """The extras that say only how a file was laid out."""
-
-Model = dict[Any, Any]
-
-
-def is_checkpoint(tree: Model) -> bool:
-    return "model" not in tree and isinstance(tree.get("state"), dict) and isinstance(tree.get(SCRIPT), dict)
-
-
-def is_model(tree: Model) -> bool:
-    return isinstance(tree.get("model"), dict) or is_checkpoint(tree)
-
-
-def is_traced(tree: Model) -> bool:
-    return "stablehlo" in programs(tree) and isinstance(tree.get("constants"), dict)
-
-
-def section(tree: Any, *keys: Any) -> Model:
-    """The mapping that `keys` lead to, or an empty one."""
-    for key in keys:
-        tree = tree.get(key) if isinstance(tree, dict) else None
-    return tree if isinstance(tree, dict) else {}
-
-
-def programs(tree: Model) -> Model:
-    return {name: item for name, item in section(tree, VARIABLES).items() if str(name).startswith("stablehlo")}
-
-
-def nodes(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """`value` and everything in it, containers before their members."""
-    yield path, value
-    if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from nodes(item, (*path, key))
-
-
-def tasks(tree: Model) -> dict[Path, Any]:
-    """Each model by its path: one, or those of a multi-task model."""
-    if not is_checkpoint(tree):
-        several = section(tree, "model", "model_dict")
-        return {("model", "model_dict", name): item for name, item in several.items()} or {("model",): tree["model"]}
-    top = ("state", "models") if "models" in tree["state"] else ("state",)
-    named = {(*top, name): section(tree, *top, name) for name in section(tree, SCRIPT, "model_dict")}
-    return named or {("state",): tree["state"]}
 
 
 def distance(tree: Model) -> float | None:
@@ -83,7 +35,7 @@ def distance(tree: Model) -> float | None:
 
 def untraced(document: Document) -> Document:
     """Without programs and their constants, but with the one constant that the model does not imply."""
-    tree, dropped = dict(document.tree), [show((VARIABLES, name)) for name in programs(document.tree)]
+    tree, dropped = dict(document.tree), [show_path((VARIABLES, name)) for name in programs(document.tree)]
     if not dropped:
         return document
     tree[VARIABLES] = {name: item for name, item in tree[VARIABLES].items() if name not in programs(document.tree)}
@@ -93,7 +45,7 @@ def untraced(document: Document) -> Document:
     if distance(tree) is None and (nearest := distance(document.tree)) is not None:
         tree[DISTANCE] = nearest
     extras = {name: item for name, item in document.extras.items() if name != TRACED_FROM}
-    return replace(document, tree=tree, extras=extras, left_out=[*document.left_out, *dropped])
+    return evolve(document, tree=tree, extras=extras, left_out=[*document.left_out, *dropped])
 
 
 def plain(document: Document) -> Document:
@@ -104,24 +56,26 @@ def plain(document: Document) -> Document:
     def change(value: Any, path: Path) -> Any:
         if isinstance(value, dict):
             if odd := [key for key in value if type(key) not in (str, int)]:
-                raise DataError(f"{show(path)} has the key {odd[0]!r}; a DeePMD-kit model's are text or integers")
+                raise DataError(f"{show_path(path)} has the key {odd[0]!r}; a DeePMD-kit model's are text or integers")
             return {key: change(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [change(item, (*path, i)) for i, item in enumerate(value)]
         if isinstance(value, np.generic):
             value = InMemory(np.asarray(value)) if VARIABLES in path else value.item()
         if not isinstance(value, Array | str | int | float | None):
-            raise DataError(f"{show(path)} is of type {type(value).__name__}, which a DeePMD-kit model cannot hold")
+            raise DataError(
+                f"{show_path(path)} is of type {type(value).__name__}, which a DeePMD-kit model cannot hold"
+            )
         return value
 
-    return replace(document, tree=change(document.tree, ()))
+    return evolve(document, tree=change(document.tree, ()))
 
 
 def keeping(document: Document, *names: str) -> Document:
     """With only these of its `extras`. The others are left out, unless they merely say how a file was laid out."""
     lost = [path for name in document.extras if name not in (*names, *_LAYOUT) for path in _paths(document, name)]
     extras = {name: item for name, item in document.extras.items() if name in names}
-    return replace(document, extras=extras, left_out=[*document.left_out, *lost])
+    return evolve(document, extras=extras, left_out=[*document.left_out, *lost])
 
 
 def _paths(document: Document, name: str) -> list[str]:
@@ -144,7 +98,7 @@ def in_order(array: Array, nbytes: int = SLAB) -> Tiling:
 def digest(tree: Model) -> str:
     """Of all that tracing builds into a program."""
     hashed = hashlib.sha256(repr(bool(section(tree, SCRIPT).get("hessian_mode"))).encode())
-    for path, value in nodes(tree["model"]):
+    for path, value in walk(tree["model"]):
         if isinstance(value, Array):
             hashed.update(ascii((path, value.shape, value.dtype.str)).encode())
             tiling = in_order(value)
@@ -156,6 +110,6 @@ def digest(tree: Model) -> str:
 
 
 def check_size(tree: Any, what: str) -> None:
-    for count, (path, _) in enumerate(nodes(tree)):
+    for count, (path, _) in enumerate(walk(tree)):
         limits.check(len(path), limits.DEPTH, f"nesting in {what}")
         limits.check(count, limits.OBJECTS, f"values in {what}")

@@ -19,9 +19,9 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
 from nirflow.storage.formats.deepmd import strict_json
-from nirflow.storage.formats.deepmd.model import SCRIPT, Model, section
 from nirflow.storage.formats.folder_base import CHECKPOINT, content
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.deepmd_tree import SCRIPT, Model, section
+from nirflow.storage.model.document import Document, Path, show_path
 
 TREE, SCRIPT_FILE, SHARDING = "state/_METADATA", f"{SCRIPT}/metadata", "state/_sharding"
 _OWN = re.compile(rf"state/.*|{SCRIPT_FILE}|{CHECKPOINT}|(\w+/)?commit_success\.txt")
@@ -101,7 +101,7 @@ def _entry(entry: Any) -> tuple[Path, str]:
         raise DataError(f"{TREE} is damaged: one of its entries has no valid path or type") from None
     limits.check(len(path), limits.DEPTH, f"nesting in {TREE}")
     if not path or kind not in (*EMPTY, *_ARRAYS):
-        raise DataError(f"state/{show(path)} is of the type {str(kind)[:40]!r}, which nirflow cannot carry")
+        raise DataError(f"state/{show_path(path)} is of the type {str(kind)[:40]!r}, which nirflow cannot carry")
     return path, kind
 
 
@@ -116,7 +116,7 @@ def _insert(node: Any, path: Path, value: Any) -> None:
         elif last or not (
             (isinstance(node, dict) and key in node) or (isinstance(node, list) and key in range(len(node)))
         ):
-            raise DataError(f"{TREE} is damaged: {show(path)} comes twice, or something before it is missing")
+            raise DataError(f"{TREE} is damaged: {show_path(path)} comes twice, or something before it is missing")
         node = node[key]
 
 

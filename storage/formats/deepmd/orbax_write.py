@@ -7,7 +7,6 @@ from typing import Any
 
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.errors import DataError, StorageError
-from nirflow.storage.formats.deepmd.model import SCRIPT, Model, nodes
 from nirflow.storage.formats.deepmd.orbax import (
     EMPTY,
     KEY,
@@ -24,9 +23,10 @@ from nirflow.storage.formats.deepmd.orbax import (
     tensorstore,
 )
 from nirflow.storage.formats.folder_base import CHECKPOINT, FolderDraft
-from nirflow.storage.model.document import Document, Path, leaves, show
+from nirflow.storage.model.deepmd_tree import SCRIPT, Model, walk
+from nirflow.storage.model.document import Document, Path, leaves, show_path
 from nirflow.storage.model.findings import Finding
-from nirflow.storage.writing import Piece, WriteOptions, Writing, bundled
+from nirflow.storage.writing import OutputArray, WriteOptions, Writing, bundle_blocks
 
 _HANDLERS = {
     SCRIPT: "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
@@ -39,17 +39,17 @@ def adapt(document: Document) -> Document:
     names = [dotted(path) for path, _ in _entries(document.tree["state"])]
     if len(set(names)) < len(names):
         raise DataError("two paths in the state are the same once they are joined with dots, as Orbax joins them")
-    for path, value in nodes(document.tree):
+    for path, value in walk(document.tree):
         in_state = path[:1] == ("state",) and isinstance(value, Array | dict | list | None)
         in_script = path[:1] == (SCRIPT,) and not isinstance(value, Array)
         numbered = isinstance(value, dict) and not all(isinstance(key, str) for key in value)
         if numbered or (path and not in_state and not in_script):
-            raise DataError(f"a .jax folder cannot hold {show(path)}; a Zarr target can")
+            raise DataError(f"a .jax folder cannot hold {show_path(path)}; a Zarr target can")
     return document
 
 
 def _entries(state: Model) -> Iterator[tuple[Path, Any]]:
-    return ((path, item) for path, item in nodes(state) if path and not (isinstance(item, dict | list) and item))
+    return ((path, item) for path, item in walk(state) if path and not (isinstance(item, dict | list) and item))
 
 
 class CheckpointDraft(FolderDraft):
@@ -58,12 +58,12 @@ class CheckpointDraft(FolderDraft):
     def __init__(self, document: Document, options: WriteOptions) -> None:
         self.document = document
         arrays = ((path, array) for path, array in leaves(document.tree) if isinstance(array, Array))
-        self.pieces = [Piece.of(path, array, options.largest_block) for path, array in arrays]
+        self.pieces = [OutputArray.of(path, array, options.largest_block) for path, array in arrays]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
         stores = self.lay_out(path)
-        for bundle in bundled(writing.blocks(self.pieces)):
+        for bundle in bundle_blocks(writing.blocks(self.pieces)):
             with _transaction() as transaction:
                 for block in bundle:
                     with block.loaded() as (values, found):

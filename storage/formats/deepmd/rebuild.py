@@ -9,34 +9,20 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import InMemory
 from nirflow.storage.errors import DataError, StorageError, UsageError
 from nirflow.storage.files.location import locate
 from nirflow.storage.formats.deepmd import kit, orbax
 from nirflow.storage.formats.deepmd.changes import ABSENT, changes
-from nirflow.storage.formats.deepmd.model import (
-    DISTANCE,
-    SCRIPT,
-    TRACED_FROM,
-    VARIABLES,
-    Model,
-    digest,
-    distance,
-    keeping,
-    nodes,
-    plain,
-    programs,
-    section,
-    tasks,
-    untraced,
-)
+from nirflow.storage.formats.deepmd.model import TRACED_FROM, digest, distance, keeping, plain, untraced
 from nirflow.storage.formats.deepmd.orbax_write import CheckpointDraft
-from nirflow.storage.model.document import Document, adopt, leaves, mapped, show
+from nirflow.storage.model.deepmd_tree import DISTANCE, SCRIPT, VARIABLES, Model, programs, section, submodels, walk
+from nirflow.storage.model.document import Document, leaves, mapped, show_path, to_model_value
 from nirflow.storage.writing import WriteOptions
 
 _FILE_SETTINGS = ("use_srtab", "tab_file", "model_file")
@@ -52,19 +38,21 @@ def from_checkpoint(document: Document) -> Document:
     arrays = (orbax.dotted(path) for path, _ in leaves(document.tree["state"]))
     placed = {name: {"type": "np.ndarray", "sharding": None} for name in arrays}
     with tempfile.TemporaryDirectory() as folder:
-        CheckpointDraft(replace(document, extras={"placed": placed}), WriteOptions()).save(f"{folder}/in.jax")
-        tree = adopt(_call(kit.from_checkpoint, folder))
+        CheckpointDraft(evolve(document, extras={"placed": placed}), WriteOptions()).save(f"{folder}/in.jax")
+        tree = to_model_value(_call(kit.from_checkpoint, folder))
         again = orbax.load(locate(f"{folder}/out.jax"), lazy=False).tree["state"]
     state = document.tree["state"]
     for change in changes(state, again if "models" in state else again.get("models", again), ("state",)):
         if change.before is ABSENT:
-            raise DataError(f"{show(change.path)} is missing from the checkpoint; DeePMD-kit would make up its values")
+            raise DataError(
+                f"{show_path(change.path)} is missing from the checkpoint; DeePMD-kit would make up its values"
+            )
         if change.path[-1] != DISTANCE:
             raise DataError(f"the checkpoint does not agree with its {SCRIPT}: when it is rebuilt, {change}")
     tree[SCRIPT] = {name: item for name, item in document.tree[SCRIPT].items() if name != f"_{DISTANCE}"}
     if distance(tree) is None and (nearest := distance(document.tree)) is not None:
         tree[DISTANCE] = nearest
-    return plain(replace(keeping(document), tree=tree))
+    return plain(evolve(keeping(document), tree=tree))
 
 
 def to_checkpoint(document: Document) -> Document:
@@ -80,8 +68,8 @@ def to_checkpoint(document: Document) -> Document:
     for change in changes(built, restored, ("model",)):
         raise DataError(f"DeePMD-kit rebuilds a .jax from {SCRIPT}, which says otherwise than the model: {change}")
     lost += [str(name) for name in document.tree if name not in ("model", SCRIPT, VARIABLES, DISTANCE)]
-    lost += [show((VARIABLES, name)) for name in section(document.tree, VARIABLES) if name != DISTANCE]
-    return replace(document, tree=result.tree, extras=result.extras, left_out=[*document.left_out, *lost])
+    lost += [show_path((VARIABLES, name)) for name in section(document.tree, VARIABLES) if name != DISTANCE]
+    return evolve(document, tree=result.tree, extras=result.extras, left_out=[*document.left_out, *lost])
 
 
 def traced(document: Document) -> Document:
@@ -92,9 +80,12 @@ def traced(document: Document) -> Document:
         built, made = _call(kit.trace, folder, _loaded(document.tree), ".hlo")
     left_out = [*left_out, *_compared(document.tree["model"], built)]
     new = {name: InMemory(np.asarray(program)) for name, program in programs(made).items()}
-    tree = document.tree | {VARIABLES: section(document.tree, VARIABLES) | new, "constants": adopt(made["constants"])}
-    document = plain(replace(document, tree=tree, left_out=left_out))
-    return replace(document, extras=document.extras | {TRACED_FROM: digest(document.tree)})
+    tree = document.tree | {
+        VARIABLES: section(document.tree, VARIABLES) | new,
+        "constants": to_model_value(made["constants"]),
+    }
+    document = plain(evolve(document, tree=tree, left_out=left_out))
+    return evolve(document, extras=document.extras | {TRACED_FROM: digest(document.tree)})
 
 
 def save_model(tree: Model, path: str) -> None:
@@ -110,10 +101,12 @@ def check_traceable(tree: Model, suffix: str) -> None:
     if several := section(tree, "model", "model_dict"):
         names = ", ".join(map(repr, several))
         raise DataError(f"a {suffix} holds one model, but this has the tasks {names}; .dp, .yaml and .jax hold several")
-    for path, node in nodes(tree["model"], ("model",)):
+    for path, node in walk(tree["model"], ("model",)):
         compressed = isinstance(node, dict) and node.get("type") in _TABULATED and "compress" in node
         if compressed and node.get("type_one_side") is False:
-            cause = f"{show(path)} is compressed and has type_one_side false, which JAX cannot trace for a {suffix}"
+            cause = (
+                f"{show_path(path)} is compressed and has type_one_side false, which JAX cannot trace for a {suffix}"
+            )
             raise DataError(f"{cause}; convert the uncompressed model, or write a .jax")
     require(f"writing a {suffix} from a model", tensorflow=suffix == ".savedmodel")
 
@@ -129,14 +122,14 @@ def require(work: str, tensorflow: bool = False) -> None:
 def _check_buildable(tree: Model, suffix: str) -> None:
     if not isinstance(tree.get(SCRIPT), dict):
         raise DataError(f"the model has no {SCRIPT}, which a {suffix} needs")
-    if any(section(task).get("type") == "spin_ener" for task in tasks(tree).values()):
+    if any(section(task).get("type") == "spin_ener" for task in submodels(tree).values()):
         raise DataError(f"DeePMD-kit cannot write a spin model as a {suffix}; .dp and .yaml can hold it")
 
 
 def _check_script(tree: Model) -> None:
-    for path, value in nodes(tree[SCRIPT], (SCRIPT,)):
+    for path, value in walk(tree[SCRIPT], (SCRIPT,)):
         if path[-1] in _FILE_SETTINGS and value is not None:
-            cause = f"{show(path)} names a file, which DeePMD-kit would open to rebuild the model"
+            cause = f"{show_path(path)} names a file, which DeePMD-kit would open to rebuild the model"
             raise DataError(f"{cause}; nirflow reads only the file it is given")
 
 

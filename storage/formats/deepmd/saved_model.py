@@ -5,13 +5,14 @@ import json
 
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.files.location import Location, locate
-from nirflow.storage.formats.deepmd.model import SCRIPT, Model, digest, distance
+from nirflow.storage.formats.deepmd.model import digest, distance
 from nirflow.storage.formats.deepmd.orbax import put
 from nirflow.storage.formats.deepmd.rebuild import save_model
 from nirflow.storage.formats.folder_base import SAVED_MODEL, FolderDraft, content
+from nirflow.storage.model.deepmd_tree import SCRIPT, Model
 from nirflow.storage.model.document import Document, leaves
 from nirflow.storage.model.findings import Finding
-from nirflow.storage.writing import Piece, WriteOptions, Writing
+from nirflow.storage.writing import OutputArray, WriteOptions, Writing
 
 _RECEIPT = "assets.extra/nirflow.json"  # the folder that TensorFlow leaves to other programs
 
@@ -34,7 +35,7 @@ class SavedModelDraft(FolderDraft):
     def __init__(self, document: Document, options: WriteOptions) -> None:
         self.tree = document.tree
         arrays = ((path, array) for path, array in leaves(self.tree) if isinstance(array, Array) and array.size)
-        self.pieces = [Piece.of(path, array, options.largest_block) for path, array in arrays]
+        self.pieces = [OutputArray.of(path, array, options.largest_block) for path, array in arrays]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []

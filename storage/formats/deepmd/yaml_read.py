@@ -13,8 +13,8 @@ from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source, SourceFile
-from nirflow.storage.formats.deepmd.model import Model
-from nirflow.storage.model.document import Path, leaves, show
+from nirflow.storage.model.deepmd_tree import Model
+from nirflow.storage.model.document import Path, leaves, show_path
 
 DTYPES = (
     "bool",
@@ -36,7 +36,7 @@ _MERGE = object()
 def read(source: Source) -> Model:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(io.BufferedReader(SourceFile(source), limits.MIB))
     try:
-        with source.steady():
+        with source.checking_unchanged():
             tree = _Reader(loader, source.stat.size).document()
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -49,7 +49,7 @@ def read(source: Source) -> Model:
     arrays = [array for _, array in leaves(tree) if isinstance(array, Array)]
     held = sum(array.nbytes for array in arrays)
     for array in arrays:  # text has no random access, so all are held at once, and planning has to know
-        array.atom = held // 4
+        array.min_read_bytes = held // 4
     return tree
 
 
@@ -142,7 +142,7 @@ class _Reader:
             merged = own.pop(_MERGE)
             for other in merged if isinstance(merged, list) else [merged]:
                 if not isinstance(other, dict):
-                    raise DataError(f"<< in {show(path)} is given something else than mappings to merge")
+                    raise DataError(f"<< in {show_path(path)} is given something else than mappings to merge")
                 own = other | own
         return _array(own, path) if own.get("@class") == "np.ndarray" else own
 
@@ -154,7 +154,7 @@ def _copied(value: Any) -> Any:
 
 
 def _array(entry: dict[Any, Any], path: Path) -> Array:
-    where, name = show(path), entry.get("dtype")
+    where, name = show_path(path), entry.get("dtype")
     if unknown := [key for key in entry if key not in _FIELDS]:
         raise DataError(f"the array {where} has the unknown field {str(unknown[0])[:40]!r}")
     if name not in DTYPES:

@@ -3,41 +3,44 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import yaml
+from attrs import evolve
 
 from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
-from nirflow.storage.formats.deepmd.model import in_order, keeping, nodes
+from nirflow.storage.formats.deepmd.model import in_order, keeping
 from nirflow.storage.formats.deepmd.yaml_read import DTYPES
 from nirflow.storage.limits import KIB
-from nirflow.storage.model.document import Document, Path, leaves, show
+from nirflow.storage.model.deepmd_tree import walk
+from nirflow.storage.model.document import Document, Path, leaves, show_path
 from nirflow.storage.model.findings import Finding
-from nirflow.storage.writing import Block, FileDraft, Piece, Writing
+from nirflow.storage.writing import Block, FileDraft, OutputArray, Writing
 
 _BLOCK = 256 * KIB
 _BARE = (True, False)
 
 
 def adapt(document: Document) -> Document:
-    for path, value in nodes(document.tree):
+    for path, value in walk(document.tree):
         if isinstance(value, Array) and value.dtype.name not in DTYPES:
-            raise DataError(f"DeePMD's YAML cannot hold {show(path)}, of dtype {value.dtype}; a Zarr target can")
+            raise DataError(f"DeePMD's YAML cannot hold {show_path(path)}, of dtype {value.dtype}; a Zarr target can")
         for text in (value, *path[-1:]):
             if isinstance(text, str) and text.encode(errors="replace").decode() != text:
-                raise DataError(f"YAML cannot hold {show(path)!a}, with text that is not Unicode; a Zarr target can")
-    return replace(keeping(document), tree=document.mapped(lambda _, array: _Spelt(array)).tree)
+                raise DataError(
+                    f"YAML cannot hold {show_path(path)!a}, with text that is not Unicode; a Zarr target can"
+                )
+    return evolve(keeping(document), tree=document.mapped(lambda _, array: _Spelt(array)).tree)
 
 
 class _Spelt(Array):
     """Values as text keeps them: without a byte order, and with one kind of NaN."""
 
     def __init__(self, inner: Array) -> None:
-        super().__init__(inner.shape, inner.dtype.name, inner.block, inner.atom)
+        super().__init__(inner.shape, inner.dtype.name, inner.block, inner.min_read_bytes)
         self.inner = inner
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -50,7 +53,7 @@ class YamlDraft(FileDraft):
     def __init__(self, document: Document) -> None:
         self.tree = document.tree
         arrays = ((path, array) for path, array in leaves(self.tree) if isinstance(array, Array) and array.size)
-        self.pieces = [Piece(path, array, in_order(array, _BLOCK)) for path, array in arrays]
+        self.pieces = [OutputArray(path, array, in_order(array, _BLOCK)) for path, array in arrays]
 
     def write(self, path: str, writing: Writing) -> None:
         writer = _Writer(writing, writing.blocks(self.pieces))

@@ -64,7 +64,7 @@ class _Copy:
         self.remove = weakref.finalize(self, _remove, path, os.getpid())
         try:
             os.chmod(path, 0o600)
-            with packed.steady(), _content(packed, 4 * limits.MIB) as content, open(path, "wb") as file:
+            with packed.checking_unchanged(), _content(packed, 4 * limits.MIB) as content, open(path, "wb") as file:
                 while content and (data := content.read(limits.MIB)):
                     file.write(data)
                 self.location, self.size = Location(LocalVolume(), path), file.tell()
@@ -95,7 +95,7 @@ class Unpacked(Source):
     """The file within `packed`. Another process that is sent this unpacks its own copy when it first reads."""
 
     def __init__(self, packed: Source) -> None:
-        self.packed, self.location, self.hints, self.frugal = packed, packed.location, packed.hints, packed.frugal
+        self.packed, self.location, self.hints, self.keep_lazy = packed, packed.location, packed.hints, packed.keep_lazy
         self.plain = packed.plain
         self.token, self.parsed, self.content, self.checked_later = f"{packed.token}-unpacked", {}, None, True
         copy = _copies[self.token] = _Copy(packed)

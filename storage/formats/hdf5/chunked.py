@@ -31,7 +31,7 @@ class Hdf5Array(Array):
         self.plain = plain or source.plain
 
     def read_into(self, region: Region, out: Values) -> None:
-        with naming(self.source.location), self.source.steady():
+        with naming(self.source.location), self.source.checking_unchanged():
             if self.refusal:
                 raise DataError(self.refusal)
             count = _CHUNKS_AT_ONCE * math.prod(self.block)

@@ -5,10 +5,10 @@ A format says what it would write for a document. Whatever else the file has goe
 `fill_values`, PyTables' `chunking` and the `user_block`. What cannot be carried is listed.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.formats.hdf5.layout import Tree, child
@@ -18,7 +18,7 @@ USER_BLOCK = "user_block"
 PARTS = ("members", "attributes", "order", "fill_values", "chunking", USER_BLOCK)
 
 
-def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
+def collect_extras(found: Tree, modelled: Tree) -> dict[str, Any]:
     members: dict[str, Any] = {}
     order: dict[str, list[str]] = {}
 
@@ -44,7 +44,7 @@ def beyond(found: Tree, modelled: Tree) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part} | front
 
 
-def restored(modelled: Tree, extras: dict[str, Any]) -> Tree:
+def restore_extras(modelled: Tree, extras: dict[str, Any]) -> Tree:
     """Add `extras` to a tree, wherever the object that they belong to is still in it."""
     further: dict[str, dict[str, Any]] = {}
     for path, item in extras.get("members", {}).items():
@@ -87,12 +87,12 @@ def fitted(document: Document, modelled: Tree, own: dict[str, Any]) -> Document:
 
     `own` are those that the format has put into `modelled` itself.
     """
-    file = restored(modelled, document.extras)
-    kept = beyond(file, modelled)
+    file = restore_extras(modelled, document.extras)
+    kept = collect_extras(file, modelled)
     lost = [f"the source's {key} metadata" for key in document.extras if key not in (*PARTS, *own)]
     lost += [path for path in document.extras.get("members", {}) if path not in kept.get("members", {})]
     for path, named in document.extras.get("attributes", {}).items():
         lost += [
             f"attribute {name} of {path}" for name in named if name not in kept.get("attributes", {}).get(path, {})
         ]
-    return replace(document, extras=own | kept, left_out=[*document.left_out, *lost])
+    return evolve(document, extras=own | kept, left_out=[*document.left_out, *lost])

@@ -1,20 +1,20 @@
 """Any other HDF5 file: its groups and datasets as a tree, and its attributes beside that."""
 
-from dataclasses import replace
+from attrs import evolve
 
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree
-from nirflow.storage.formats.hdf5.omitted import uncarried
+from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_tree, text
-from nirflow.storage.model.document import Document, leaves, show
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.document import Document, leaves, show_path
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 
-class Hdf5Tree(Adapting):
+class Hdf5Tree(Format):
     name = "tree.h5"
     suffixes = (".tree.h5",)
     kinds = ("tensors",)
@@ -28,23 +28,23 @@ class Hdf5Tree(Adapting):
         assert file is not None
         if flaw := _unfinished(file):
             raise DataError(flaw)
-        rest = extras.beyond(file, Tree(file.root))
-        return Document("tensors", file.root, rest, self.name, left_out=uncarried(file))
+        rest = extras.collect_extras(file, Tree(file.root))
+        return Document("tensors", file.root, rest, self.name, left_out=list_unsupported(file))
 
     def adapt(self, document: Document) -> Document:
         """Further members become part of the tree, since this format takes every member of a file."""
         if "members" in document.extras:
             document = extras.fitted(document, Tree(document.tree), {})
-            tree = extras.restored(Tree(document.tree), document.extras).root
+            tree = extras.restore_extras(Tree(document.tree), document.extras).root
             rest = {key: part for key, part in document.extras.items() if key != "members"}
-            document = replace(document, tree=tree, extras=rest)
+            document = evolve(document, tree=tree, extras=rest)
         return extras.fitted(document, Tree(document.tree), {})
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
-        roles = {f"/{show(path)}": (path, None, "") for path, _ in leaves(document.tree)}
-        return Hdf5Draft(extras.restored(Tree(document.tree), document.extras), roles, options)
+        roles = {f"/{show_path(path)}": (path, None, "") for path, _ in leaves(document.tree)}
+        return Hdf5Draft(extras.restore_extras(Tree(document.tree), document.extras), roles, options)
 
 
 def _unfinished(file: Tree) -> str | None:

@@ -34,7 +34,7 @@ def untaken(file: Tree, taken: Collection[str], understood: Collection[str] = ()
     return listed(members) + listed(dict.fromkeys(owners), "the attributes of ") + front + _appended(file)
 
 
-def uncarried(file: Tree) -> list[str]:
+def list_unsupported(file: Tree) -> list[str]:
     """Lists what even a format that takes all of a file has to leave, with the reasons."""
     by_reason: dict[str, list[str]] = {}
     for path, reason in file.unreadable:

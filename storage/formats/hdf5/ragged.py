@@ -38,8 +38,8 @@ class Ragged(Array):
 
     def __init__(self, source: Source, rows: Rows, lengths: Numbers, places: Numbers | None) -> None:
         self.starts = np.append(0, lengths.cumsum())
-        atom = 0 if places is not None else 2 * int(lengths.max(initial=0)) * rows.dtype.itemsize
-        super().__init__((int(self.starts[-1]),), rows.dtype, (2**14,), atom)
+        min_read_bytes = 0 if places is not None else 2 * int(lengths.max(initial=0)) * rows.dtype.itemsize
+        super().__init__((int(self.starts[-1]),), rows.dtype, (2**14,), min_read_bytes)
         self.source, self.rows, self.places = source, rows, places
         if self.nbytes > source.stat.size:
             raise _damaged(rows, "its rows are longer than the file")
@@ -48,7 +48,7 @@ class Ragged(Array):
         self.read_each([(region, out)])
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
-        with naming(self.source.location), self.source.steady():
+        with naming(self.source.location), self.source.checking_unchanged():
             if self.places is not None and all(out.flags.c_contiguous for _, out in requests):
                 self._fetch(itertools.chain.from_iterable(self._pieces(span, out) for (span,), out in requests))
                 return
@@ -80,7 +80,7 @@ class Ragged(Array):
 
     def _by_library(self, span: slice) -> Values:
         first, last = self._touched(span)
-        values: Values = sandbox.call(self.source, "joined", self.rows, first, last, nbytes=SLAB + self.atom)
+        values: Values = sandbox.call(self.source, "joined", self.rows, first, last, nbytes=SLAB + self.min_read_bytes)
         return values[span.start - self.starts[first] : span.stop - self.starts[first]]
 
 
@@ -88,7 +88,7 @@ def flattened(source: Source, datasets: Sequence[Rows]) -> list[Ragged]:
     """Several at once, because the rows of datasets that were written together share collections."""
     for rows in datasets:
         limits.check(rows.entries.shape[0], _MOST_ROWS, f"rows in {_name(rows)}")
-    with source.steady():
+    with source.checking_unchanged():
         if not all(rows.entries.direct for rows in datasets):
             return [Ragged(source, rows, sandbox.call(source, "lengths", rows), None) for rows in datasets]
         tables = [lazy(source, rows.entries).read() for rows in datasets]

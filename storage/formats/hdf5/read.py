@@ -36,8 +36,8 @@ def _is_hdf5(source: Source) -> bool:
 
 
 def _parse(source: Source) -> Tree:
-    allowance = 0 if source.frugal else min(2 * source.stat.size, 4 * limits.MIB)
-    with source.steady():
+    allowance = 0 if source.keep_lazy else min(2 * source.stat.size, 4 * limits.MIB)
+    with source.checking_unchanged():
         most_text = min(source.stat.size, MOST_TEXT)
         found: tuple[Tree, int] = sandbox.call(source, "structure", allowance, source.plain, nbytes=most_text)
     tree, user_block = found

@@ -20,7 +20,7 @@ from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import Path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.observables import Observable
-from nirflow.storage.writing import Block, FileDraft, Piece, WriteOptions, Writing, bundled
+from nirflow.storage.writing import Block, FileDraft, OutputArray, WriteOptions, Writing, bundle_blocks
 
 Role = tuple[Path, Observable | None, str]
 """An array's path in the document, its observable and its column."""
@@ -48,7 +48,7 @@ class Hdf5Draft(FileDraft):
         for path, array in _datasets(self.tree.root, "/"):
             if array.size and not array.is_text:
                 where, observable, column = roles.get(path, ((path,), None, ""))
-                self.pieces.append(Piece.of(where, array, options.largest_block, observable, column))
+                self.pieces.append(OutputArray.of(where, array, options.largest_block, observable, column))
                 self.paths.append(path)
 
     def write(self, path: str, writing: Writing) -> None:
@@ -73,7 +73,7 @@ class Hdf5Draft(FileDraft):
 
             own_chunks = {position for position, where in enumerate(self.paths) if where in self.tree.chunking}
             work = functools.partial(_encode, self.compression, own_chunks)
-            writing.runner.each(work, bundled(writing.blocks(self.pieces)), place, self.cost)
+            writing.executor.each(work, bundle_blocks(writing.blocks(self.pieces)), place, self.cost)
         disk.check()
         if (front := self.tree.user_block) is not None:
             with open(path, "r+b") as start:

@@ -4,18 +4,18 @@ from typing import Any
 
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree
-from nirflow.storage.formats.hdf5.omitted import uncarried
+from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_tree
-from nirflow.storage.model.document import Document, leaves, show
+from nirflow.storage.model.document import Document, leaves, show_path
 from nirflow.storage.model.nir_nodes import with_array_parameters
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 
-class NirGraph(Adapting):
+class NirGraph(Format):
     name = "nir"
     suffixes = (".nir",)
     kinds = ("graph",)
@@ -29,19 +29,19 @@ class NirGraph(Adapting):
     def read(self, source: Source) -> Document:
         tree = read_tree(source)
         assert tree is not None
-        rest = extras.beyond(tree, Tree({"node": tree.root["node"]}))
+        rest = extras.collect_extras(tree, Tree({"node": tree.root["node"]}))
         if "type" not in tree.root["node"]:
             raise DataError("the graph is half-written: its root node has no type, which NIR writes last")
-        return Document("graph", _node(tree.root["node"]), rest, self.name, left_out=uncarried(tree))
+        return Document("graph", _node(tree.root["node"]), rest, self.name, left_out=list_unsupported(tree))
 
     def adapt(self, document: Document) -> Document:
         return extras.fitted(document, Tree({"node": document.tree}), {})
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
-        roles = {f"/node/{show(path)}": (path, None, "") for path, _ in leaves(document.tree)}
-        return Hdf5Draft(extras.restored(Tree({"node": document.tree}), document.extras), roles, options)
+        roles = {f"/node/{show_path(path)}": (path, None, "") for path, _ in leaves(document.tree)}
+        return Hdf5Draft(extras.restore_extras(Tree({"node": document.tree}), document.extras), roles, options)
 
 
 def _node(group: dict[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,10 @@ import numpy as np
 from nirflow.storage.arrays.base import Array, Flattened, Unflattened
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree, child
-from nirflow.storage.formats.hdf5.omitted import uncarried
+from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_tree, text
 from nirflow.storage.interop import nir_times
 from nirflow.storage.model.document import (
@@ -26,12 +26,12 @@ from nirflow.storage.model.document import (
     Subrecording,
     is_subrecording,
     leaves,
-    show,
+    show_path,
 )
 from nirflow.storage.model.kinds import ObservableKind, kind_by_name
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.model.time import seconds
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ They are grids with several neuron axes, and events that do not count from the s
 """
 
 
-class NirRecording(Adapting):
+class NirRecording(Format):
     name = "h5"
     suffixes = (".h5", ".hdf5")
     kinds = ("recording",)
@@ -65,8 +65,8 @@ class NirRecording(Adapting):
         reader = _Reader(file)
         tree = dict(reader.recording(file.root, "/"))
         layout = _Layout(tree, _columns(file.root, tree) | {"order": {_AS_FOUND: reader.as_found}})
-        rest = layout.columns | extras.beyond(file, layout.file)
-        return layout.noted_in(Document("recording", tree, rest, self.name, left_out=uncarried(file)))
+        rest = layout.columns | extras.collect_extras(file, layout.file)
+        return layout.noted_in(Document("recording", tree, rest, self.name, left_out=list_unsupported(file)))
 
     def adapt(self, document: Document) -> Document:
         layout = _Layout(document.tree, document.extras)
@@ -75,11 +75,11 @@ class NirRecording(Adapting):
             document.left_out += [f"the later start of {path}, as far as nir reads it" for path in layout.late]
         return document
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
         layout = _Layout(document.tree, document.extras)
-        return Hdf5Draft(extras.restored(layout.file, document.extras), layout.roles, options)
+        return Hdf5Draft(extras.restore_extras(layout.file, document.extras), layout.roles, options)
 
 
 def _columns(root: dict[str, Any], tree: dict[Any, Any]) -> dict[str, Any]:
@@ -186,7 +186,7 @@ class _Layout:
     def __init__(self, tree: dict[Any, Any], given: dict[str, Any]) -> None:
         self.file = Tree({})
         self.roles: dict[str, Role] = {}
-        self.start = nir_times.earliest(leaf.t0 for _, leaf in leaves(tree) if isinstance(leaf, Observable))
+        self.start = nir_times.start_time(leaf.t0 for _, leaf in leaves(tree) if isinstance(leaf, Observable))
         self.late: list[str] = []
         """The grids that start after `start`, which `nir` cannot be told."""
         self.may_stay = set(given.get("order", {}).get(_AS_FOUND, ()))
@@ -206,7 +206,7 @@ class _Layout:
         for name, node in tree.items():
             where, here = child(path, f"nodes/{name}"), (*inside, name)
             if not isinstance(node, dict):
-                raise DataError(f"a NIR recording cannot hold {show(here)}: it is no mapping of observables")
+                raise DataError(f"a NIR recording cannot hold {show_path(here)}: it is no mapping of observables")
             if is_subrecording(node):
                 nodes[name] = self.recording(node, where, here)
                 continue
@@ -219,9 +219,9 @@ class _Layout:
         if isinstance(item, Grid):
             datasets = self.grid(item, path, inside)
         elif isinstance(item, Events | PaddedEvents):
-            datasets = self.events(nir_times.as_rows(item, inside), path, inside)
+            datasets = self.events(nir_times.to_padded_rows(item, inside), path, inside)
         else:
-            raise DataError(f"a NIR recording cannot hold {show(inside)}: it is neither a grid nor events")
+            raise DataError(f"a NIR recording cannot hold {show_path(inside)}: it is neither a grid nor events")
         if len(item.neuron_shape) > 1 and ("data" not in datasets or datasets["data"].ndim == 3):
             self.file.attributes[path][_NEURON_SHAPE] = list(item.neuron_shape)
         if item.kind not in (None, kind_by_name(inside[-1])):
@@ -232,7 +232,7 @@ class _Layout:
         if item.data.ndim > 3 and not self.stays(path):
             item = replace(item, data=Flattened(item.data))
         if seconds(item.t0) > self.start:
-            self.late.append(show(inside))
+            self.late.append(show_path(inside))
         self.file.attributes[path] = {"__type__": "TimeGriddedData", "dt": item.dt} | _start(item, "")
         self.roles[child(path, "data")] = (inside, item, "data")
         return {"data": item.data}
@@ -240,7 +240,7 @@ class _Layout:
     def events(self, item: PaddedEvents, path: str, inside: Path) -> dict[str, Array]:
         """Subtracting the start is not always undone by adding it, so the events' own times are kept as well."""
         clock = _OWN_CLOCK if self.start and not self.stays(path) else ""
-        seen = nir_times.counted_from(self.start, item) if clock else item
+        seen = nir_times.shift_start(self.start, item) if clock else item
         nir_type = "EventData" if item.value is None else "ValuedEventData"
         attributes = {"__type__": nir_type, "n_neurons": item.n_neurons, "t_max": seen.t_max}
         attributes |= {_DT: item.dt} if item.dt else {}

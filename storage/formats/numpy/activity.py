@@ -10,7 +10,7 @@ from nirflow.storage.formats.numpy.assembly import Assembly, path_of
 from nirflow.storage.formats.numpy.grid_times import Times
 from nirflow.storage.formats.numpy.single_array import read_lone
 from nirflow.storage.model import axes
-from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show
+from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Grid
 from nirflow.storage.views.spike_counts import pulses_in
@@ -82,7 +82,7 @@ class Activity:
         data, path = axes.as_grid(array, self.roles[name]), path_of(name)
         dt, t0 = self.times.of(name, data.shape[1])
         assembly.add_grid(name, path, Grid(data, dt, t0), self.roles[name])
-        if (self.hints.kind_of(show(path)) or kind_by_name(path[-1])) == "spikes":
+        if (self.hints.kind_of(show_path(path)) or kind_by_name(path[-1])) == "spikes":
             for step in dict.fromkeys([min(dt, self.times.finest), dt]):
                 if pulses := pulses_in(data, step):
                     return assembly.count_pulses(name, pulses, step)

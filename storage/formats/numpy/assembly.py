@@ -8,8 +8,7 @@ import numpy as np
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.numpy import tonic
-from nirflow.storage.formats.tensors.sets import ORDER
-from nirflow.storage.model.document import EXTRAS, Document, Path, show
+from nirflow.storage.model.document import EXTRAS, ORDER, Document, Path, show_path
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.numpy_notes import KEY, NODE, Note
 from nirflow.storage.model.observables import Grid, Observable
@@ -76,7 +75,7 @@ class Assembly:
     def _place(self, path: Path, observable: Observable) -> None:
         node, name = path
         if self.document.tree.setdefault(node, {}).setdefault(name, observable) is not observable:
-            raise DataError(f"two arrays would both be {show(path)}")
+            raise DataError(f"two arrays would both be {show_path(path)}")
 
 
 def _described(array: Array) -> Any:

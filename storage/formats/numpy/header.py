@@ -11,7 +11,7 @@ import numpy as np
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.arrays.regions import Shape
-from nirflow.storage.arrays.transposed import arranged
+from nirflow.storage.arrays.transposed import transpose
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
@@ -53,7 +53,7 @@ def _values(source: Source, header: _Header) -> Array:
         return InMemory(np.ndarray(shape, dtype))
     if not header.fortran:
         return Contiguous(source, header.length, shape, dtype)
-    return arranged(Contiguous(source, header.length, shape[::-1], dtype), range(len(shape))[::-1])
+    return transpose(Contiguous(source, header.length, shape[::-1], dtype), range(len(shape))[::-1])
 
 
 def header_of(array: Array, name: str) -> bytes:

@@ -19,8 +19,8 @@ from nirflow.storage.formats.numpy.archive import DESCRIPTION, Archive
 from nirflow.storage.model.document import EXTRAS, Document, Path
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Events, Grid, PaddedEvents
-from nirflow.storage.model.padding import unpadded
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.padding import unpad
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store.keys import folder_names, join
 from nirflow.storage.store.tree_json import Describer, Placed, restore
 
@@ -28,10 +28,10 @@ _VERSION = 1
 _UNFIT = re.compile(r"^$|^/|(^|/)\.\.(/|$)|[\x00\\\ud800-\udfff]|.{1000}", re.DOTALL)
 
 
-def members_of(document: Document, runner: Runner) -> list[Placed]:
+def members_of(document: Document, executor: Executor) -> list[Placed]:
     if document.kind == "tensors" and not document.extras and all(_is_plain(*item) for item in document.items()):
         return [Placed(name, (name,), array) for name, array in document.items()]
-    document = document.mapped(lambda path, leaf: _as_written(path, leaf, runner))
+    document = document.mapped(lambda path, leaf: _as_written(path, leaf, executor))
     describer, count = _Describer(), len(document.tree)
     names = folder_names([DESCRIPTION, *document.tree, *document.extras])[1:]
     description = {
@@ -69,9 +69,9 @@ def described(archive: Archive, origin: str) -> Document:
     return Document(description["kind"], tree, extras, origin, left_out=left_out)
 
 
-def _as_written(path: Path, leaf: Any, runner: Runner) -> Any:
+def _as_written(path: Path, leaf: Any, executor: Executor) -> Any:
     """Takes padding off, and a kind that the name says anyway, so that a file without one comes back as it was."""
-    leaf = unpadded(leaf, runner) if isinstance(leaf, PaddedEvents) else leaf
+    leaf = unpad(leaf, executor) if isinstance(leaf, PaddedEvents) else leaf
     is_said = not isinstance(leaf, Array) and leaf.kind == kind_by_name(path[-1])
     return replace(leaf, kind=None) if is_said else leaf
 

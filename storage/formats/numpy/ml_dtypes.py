@@ -1,15 +1,15 @@
 """bfloat16 and the like in NumPy's files, which have no name for them: as raw bytes, with a note of their type."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays import dtypes
 from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, Path, show
+from nirflow.storage.model.document import Document, Path, show_path
 
 _NOTE = "raw_dtypes"
 
@@ -20,11 +20,11 @@ def as_raw(document: Document) -> Document:
     def change(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Array) or leaf.dtype.isbuiltin != 2:
             return leaf
-        noted[show(path)] = dtypes.to_json(leaf.dtype)
+        noted[show_path(path)] = dtypes.to_json(leaf.dtype)
         return _Viewed(leaf, np.dtype(f"V{leaf.dtype.itemsize}"))
 
     raw = document.mapped(change)
-    return replace(raw, extras=document.extras | {_NOTE: noted}) if noted else document
+    return evolve(raw, extras=document.extras | {_NOTE: noted}) if noted else document
 
 
 def from_raw(document: Document) -> Document:
@@ -33,21 +33,21 @@ def from_raw(document: Document) -> Document:
 
     def change(path: Path, leaf: Any) -> Any:
         try:
-            if show(path) not in noted:
+            if show_path(path) not in noted:
                 return leaf
-            dtype = dtypes.from_json(noted[show(path)])
+            dtype = dtypes.from_json(noted[show_path(path)])
             if dtype.isbuiltin == 2 and leaf.dtype == f"V{dtype.itemsize}":
                 return _Viewed(leaf, dtype)
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
-        raise DataError(f"the note of the dtype of {show(path)} is damaged")
+        raise DataError(f"the note of the dtype of {show_path(path)} is damaged")
 
     return document.mapped(change)
 
 
 class _Viewed(Array):
     def __init__(self, inner: Array, dtype: np.dtype[Any]) -> None:
-        super().__init__(inner.shape, dtype, inner.block, inner.atom)
+        super().__init__(inner.shape, dtype, inner.block, inner.min_read_bytes)
         self.inner = inner
 
     def read_into(self, region: Region, out: Values) -> None:

@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.arrays.transposed import pieces
+from nirflow.storage.arrays.transposed import iter_values
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.hints import Hints, names
+from nirflow.storage.model.hints import Hints, path_matches
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.numpy_notes import NODE
 from nirflow.storage.views.spike_counts import Pulses
@@ -21,7 +21,7 @@ _NUMBERS = re.compile(rf"{_SPIKE}(?:clusters|templates|ids|idx|indices|senders)(
 def lone_name(data: Array, pulses: Pulses | None) -> str:
     """Goes by the first stretch in which anything happens. Programs rely on the name, but it says nothing of a kind."""
     data = pulses.counts if pulses and pulses.least == 1 else data
-    for piece in pieces(data) if data.dtype.kind != "b" else ():
+    for piece in iter_values(data) if data.dtype.kind != "b" else ():
         if (values := piece[piece != 0]).size:
             real = values.real.astype(np.float64)
             are_whole = ((values == np.floor(real)) & (real > 0) & (real < 2**32)).all()
@@ -37,7 +37,7 @@ def lone_kind(name: str, hints: Hints) -> ObservableKind:
     if kind is None:
         return "unknown"
     option = "spikes" if kind == "spikes" else "signals"
-    if all(any(names(pattern, path) for path in paths) for pattern in getattr(hints, option)):
+    if all(any(path_matches(pattern, path) for path in paths) for pattern in getattr(hints, option)):
         hints.use(option)
     return kind
 

@@ -5,7 +5,7 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.numpy.header import MAGIC
 from nirflow.storage.model.document import Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 
@@ -15,6 +15,7 @@ class Npy(Format):
     name = "npy"
     suffixes = (".npy",)
     kinds = ("recording",)
+    needs_hints = True
 
     def recognises(self, source: Source) -> bool:
         return not source.stat.is_folder and source.read(0, len(MAGIC)) == MAGIC
@@ -25,7 +26,7 @@ class Npy(Format):
 
         return read_lone(open_lone(source), source, self.name)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.numpy.restore import lone_array
         from nirflow.storage.formats.numpy.write import NpyDraft
 

@@ -4,25 +4,25 @@ from typing import TYPE_CHECKING
 
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.compression import Compression
 from nirflow.storage.formats.numpy import ml_dtypes
 from nirflow.storage.formats.numpy.archive import is_npz, open_archive
 from nirflow.storage.formats.tensors import sets
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.numpy_notes import without_notes
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.numpy_notes import without_numpy_notes
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 if TYPE_CHECKING:
     from nirflow.storage.formats.numpy.activity import Activity
 
 
-class Npz(Adapting):
+class Npz(Format):
     name = "npz"
     suffixes = (".npz",)
     kinds = ("recording", *sets.KINDS)
+    needs_hints = True
 
     def recognises(self, source: Source) -> bool:
         return is_npz(source) and _activity(source) is None
@@ -41,14 +41,14 @@ class Npz(Adapting):
     def adapt(self, document: Document) -> Document:
         """From another format of tensor sets it takes only the tensors, so that `np.load` shows nothing else."""
         is_kept = document.kind == "recording" or (document.kind == "tensors" and document.origin not in sets.FORMATS)
-        return without_notes(document) if is_kept else sets.tensor_set(document, self.name)
+        return without_numpy_notes(document) if is_kept else sets.tensor_set(document, self.name)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.numpy.layout import members_of
         from nirflow.storage.formats.numpy.write import NpzDraft
 
         level = _level(options)
-        return NpzDraft(members_of(ml_dtypes.as_raw(document), runner), options.largest_block, level)
+        return NpzDraft(members_of(ml_dtypes.as_raw(document), executor), options.largest_block, level)
 
 
 class NpzActivity(Format):
@@ -57,6 +57,7 @@ class NpzActivity(Format):
     name = "npz-activity"
     suffixes = ()
     kinds = ("recording",)
+    needs_hints = True
 
     @property
     def suffix(self) -> str:
@@ -71,7 +72,7 @@ class NpzActivity(Format):
         _forget(source)
         return activity.document(self.name)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.numpy.restore import saved_members
         from nirflow.storage.formats.numpy.write import NpzDraft
 

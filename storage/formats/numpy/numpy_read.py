@@ -18,10 +18,10 @@ import numpy as np
 
 from nirflow.storage import limits
 from nirflow.storage.arrays import regions
-from nirflow.storage.arrays.base import SLAB, Array, Values, part
+from nirflow.storage.arrays.base import SLAB, Array, Values, view_of
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DamageError, DataError, naming
-from nirflow.storage.files.member_cache import Pass
+from nirflow.storage.files.member_cache import OncePerProcess
 from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.limits import KIB, MIB
 
@@ -184,7 +184,7 @@ class _Bytes:
         self.source, self.info, self.start = source, info, start
         self.size = info.file_size if info else source.stat.size
         is_packed = info is not None and info.compress_type != zipfile.ZIP_STORED
-        self.once = Pass(is_packed or source.bytes_at.volume.remote) if self.size > _SMALL else None
+        self.once = OncePerProcess(is_packed or source.bytes_at.volume.remote) if self.size > _SMALL else None
 
     def pieces(self) -> Iterator[bytes]:
         if self.info is None:
@@ -230,7 +230,7 @@ class _Mapped(Array):
         source = self.content.source
         if not self.dtype.itemsize:
             return
-        with naming(source.location), source.steady():
+        with naming(source.location), source.checking_unchanged():
             if self.content.size <= _SMALL:
                 file = io.BytesIO(b"".join(self.content.pieces()))
                 out[...] = np.load(file, allow_pickle=False, max_header_size=LONGEST_HEADER)[*region, ...]
@@ -249,4 +249,4 @@ class _Mapped(Array):
                 shape = tuple(min(size, whole - at) for size, whole, at in zip(cell, self.stored, corner))
                 first = int(np.ravel_multi_index(corner, self.stored)) if corner else 0
                 offset = start + self.offset + first * self.dtype.itemsize
-                part(out, within)[...] = part(np.memmap(file, self.dtype, "r", offset, shape), in_cell)
+                view_of(out, within)[...] = view_of(np.memmap(file, self.dtype, "r", offset, shape), in_cell)

@@ -9,10 +9,10 @@ from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Flattened, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.numpy import tonic
-from nirflow.storage.formats.tensors.sets import ORDER, Cast
+from nirflow.storage.formats.tensors.sets import Cast
 from nirflow.storage.model import axes
-from nirflow.storage.model.document import EXTRAS, Document, Path, show
-from nirflow.storage.model.numpy_notes import KEY, Note, notes_of, without_notes
+from nirflow.storage.model.document import EXTRAS, ORDER, Document, Path, show_path
+from nirflow.storage.model.numpy_notes import KEY, Note, notes_of, without_numpy_notes
 from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.time_units import in_seconds
 from nirflow.storage.store.tree_json import Placed
@@ -26,7 +26,7 @@ def lone_array(document: Document) -> Placed:
         if [placed.key for placed in members] != [""]:
             _refuse("its record is of several arrays")
         return members[0]
-    given = document.provenance.get("hints", {}).get("axes")
+    given = document.provenance.hints.get("axes")
     leaves = list(document.leaves())
     path, grid = leaves[0] if len(leaves) == 1 else ((), None)
     if not given or not isinstance(grid, Grid) or any(found.code == "assumed" for found in document.findings):
@@ -40,13 +40,13 @@ def saved_members(document: Document) -> list[Placed]:
     """Refuses a document that has lost, gained or reshaped anything since it was read."""
     if not (notes := notes_of(document)):
         _refuse("it has no record of how the arrays were saved")
-    leaves = dict(without_notes(document).leaves())
+    leaves = dict(without_numpy_notes(document).leaves())
     try:
         members = [_member(name, note, leaves) for name, note in notes.items()]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         _refuse(f"its record of how the arrays were saved is not valid ({error!r})")
     if leaves:
-        _refuse(f"the file had no {show(next(iter(leaves)))}")
+        _refuse(f"the file had no {show_path(next(iter(leaves)))}")
     return members
 
 
@@ -75,15 +75,15 @@ def _member(name: str, note: Note, leaves: dict[Path, Any]) -> Placed:
 
 def _taken(leaves: dict[Path, Any], path: Path, form: type) -> Any:
     if path not in leaves:
-        _refuse(f"{show(path)} is gone")
+        _refuse(f"{show_path(path)} is gone")
     if not isinstance(leaves[path], form):
-        _refuse(f"{show(path)} is no longer {'a grid' if form is Grid else 'in the form that it had'}")
+        _refuse(f"{show_path(path)} is no longer {'a grid' if form is Grid else 'in the form that it had'}")
     return leaves.pop(path)
 
 
 def _expect(path: Path, what: str, found: Any, recorded: Any) -> None:
     if found != recorded:
-        _refuse(f"{show(path)} has the {what} {found}, where the file had {recorded}")
+        _refuse(f"{show_path(path)} has the {what} {found}, where the file had {recorded}")
 
 
 def _grid(grid: Grid, note: Note, dtype: np.dtype[Any]) -> Array:
@@ -110,7 +110,7 @@ def _records(events: Events, columns: dict[str, Array], note: Note, dtype: np.dt
     _expect(path, "number of events", events.idx.size, note["count"])
     _expect(path, "number of neurons", events.n_neurons, np.prod(list(note["sizes"].values())))
     if events.value is not None:
-        _refuse(f"{show(path)} has gained values")
+        _refuse(f"{show_path(path)} has gained values")
 
     def are_same_times(found: Values, saved: Values) -> bool:
         if events.time_unit is None:
@@ -130,4 +130,4 @@ def _check_values(path: Path, found: Array, saved: Array, are_same: Callable[[Va
     _expect(path, "shape", found.shape, saved.shape)
     for region, _ in saved.slabs(regions.whole(saved.shape)):
         if not are_same(found.read(region), saved.read(region)):
-            _refuse(f"the values of {show(path)} have changed")
+            _refuse(f"the values of {show_path(path)} have changed")

@@ -7,7 +7,7 @@ from nirflow.storage.formats.numpy import names, tonic
 from nirflow.storage.formats.numpy.archive import Archive
 from nirflow.storage.formats.numpy.assembly import Assembly
 from nirflow.storage.model import axes
-from nirflow.storage.model.document import Document, show
+from nirflow.storage.model.document import Document, show_path
 from nirflow.storage.model.numpy_notes import NODE
 from nirflow.storage.model.observables import Grid
 from nirflow.storage.views.spike_counts import pulses_in
@@ -31,7 +31,7 @@ def read_lone(archive: Archive, source: Source, origin: str) -> Document:
     kind = names.lone_kind(path[1], hints)
     assembly.add_grid(member, path, Grid(data, hints.dt, hints.t0 or 0.0, kind), roles)
     if kind != "unknown":
-        assembly.document.declared[show(path)] = {"kind": "unknown"}
+        assembly.document.declared[show_path(path)] = {"kind": "unknown"}
     if pulses and kind == "spikes":
         assembly.count_pulses(member, pulses, hints.dt)
     return assembly.finished([member])

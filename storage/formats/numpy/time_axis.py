@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from nirflow.storage.arrays.base import Array, Values
-from nirflow.storage.arrays.transposed import pieces
+from nirflow.storage.arrays.transposed import iter_values
 from nirflow.storage.model.time import seconds
 from nirflow.storage.model.time_units import unit_named
 
@@ -55,7 +55,7 @@ def clock_of(name: str, times: Array) -> Clock | None:
     step, done, astray = span / (times.size - 1), 0, 0.0
     if not 0 < step < math.inf:
         return None
-    for piece in pieces(times):
+    for piece in iter_values(times):
         off = float(np.abs(_since(piece, first) - step * np.arange(done, done + len(piece))).max())
         if not off <= step / 16:
             return None

@@ -8,13 +8,13 @@ import numpy as np
 
 from nirflow.storage.arrays.base import SLAB, Array, InMemory, Values
 from nirflow.storage.arrays.regions import Region
-from nirflow.storage.arrays.transposed import pieces
+from nirflow.storage.arrays.transposed import iter_values
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.numpy.sensor import Sizes, sensor_of
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.numpy_notes import Note
 from nirflow.storage.model.observables import Events
-from nirflow.storage.model.time import just_past
+from nirflow.storage.model.time import end_after
 from nirflow.storage.model.time_units import as_event_times
 
 _MICROSECOND = 1e-6
@@ -42,7 +42,7 @@ def read_events(array: Array, hints: Hints, assumed: list[str]) -> tuple[Events,
     sizes = sensor_of(extent, off == on, hints, assumed)
     t_max = hints.t_max
     if t_max is None:
-        last = just_past(float(Fraction(ranges["t"][1]) * Fraction(repr(unit))), array.dtype["t"])
+        last = end_after(float(Fraction(ranges["t"][1]) * Fraction(repr(unit))), array.dtype["t"])
         t_max = max(last, hints.t0 or 0.0)
         assumed.append(f"--t-max is {t_max} s, just past the last event")
     saved_times = _Field(array, "t")
@@ -71,7 +71,7 @@ def _ranges(array: Array) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
         if array.dtype[name].kind not in ("iuf" if name == "t" else "biuf"):
             raise DataError(f"the field {name} is {array.dtype[name]}; expected one number for each event")
     has_zero, signed_zeros = False, set()
-    for piece in pieces(array):
+    for piece in iter_values(array):
         for name, seen in found.items():
             values = piece[name]
             if values.dtype.kind == "f" and name == "t":
@@ -96,7 +96,7 @@ class _Field(Array):
     def __init__(self, records: Array, name: str) -> None:
         own = records.dtype[name]
         dtype = own.base.newbyteorder("=") if name == "t" else own.base
-        super().__init__(records.shape + own.shape, dtype, atom=records.atom)
+        super().__init__(records.shape + own.shape, dtype, min_read_bytes=records.min_read_bytes)
         self.records, self.name = records, name
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -107,7 +107,7 @@ class _Field(Array):
 class _Neurons(Array):
     def __init__(self, records: Array, sizes: Sizes) -> None:
         dtype = np.int32 if math.prod(sizes.values()) < 2**31 else np.int64
-        super().__init__(records.shape, dtype, atom=records.atom)
+        super().__init__(records.shape, dtype, min_read_bytes=records.min_read_bytes)
         self.records = records
         self.sizes = {name: size for name, size in sizes.items() if name in (records.dtype.names or ())}
 
@@ -124,7 +124,9 @@ class Records(Array):
     """Puts events together again as the structured array of their `note`. `columns` has the fields but x, y and p."""
 
     def __init__(self, idx: Array, columns: dict[str, Array], note: Note, dtype: np.dtype[Any]) -> None:
-        super().__init__(idx.shape, dtype, atom=max(array.atom for array in (idx, *columns.values())) + 2 * SLAB)
+        super().__init__(
+            idx.shape, dtype, min_read_bytes=max(array.min_read_bytes for array in (idx, *columns.values())) + 2 * SLAB
+        )
         self.idx, self.columns = idx, columns
         self.sizes: Sizes = note["sizes"]
         self.least_polarity: int = note["least_polarity"]

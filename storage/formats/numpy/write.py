@@ -15,17 +15,17 @@ from nirflow.storage.arrays.base import SLAB, Values
 from nirflow.storage.formats.numpy.archive import DESCRIPTION
 from nirflow.storage.formats.numpy.header import header_of
 from nirflow.storage.formats.numpy.numpy_read import TENSORS
-from nirflow.storage.model.document import show
+from nirflow.storage.model.document import show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.store.tree_json import Placed
-from nirflow.storage.writing import Block, FileDraft, Piece, Writing
+from nirflow.storage.writing import Block, FileDraft, OutputArray, Writing
 
 
 class NpyDraft(FileDraft):
     def __init__(self, members: Sequence[Placed], largest: int) -> None:
         self.names = [placed.key for placed in members]
-        self.pieces = [Piece.of(p.path, p.array, largest, p.observable, p.column) for p in members]
-        self.headers = [header_of(piece.array, show(piece.path)) for piece in self.pieces]
+        self.pieces = [OutputArray.of(p.path, p.array, largest, p.observable, p.column) for p in members]
+        self.headers = [header_of(piece.array, show_path(piece.path)) for piece in self.pieces]
         self.task_cost = self.cost
 
     def write(self, path: str, writing: Writing) -> None:
@@ -46,7 +46,7 @@ class NpyDraft(FileDraft):
                 file.write(_bytes(values))
         return findings
 
-    def _each(self, piece: Piece, file: IO[bytes], writing: Writing) -> list[Finding]:
+    def _each(self, piece: OutputArray, file: IO[bytes], writing: Writing) -> list[Finding]:
         """Its blocks, end to end."""
         findings: list[Finding] = []
 
@@ -57,7 +57,7 @@ class NpyDraft(FileDraft):
             writing.advance(values.nbytes, False)
 
         if piece.array.nbytes:
-            writing.runner.each(_load, writing.blocks([piece]), take, self.task_cost)
+            writing.executor.each(_load, writing.blocks([piece]), take, self.task_cost)
         return findings
 
 
@@ -86,7 +86,7 @@ def _load(block: Block) -> tuple[Values, list[Finding]]:
     return values, block.probe(region, values) if block.probe else []
 
 
-def _in_order(piece: Piece, spool: int) -> Iterator[Values]:
+def _in_order(piece: OutputArray, spool: int) -> Iterator[Values]:
     """Row-major stretches of an array whose blocks lie end to end. What each takes from a block is in one piece."""
     tiling, dtype = piece.tiling, piece.array.dtype
     shapes = [regions.extent(tiling.region(number)) for number in range(len(tiling))]

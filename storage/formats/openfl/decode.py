@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array, Values
-from nirflow.storage.arrays.flat import Spanned, overlap
+from nirflow.storage.arrays.flat import FlatArray, copy_overlap
 from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.openfl import protos
@@ -66,10 +66,10 @@ def _parsed(metadata: Array | Values, span: slice) -> Any:
     return protos.parse("MetadataProto", metadata[span].tobytes())
 
 
-class _Raw(Spanned):
+class _Raw(FlatArray):
     def __init__(self, name: str, shape: Shape, data: Array) -> None:
         sets.check_size(name, shape, FLOAT, data.size)
-        super().__init__(shape, FLOAT, atom=data.atom)
+        super().__init__(shape, FLOAT, min_read_bytes=data.min_read_bytes)
         self.name, self.data = name, data
 
     def fill(self, start: int, out: Values) -> None:
@@ -81,7 +81,7 @@ class _Shifted(_Raw):
         super().__init__(name, shape, packed.data)
         self.metadata = packed.metadata
         self.block = tuple(max(1, size) for size in shape)
-        self.atom += 6 * self.metadata.size  # protobuf holds the whole map
+        self.min_read_bytes += 6 * self.metadata.size  # protobuf holds the whole map
 
     def fill(self, start: int, out: Values) -> None:
         super().fill(start, out)
@@ -93,11 +93,11 @@ class _Shifted(_Raw):
             np.subtract(out, shifts, out=out, where=shifts != 0)
 
 
-class _Levelled(Spanned):
+class _Levelled(FlatArray):
     """One gzip stream of keys as float32, and the level for each key."""
 
     def __init__(self, name: str, shape: Shape, data: Array, levels: dict[int, float]) -> None:
-        super().__init__(shape, FLOAT, tuple(max(1, size) for size in shape), data.atom + 4 * MIB)
+        super().__init__(shape, FLOAT, tuple(max(1, size) for size in shape), data.min_read_bytes + 4 * MIB)
         if data.size < 18 or data[:2].tobytes() != b"\x1f\x8b":
             raise DataError(f"{name} has the metadata of a pipeline that ends in gzip, but its bytes are not gzip")
         if (claimed := int.from_bytes(data[-4:].tobytes(), "little")) != self.nbytes % 2**32:
@@ -117,7 +117,7 @@ class _Levelled(Spanned):
                     places = np.searchsorted(self.keys, keys).clip(max=self.keys.size - 1)
                     if (unknown := self.keys[places] != keys).any():
                         raise DataError(f"{self.name} uses the level {keys[unknown][0]}, which its metadata lacks")
-                overlap(out, start, self.levels[places], at)
+                copy_overlap(out, start, self.levels[places], at)
             if stop <= (at := at + keys.size) < self.size:  # the last read goes on, to the checksum
                 return
 

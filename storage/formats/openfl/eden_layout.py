@@ -13,7 +13,7 @@ import numpy as np
 
 from nirflow.storage.arrays import eden
 from nirflow.storage.arrays.base import Array, Values
-from nirflow.storage.arrays.flat import Spanned, overlap
+from nirflow.storage.arrays.flat import FlatArray, copy_overlap
 from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.tensors import sets
@@ -73,7 +73,7 @@ def _signs(seed: int, size: int) -> list[Values]:
     return rounds
 
 
-class Rotated(Spanned):
+class Rotated(FlatArray):
     """A tensor's values, from its planes and its metadata."""
 
     def __init__(self, name: str, shape: Shape, planes: Array, noted: dict[int, float]) -> None:
@@ -90,7 +90,7 @@ class Rotated(Spanned):
         self.bits, spare = divmod(planes.size, -(-total // 8))
         if spare or not 1 <= self.bits <= 8:
             raise DataError(f"{name} has {planes.size:,} bytes, which is not 1 to 8 bits for {total:,} values")
-        super().__init__(shape, np.float32, shape, planes.atom + planes.size + 8 * max(self.lengths))
+        super().__init__(shape, np.float32, shape, planes.min_read_bytes + planes.size + 8 * max(self.lengths))
         self.planes = planes
 
     def fill(self, start: int, out: Values) -> None:
@@ -101,7 +101,7 @@ class Rotated(Spanned):
                 codes = eden.from_planes(planes[:, at // 8 : -(-(at + length) // 8)], "little")[at % 8 :][:length]
                 unit = _quantiser(self.bits).decode(codes, signs(length))
                 with np.errstate(over="ignore"):
-                    overlap(out, start, unit / np.float32(length) * np.float32(scale), at)
+                    copy_overlap(out, start, unit / np.float32(length) * np.float32(scale), at)
             at += length
 
 
@@ -145,7 +145,7 @@ class Rotation:
     def _slices(self) -> Iterator[tuple[Values, float]]:
         runs, held = sets.runs(self.array), np.empty(0, np.float32)
         signs = functools.lru_cache(1)(functools.partial(_signs, self._seed))
-        for piece in eden.pieces(self.padded):
+        for piece in eden.power_of_two_slices(self.padded):
             length = piece.stop - piece.start
             while held.size < length:
                 held = np.concatenate([held, next(runs, np.zeros(8, np.float32))])

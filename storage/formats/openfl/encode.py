@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array, InMemory, Values
-from nirflow.storage.arrays.flat import Spanned, overlap
+from nirflow.storage.arrays.flat import FlatArray, copy_overlap
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.openfl import eden_layout, protos
 from nirflow.storage.formats.openfl.decode import EDEN, FLOAT, KC, RAW, SHIFT, SPARSE, Packed
@@ -76,7 +76,7 @@ def packed(name: str, array: Array, pipeline: Pipeline) -> Packed | None:
     if pipeline.layout == EDEN and array.size >= eden_layout.SMALLEST:
         rotation = eden_layout.Rotation(name, array, pipeline.bits, pipeline.seed)
         planes = _Made(rotation.planes, array, rotation.nbytes)
-        planes.atom += array.size
+        planes.min_read_bytes += array.size
         return Packed(_metadata(shape | {"int_to_float": rotation.metadata()}), planes)
     return None
 
@@ -138,17 +138,19 @@ def _between(before: bytes, make: Callable[[], Iterator[bytes]], after: bytes) -
     return itertools.chain([before], make(), [after])
 
 
-class _Made(Spanned):
+class _Made(FlatArray):
     """Bytes that are made from an array again whenever they are read, so that none have to be kept."""
 
     def __init__(self, make: Callable[[], Iterator[bytes]], source: Array, length: int) -> None:
-        super().__init__((length,), np.uint8, (max(1, length),), source.atom + min(4 * source.nbytes, 4 * MIB))
+        super().__init__(
+            (length,), np.uint8, (max(1, length),), source.min_read_bytes + min(4 * source.nbytes, 4 * MIB)
+        )
         self.make = make
 
     def fill(self, start: int, out: Values) -> None:
         at = 0
         for data in self.make():
-            overlap(out, start, np.frombuffer(data, np.uint8), at)
+            copy_overlap(out, start, np.frombuffer(data, np.uint8), at)
             if start + out.size <= (at := at + len(data)) < self.size:
                 return
         if at != self.size:

@@ -12,19 +12,19 @@ from nirflow.storage.arrays.base import Array
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source, SourceFile
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.openfl import protos
 from nirflow.storage.formats.tensors import sets
 from nirflow.storage.formats.tensors.stream import StreamDraft, Stretch
 from nirflow.storage.model.document import EXTRAS, Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 _OPENING = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n")  # a tensor, its length, and its name
 _MOST_FIELDS = 10_000  # of one tensor
 
 
-class OpenFL(Adapting):
+class OpenFL(Format):
     """`extras["openfl"]` has each tensor's round_number, tags, report and lossless. For a compressed one it also has
     the pipeline, and the metadata and data as they were, which are written again while its values are unchanged."""
 
@@ -72,7 +72,7 @@ class OpenFL(Adapting):
         limits.check(size, 2 * limits.GIB - 1, "the bytes of one protobuf message")
         return adapted
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         return StreamDraft(self._stretches(document), b"", options)
 
     def _stretches(self, document: Document) -> list[Stretch]:

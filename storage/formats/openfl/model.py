@@ -1,9 +1,9 @@
 """Settles how an OpenFL file will hold a tensor set: in float32, by one pipeline, with a round and tags for each."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.arrays.base import Array, same_bits
 from nirflow.storage.errors import DataError
@@ -13,7 +13,7 @@ from nirflow.storage.formats.openfl.eden_layout import SMALLEST
 from nirflow.storage.formats.openfl.encode import Pipeline
 from nirflow.storage.formats.tensors import sets
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import CAST, Encoded
+from nirflow.storage.model.encoded import Encoded
 
 FORMAT = "openfl"
 HEADER = ("round_number", "lossless", "report", "tags")
@@ -47,11 +47,11 @@ def adapt(document: Document) -> Document:
             array = array if array.original is None else array.original
         elif pipeline.layout == EDEN and array.size >= SMALLEST:
             raise encode.left_alone(name)
-        array = _float32(name, array, is_lossy or document.provenance.get(CAST) == FLOAT.name, lost)
+        array = _float32(name, array, is_lossy or document.provenance.cast == FLOAT.name, lost)
         packed = encode.packed(name, array, pipeline)
         tree[name] = unpacked(name, packed)[1] if packed and pipeline.layout == EDEN else array
         noted[name] = note(header | {"lossless": not pipeline.lossy}, pipeline.layout, packed)
-    return replace(flat, tree=tree, extras={FORMAT: noted}, left_out=flat.left_out + lost)
+    return evolve(flat, tree=tree, extras={FORMAT: noted}, left_out=flat.left_out + lost)
 
 
 def _only(pipelines: set[Pipeline]) -> Pipeline:

@@ -1,92 +1,85 @@
-"""A folder of parts, read as the one dataset that it is."""
+"""This module reads an export's folder of parts as the one dataset that it is."""
 
-from collections.abc import Sequence
+import hashlib
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from nirflow.storage import part_list
 from nirflow.storage.arrays.base import Array, Converted, InMemory
-from nirflow.storage.errors import DataError, UnknownFormatError, naming
-from nirflow.storage.files.location import Location
-from nirflow.storage.formats import base
-from nirflow.storage.formats.parts.part_list import check_digests, check_finished, listed
+from nirflow.storage.errors import DataError, naming
+from nirflow.storage.files.source import Source
+from nirflow.storage.files.volume import Stat
+from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.open import Opened, open_location
 from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, Path
-from nirflow.storage.model.encoded import Base, with_bases
-from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.observables import Events
-from nirflow.storage.model.padding import all_unpadded
-from nirflow.storage.parallel.executor import Inline
-from nirflow.storage.views.apply_hints import refuse_unused
-from nirflow.storage.views.concat import Common
-from nirflow.tasks.export.partition import Piece
+from nirflow.storage.model.padding import unpad_all
+from nirflow.storage.parallel.executor import InlineExecutor
+from nirflow.storage.views.concat import Common, observables_of
 
 
-def open_dataset(place: Location, bases: list[Base], hints: Hints) -> Document:
-    """Opens a document in any format, or an export's parts as one."""
-    try:
-        return with_bases(base.read(*base.find(place, None, hints)), bases)
-    except UnknownFormatError:
-        if (dataset := open_parts(place, bases, hints)) is None:
-            raise
-        return dataset
+class Parts(Format):
+    """The parts may be in any format that an export writes. Only `nirflow export` writes such a folder."""
+
+    name = "parts"
+    suffixes = ()
+    is_last_resort = True
+
+    def recognises(self, source: Source) -> bool:
+        return source.stat.is_folder and part_list.is_export(source.location)
+
+    def read(self, source: Source) -> Document:
+        listed = part_list.listed(source.location)
+        parts = source.location.volume.each(lambda name: _open_part(source, name, listed[name]), listed)
+        identities = [part.identity for part in parts]
+        version = hashlib.sha256(repr(identities).encode()).hexdigest() if all(identities) else ""
+        source.stat = Stat(True, sum(part.nbytes for part in parts), version)
+        for part in parts:
+            source.hints.used.update(part.source.hints.used)
+            source.hints.stated.update(part.source.hints.stated)
+        documents = _made_alike([unpad_all(part.document, InlineExecutor()) for part in parts])
+        named, common = [(str(part.source.location), document) for part, document in zip(parts, documents)], Common()
+        for name, document in named:
+            with naming(name):
+                common.add(name, document)
+        return common.join(named)
 
 
-def open_parts(folder: Location, bases: list[Base], hints: Hints) -> Document | None:
-    """Gives None if the folder is no export's."""
-
-    def read(name: str) -> tuple[str, Document]:
-        with naming(part := folder / name):
-            check_digests(part, parts[name], thorough=False)
-            return str(part), with_bases(base.read(*base.find(part, None, hints.shared())), bases)
-
-    with naming(folder):
-        check_finished(folder)
-        if not (parts := listed(folder)):
-            return None
-        opened = folder.volume.each(read, parts)
-        if not hints.is_shared:
-            refuse_unused([part for _, part in opened], hints)
-    dataset = as_one(opened)
-    # Parts are alike, so an option that one does not take is one that the dataset does not.
-    dataset.unused = {option: f"in {name}, {why}" for name, part in opened[::-1] for option, why in part.unused.items()}
-    return dataset
+def _open_part(folder: Source, name: str, digests: dict[str, str]) -> Opened:
+    with naming(location := folder.location / name):
+        part_list.check_digests(location, digests, thorough=False)
+        part = open_location(location, folder.hints.shared(), folder.bases, plain=folder.plain)
+        if part.document.kind != "recording":
+            raise DataError(f"an export's parts are recordings, but this is of kind {part.document.kind}")
+    return part
 
 
-def as_one(parts: Sequence[tuple[str, Document]]) -> Document:
-    """`parts` are in order, each with its name."""
-    pieces, common = list[Piece](), Common()
-    for name, part in parts:
-        if part.kind != "recording":
-            raise DataError(f"an export's parts are recordings, but this is of kind {part.kind}", name)
-        pieces.append(Piece(name, all_unpadded(part, Inline())))
-    pieces = _made_alike(pieces, are_text=all(part.origin == "csv" for _, part in parts))
-    for piece in pieces:
-        with naming(piece.name):
-            common.add(piece)
-    return common.join(pieces)
-
-
-def _made_alike(pieces: list[Piece], are_text: bool) -> list[Piece]:
-    """Gives back to the parts what they had in common when they were written.
+def _made_alike(parts: list[Document]) -> list[Document]:
+    """Give back to the parts what they had in common when they were written.
 
     A CSV without the column `about` shows only the types and sizes that its own rows need. Parts of events that were
     written before all had to share their neurons' shape may differ in that, and are then flat.
     """
+    are_text = all(part.origin == "csv" for part in parts)
     events: dict[Path, list[Events]] = {}
     columns: dict[str, list[Array]] = {}
-    for piece in pieces:
-        for path, item in piece.observables.items():
-            events.setdefault(path, []).extend([item] if isinstance(item, Events) else [])
-        for name, column in piece.document.sample_columns.items():
+    for part in parts:
+        for path, item in observables_of(part).items():
+            if isinstance(item, Events):
+                events.setdefault(path, []).append(item)
+        for name, column in part.sample_columns.items():
             columns.setdefault(name, []).append(column)
-    changed = {path: iter(_alike_events(items, are_text)) for path, items in events.items() if items}
+    changed = {path: iter(_alike_events(items, are_text)) for path, items in events.items()}
     retyped = {name: iter(_one_type(own) if are_text else own) for name, own in columns.items()}
     alike = []
-    for piece in pieces:
-        document = piece.document.mapped(lambda path, leaf: next(changed[path]) if isinstance(leaf, Events) else leaf)
-        document.extras = document.extras | {SAMPLE_COLUMNS: {n: next(retyped[n]) for n in document.sample_columns}}
-        alike.append(replace(piece, document=document))
+    for part in parts:
+        document = part.mapped(lambda path, leaf: next(changed[path]) if isinstance(leaf, Events) else leaf)
+        document.extras = document.extras | {
+            SAMPLE_COLUMNS: {name: next(retyped[name]) for name in part.sample_columns}
+        }
+        alike.append(document)
     return alike
 
 

@@ -19,7 +19,7 @@ from nirflow.storage.formats.hdf5.read import text
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.observables import Events
-from nirflow.storage.model.time import just_past, ordered
+from nirflow.storage.model.time import end_after, sortable
 from nirflow.storage.model.time_units import as_event_times, unit_named
 
 NODE = "neurons"
@@ -44,7 +44,7 @@ def recording(trains: Mapping[str, Train], hints: Hints, origin: str) -> Documen
     timed = {node: as_event_times(train.time, train.unit) for node, train in trains.items()}
     t0, t_max, assumed = hints.t0 or 0.0, hints.t_max, ["--t0 is 0 s"] if hints.t0 is None else []
     if t_max is None:
-        t_max = max([t0, *(just_past(_last(time, tick), time.dtype) for time, tick in timed.values())])
+        t_max = max([t0, *(end_after(_last(time, tick), time.dtype) for time, tick in timed.values())])
         assumed.append(f"--t-max is {t_max} s, just past the last spike")
     tree = {}
     for node, train in trains.items():
@@ -99,7 +99,7 @@ class Owners(Array):
 
 
 def _by_slab(array: Array, summary: Callable[[Values], Any]) -> list[Any]:
-    limits.check(array.atom, 256 * limits.MIB, "bytes in one chunk of spikes")
+    limits.check(array.min_read_bytes, 256 * limits.MIB, "bytes in one chunk of spikes")
     return [summary(array.read(box)) for box, _ in array.slabs(regions.whole(array.shape))]
 
 
@@ -107,7 +107,7 @@ def _last(time: Array, tick: float | None) -> float:
     """The greatest finite time, in seconds. Validation reports the others."""
 
     def greatest(times: Values) -> float:
-        top = times[ordered(times).argmax()]
+        top = times[sortable(times).argmax()]
         return float(top if np.isfinite(top) else times.max(initial=-np.inf, where=np.isfinite(times)))
 
     last = max(_by_slab(time, greatest), default=-math.inf)

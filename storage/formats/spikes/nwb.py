@@ -7,7 +7,7 @@ import numpy as np
 
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
-from nirflow.storage.arrays.concat import Joined
+from nirflow.storage.arrays.concat import Concatenated
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
@@ -113,7 +113,7 @@ def _trains(file: Tree, trials: dict[int, dict[str, Any]], hints: Hints) -> Docu
     if len(kinds) > 1:
         raise DataError(f"the spike trains must share one dtype and one unit in seconds, found {sorted(kinds)}")
     ends = np.cumsum([part.size for part in parts])
-    idx, time = spikes.Owners(ends, np.array(neurons)), Joined(list(filled.values()))
+    idx, time = spikes.Owners(ends, np.array(neurons)), Concatenated(list(filled.values()))
     count = max(max(neurons) + 1, hints.neurons or 0)
     train = spikes.Train(idx, time, kinds.pop()[1], np.append(0, ends)[groups], count)
     document = spikes.recording({spikes.NODE: train}, hints, Nwb.name)

@@ -61,7 +61,7 @@ def opened(source: Source, metadata: Any = None) -> Iterator[Any]:
 
     buffer = 1024 * KIB if source.location.volume.remote else 64 * KIB
     try:
-        with source.steady():
+        with source.checking_unchanged():
             yield pq.ParquetFile(
                 SourceFile(source),
                 metadata=metadata,

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.base import Format
+from nirflow.storage.formats.base import CheckFits, Format
 from nirflow.storage.formats.tables.arrow import arrow
-from nirflow.storage.formats.tables.layout import Columns, Layout, Part, exactly
-from nirflow.storage.model.document import Document, show
-from nirflow.storage.model.findings import Finding, merged
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.formats.tables.layout import Columns, Part, TableLayout, exactly
+from nirflow.storage.model.document import Document, show_path
+from nirflow.storage.model.findings import Finding, merge_findings
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import FileDraft, WriteOptions, Writing
 
 
 class TableDraft(FileDraft):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TableLayout) -> None:
         self.layout, self.pieces = layout, layout.pieces
 
     @property
@@ -25,32 +25,42 @@ class TableDraft(FileDraft):
         return self.layout.cost
 
     @abstractmethod
-    def difference(self, target: Source, runner: Runner) -> str | None:
+    def difference(self, target: Source, executor: Executor) -> str | None:
         """The first thing in which `target` is not what would be written."""
 
     def send(self, part: Part, take: Callable[[Columns], None], writing: Writing) -> list[Finding]:
-        return merged(self.layout.each(part, writing.runner, take, writing.probe, lambda n: writing.advance(n, False)))
+        return merge_findings(
+            self.layout.each(part, writing.executor, take, writing.probe, lambda n: writing.advance(n, False))
+        )
 
 
 class TableFormat(Format):
     kinds = ("recording",)
+    compares_itself = True
+    has_plain_reading = False  # a table has only one reader, so parsing it again would show nothing
+    lost_layout = "a table's own layout does not come back"
 
     @abstractmethod
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> TableDraft: ...
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> TableDraft: ...
 
-    def dropped(self, document: Document) -> list[str]:
-        """What a file written from `document` does not give back. With any, it is no full copy."""
-        return []
+    def difference(
+        self, document: Document, target: Source, options: WriteOptions, executor: Executor, check_fits: CheckFits
+    ) -> str | None:
+        if document.kind not in self.kinds:
+            return f"a {document.kind} against a table"
+        draft = self.draft(document, options, executor)
+        check_fits(draft.cost, "comparing the table")
+        return draft.difference(target, executor)
 
 
 class Differs(Exception):
     """Ends a comparison, and says where."""
 
 
-class Batches:
+class RecordBatchMaker:
     """Makes Arrow's record batches of rows. `text` is applied to every name and label."""
 
-    def __init__(self, layout: Layout, text: Callable[[str], str] = str) -> None:
+    def __init__(self, layout: TableLayout, text: Callable[[str], str] = str) -> None:
         self.layout, self.text = layout, text
         self.labels = {
             text(name): arrow(np.array(list(map(text, values)), object) if values.dtype.kind == "O" else values)
@@ -63,7 +73,7 @@ class Batches:
 
         samples = arrow(rows["sample"].astype(np.int64))
         columns = {"sample": samples} | {name: values.take(samples) for name, values in self.labels.items()}
-        names = arrow(np.array([self.text(show(part.path[:-1])), self.text(str(part.path[-1]))], object))
+        names = arrow(np.array([self.text(show_path(part.path[:-1])), self.text(str(part.path[-1]))], object))
         columns |= {name: pa.repeat(value, len(samples)) for name, value in zip(("node", "observable"), names)}
         for name, dtype in dtypes.items():
             has = name in rows

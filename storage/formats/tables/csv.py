@@ -9,13 +9,13 @@ from nirflow.storage.formats.tables.cells import is_value
 from nirflow.storage.formats.tables.csv_exported import read_exported
 from nirflow.storage.formats.tables.csv_write import CsvDraft
 from nirflow.storage.formats.tables.dialect import Dialect, dialect, names_spikes
-from nirflow.storage.formats.tables.layout import Layout
+from nirflow.storage.formats.tables.layout import TableLayout
 from nirflow.storage.formats.tables.names import role_of
 from nirflow.storage.formats.tables.read import recording
 from nirflow.storage.formats.tables.spill import Spill, parsed
 from nirflow.storage.formats.tables.text import TextTable
-from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, leaves, show
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, leaves, show_path
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import WriteOptions
 
 _MOST_TITLES = 10
@@ -52,8 +52,8 @@ class Csv(TableFormat):
     def read(self, source: Source) -> Document:
         return parsed(source, _parse)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> CsvDraft:
-        return CsvDraft(Layout(document, options.largest_block, runner))
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> CsvDraft:
+        return CsvDraft(TableLayout(document, options.largest_block, executor))
 
     def dropped(self, document: Document) -> list[str]:
         unfit = [
@@ -63,7 +63,7 @@ class Csv(TableFormat):
         ]
         return [
             "the nesting of nodes, and how the arrays were laid out",
-            *(show(path) for path, leaf in leaves(document.tree) if isinstance(leaf, Array)),
+            *(show_path(path) for path, leaf in leaves(document.tree) if isinstance(leaf, Array)),
             *(f"{SAMPLE_COLUMNS}/{name}" for name in unfit),
             *(name for name in document.extras if name not in (SAMPLE_COLUMNS, "order")),
         ]

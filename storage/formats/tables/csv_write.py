@@ -9,30 +9,30 @@ import numpy as np
 from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.formats.tables import about_column
 from nirflow.storage.formats.tables.arrow import arrow
-from nirflow.storage.formats.tables.base import Batches, Differs, TableDraft
+from nirflow.storage.formats.tables.base import Differs, RecordBatchMaker, TableDraft
 from nirflow.storage.formats.tables.cells import guarded
-from nirflow.storage.formats.tables.layout import Columns, Layout, Part
+from nirflow.storage.formats.tables.layout import Columns, Part, TableLayout
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.time import seconds
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Writing
 
 
 class CsvDraft(TableDraft):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TableLayout) -> None:
         super().__init__(layout)
         self.dtypes = layout.dtypes | ({"dt": np.dtype(float)} if any(part.item.dt for part in layout.parts) else {})
 
     def write(self, path: str, writing: Writing) -> None:
-        findings, batches = [], Batches(self.layout, guarded)
+        findings, batches = [], RecordBatchMaker(self.layout, guarded)
         with open(path, "wb") as file:
             file.write(self._header())
             for part in self.layout.parts:
                 findings += self.send(part, self._printer(batches, part, file.write), writing)
         writing.approve(findings)
 
-    def difference(self, target: Source, runner: Runner) -> str | None:
-        file, batches, line = io.BufferedReader(SourceFile(target), MIB), Batches(self.layout, guarded), 1
+    def difference(self, target: Source, executor: Executor) -> str | None:
+        file, batches, line = io.BufferedReader(SourceFile(target), MIB), RecordBatchMaker(self.layout, guarded), 1
 
         def compare(expected: bytes) -> None:
             nonlocal line
@@ -46,7 +46,7 @@ class CsvDraft(TableDraft):
         try:
             compare(self._header(has_about))
             for part in self.layout.parts:
-                self.layout.each(part, runner, self._printer(batches, part, compare, has_about))
+                self.layout.each(part, executor, self._printer(batches, part, compare, has_about))
         except Differs as where:
             return f"line {where} is not what the recording gives"
         return f"it goes on after line {line - 1}" if file.read(1) else None
@@ -58,7 +58,7 @@ class CsvDraft(TableDraft):
         return text.getvalue().removesuffix("\r\n").encode() + b"\n"
 
     def _printer(
-        self, batches: Batches, part: Part, emit: Callable[[bytes], object], has_about: bool = True
+        self, batches: RecordBatchMaker, part: Part, emit: Callable[[bytes], object], has_about: bool = True
     ) -> Callable[[Columns], None]:
         """Each number is the shortest text that gives it back in its observable's own type."""
         import pyarrow.csv

@@ -14,14 +14,14 @@ from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.tables import about_column
 from nirflow.storage.formats.tables.arrow import LIBRARY
-from nirflow.storage.model.document import Document, Path, leaves, show
+from nirflow.storage.model.document import Document, Path, leaves, show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.model.observables import Events, Grid, PaddedEvents
-from nirflow.storage.model.padding import unpadded
+from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.time import Steps, seconds
 from nirflow.storage.model.time_units import in_seconds
-from nirflow.storage.parallel.executor import Runner
-from nirflow.storage.writing import Piece, Probe
+from nirflow.storage.parallel.executor import Executor
+from nirflow.storage.writing import OutputArray, Probe
 
 ROWS = 2**15
 """The most that are made at a time."""
@@ -37,7 +37,7 @@ class Part:
 
     path: Path
     item: Grid | Events
-    pieces: list[Piece]
+    pieces: list[OutputArray]
     block: tuple[int, ...]
 
     @property
@@ -51,10 +51,10 @@ class Part:
         return dtypes | ({} if item.value is None else {"value": _held(item.value.dtype)})
 
 
-class Layout:
-    def __init__(self, document: Document, largest: int, runner: Runner) -> None:
+class TableLayout:
+    def __init__(self, document: Document, largest: int, executor: Executor) -> None:
         self.document = document.mapped(
-            lambda _, item: unpadded(item, runner) if isinstance(item, PaddedEvents) else item
+            lambda _, item: unpad(item, executor) if isinstance(item, PaddedEvents) else item
         )
         self.parts = [
             _part(path, item, largest) for path, item in leaves(self.document.tree) if isinstance(item, Grid | Events)
@@ -78,7 +78,7 @@ class Layout:
         """Those that hold the columns of all parts."""
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[OutputArray]:
         return [piece for part in self.parts for piece in part.pieces]
 
     @property
@@ -88,9 +88,9 @@ class Layout:
     def each(
         self,
         part: Part,
-        runner: Runner,
+        executor: Executor,
         take: Callable[[Columns], None],
-        probe: Callable[[Piece], Probe | None] = lambda _: None,
+        probe: Callable[[OutputArray], Probe | None] = lambda _: None,
         advance: Callable[[int], None] = lambda _: None,
     ) -> list[Finding]:
         """Hand on the rows of `part` in order, and give what the probes find in its values."""
@@ -107,7 +107,7 @@ class Layout:
             advance(sum(column.nbytes for column in values.values()))
 
         work = functools.partial(_load, part.pieces, [probe(piece) for piece in part.pieces])
-        runner.each(work, _regions(part.pieces[0].array.shape, part.block), block, _cost(part) + LIBRARY)
+        executor.each(work, _regions(part.pieces[0].array.shape, part.block), block, _cost(part) + LIBRARY)
         silent = np.flatnonzero(~heard)
         for start in range(0, len(silent), ROWS):
             take({"sample": silent[start : start + ROWS]})
@@ -122,7 +122,7 @@ def exactly(values: Values, dtype: np.dtype[Any], part: Part) -> Values:
         same = same_bits(result.astype(values.dtype), values) | (result != result)
     if not same.all() or (values.dtype.kind == "u" and (result < 0).any()):
         raise DataError(
-            f"a column of {dtype} cannot hold all of {show(part.path)} exactly; cast it, or export it alone"
+            f"a column of {dtype} cannot hold all of {show_path(part.path)} exactly; cast it, or export it alone"
         )
     return result
 
@@ -150,10 +150,10 @@ def _part(path: Path, item: Grid | Events, largest: int) -> Part:
     columns = item.columns if isinstance(item, Grid) else item.per_event
     for name, column in columns.items():
         if column.dtype.kind == "c" or column.dtype.itemsize > 8 or (name == "idx" and column.dtype.kind not in "iu"):
-            raise DataError(f"a table cannot hold {show(path)}, whose {name} is {column.dtype}")
+            raise DataError(f"a table cannot hold {show_path(path)}, whose {name} is {column.dtype}")
     if isinstance(item, Grid) and not (0 < item.dt < math.inf and math.isfinite(item.t0)):
-        raise DataError(f"a table cannot give the times of {show(path)}, whose dt is {item.dt} from {item.t0}")
-    pieces = [Piece.of(path, column, largest, item, name) for name, column in columns.items()]
+        raise DataError(f"a table cannot give the times of {show_path(path)}, whose dt is {item.dt} from {item.t0}")
+    pieces = [OutputArray.of(path, column, largest, item, name) for name, column in columns.items()]
     first = pieces[0].array
     # Rows go out in order, so a block is as many whole samples as the source's chunks span, if there is room.
     band = max(piece.array.block[0] for piece in pieces) * math.prod(first.shape[1:])
@@ -166,14 +166,16 @@ def _part(path: Path, item: Grid | Events, largest: int) -> Part:
 def _cost(part: Part) -> int:
     arrays = [piece.array for piece in part.pieces]
     values = math.prod(part.block) * sum(array.dtype.itemsize for array in arrays)
-    return values + 2 * max(array.atom for array in arrays) + 2 * SLAB
+    return values + 2 * max(array.min_read_bytes for array in arrays) + 2 * SLAB
 
 
 def _regions(shape: tuple[int, ...], block: tuple[int, ...]) -> Iterator[Region]:
     return (within for _, _, within in regions.cells(regions.whole(shape), block))
 
 
-def _load(pieces: list[Piece], probes: list[Probe | None], region: Region) -> tuple[Region, Columns, list[Finding]]:
+def _load(
+    pieces: list[OutputArray], probes: list[Probe | None], region: Region
+) -> tuple[Region, Columns, list[Finding]]:
     values = {piece.column: piece.array.read(region) for piece in pieces}
     return (
         region,

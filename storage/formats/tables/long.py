@@ -19,7 +19,7 @@ from nirflow.storage.formats.tables.times import Times
 from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.observables import Events
-from nirflow.storage.model.time import just_past
+from nirflow.storage.model.time import end_after
 
 
 def read_long(table: Table, roles: Roles, meaning: EventRows, hints: Hints, spill: Spill) -> Document:
@@ -207,6 +207,6 @@ class _Reader:
                 last = self.times.seconds(latest)
                 step = max(self._step(item) or 0.0 for item in range(len(self.observables)))
                 # A time with a dt starts a step.
-                t_max = max(t0, float(f"{last[0] + step:.15g}") if step else just_past(float(last[0]), last.dtype))
+                t_max = max(t0, float(f"{last[0] + step:.15g}") if step else end_after(float(last[0]), last.dtype))
             assumed.append(f"--t-max is {t_max} s, where the data ends")
         return t0, t_max

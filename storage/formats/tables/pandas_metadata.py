@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import adopt
+from nirflow.storage.model.document import to_model_value
 
 ATTRS, OTHER_KEYS = "attrs", "parquet"
 """Keys of `Document.extras`."""
@@ -38,7 +38,7 @@ def frame_of(metadata: Any) -> Frame:
                 else:
                     frame.left_out.append("the index in pandas' metadata, which has another number of rows")
         if attrs := json.loads(keys.get(b"PANDAS_ATTRS", "{}")) or described.get("attributes"):
-            frame.extras[ATTRS] = adopt(attrs)
+            frame.extras[ATTRS] = to_model_value(attrs)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise DataError("its metadata under the key 'pandas' is not as pandas writes it") from None
     if others := {key.decode(errors="replace"): value for key, value in keys.items() if key not in _ACCOUNTED_FOR}:

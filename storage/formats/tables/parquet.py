@@ -4,13 +4,13 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.formats.tables import parquet_metadata
 from nirflow.storage.formats.tables.arrow import ATOM, opened
 from nirflow.storage.formats.tables.base import TableFormat
-from nirflow.storage.formats.tables.layout import Layout
+from nirflow.storage.formats.tables.layout import TableLayout
 from nirflow.storage.formats.tables.parquet_write import ParquetDraft
 from nirflow.storage.formats.tables.read import recording
 from nirflow.storage.formats.tables.spill import Spill, parsed
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.numpy_notes import KEY as NUMPY
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import WriteOptions
 
 
@@ -29,13 +29,13 @@ class Parquet(TableFormat):
     def dropped(self, document: Document) -> list[str]:
         return [f"{NUMPY}/{name}" for name in document.extras.get(NUMPY, {})]
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> ParquetDraft:
-        return ParquetDraft(Layout(document, options.largest_block, runner))
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> ParquetDraft:
+        return ParquetDraft(TableLayout(document, options.largest_block, executor))
 
 
 def _parse(source: Source, spill: Spill) -> Document:
     from nirflow.storage.formats.tables.columnar import ColumnarTable
 
-    spill.atom = ATOM
+    spill.min_read_bytes = ATOM
     with opened(source) as file:
         return recording(ColumnarTable(file), source.hints, spill, Parquet.name)

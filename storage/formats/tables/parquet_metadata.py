@@ -13,11 +13,10 @@ from nirflow.storage.arrays import dtypes
 from nirflow.storage.arrays.base import Array, Converted, InMemory
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.tables.layout import Layout
+from nirflow.storage.formats.tables.layout import TableLayout
 from nirflow.storage.formats.tables.parquet_read import Groups, StoredCells, StoredColumn
 from nirflow.storage.model.document import EXTRAS, Document
-from nirflow.storage.model.numpy_notes import KEY as NUMPY
-from nirflow.storage.model.numpy_notes import without_notes
+from nirflow.storage.model.numpy_notes import KEY as NUMPY, without_numpy_notes
 from nirflow.storage.store.tree_json import Describer, restore
 
 KEY = "nirflow"
@@ -25,7 +24,7 @@ _CHECKSUM = "nirflow.crc32"
 _VERSION = 1
 
 
-def describe(layout: Layout) -> dict[str, Any]:
+def describe(layout: TableLayout) -> dict[str, Any]:
     """An array is either given in full, or is a column of the n-th observable's rows."""
 
     def plain(_: object, item: Any) -> Any:  # a table holds values, and never a stage's codes
@@ -35,7 +34,7 @@ def describe(layout: Layout) -> dict[str, Any]:
 
     describer, document = Describer(), layout.document
     tree = describer.describe(document.mapped(plain).tree, (), "")
-    kept = {key: part for key, part in without_notes(document).extras.items() if key != NUMPY}
+    kept = {key: part for key, part in without_numpy_notes(document).extras.items() if key != NUMPY}
     extras = describer.describe(kept, (EXTRAS,), "")
     numbers, arrays, held = {part.path: number for number, part in enumerate(layout.parts)}, [], 0
     for placed in describer.placed:

@@ -31,7 +31,7 @@ class Groups:
 
 class _Stored(Array):
     def __init__(self, source: Source, groups: Groups, shape: Shape, dtype: np.dtype[Any]) -> None:
-        super().__init__(shape, dtype, regions.grown((1,) * len(shape), shape, GROUP), atom=ATOM)
+        super().__init__(shape, dtype, regions.grown((1,) * len(shape), shape, GROUP), min_read_bytes=ATOM)
         self.source, self.groups = source, groups
 
     def _tables(self, first: int, last: int, names: list[str]) -> Iterator[tuple[int, list[Values]]]:

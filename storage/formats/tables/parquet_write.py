@@ -10,23 +10,23 @@ from nirflow.storage.arrays.base import same_bits
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.tables import parquet_metadata
 from nirflow.storage.formats.tables.arrow import numpy, opened
-from nirflow.storage.formats.tables.base import Batches, Differs, TableDraft
-from nirflow.storage.formats.tables.layout import ROWS, Columns, Layout, Part
+from nirflow.storage.formats.tables.base import Differs, RecordBatchMaker, TableDraft
+from nirflow.storage.formats.tables.layout import ROWS, Columns, Part, TableLayout
 from nirflow.storage.formats.tables.parquet_read import GROUP, Groups
 from nirflow.storage.model.observables import Grid
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Writing
 
 
 class ParquetDraft(TableDraft):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TableLayout) -> None:
         super().__init__(layout)
         self.described = parquet_metadata.describe(layout)
 
     def write(self, path: str, writing: Writing) -> None:
         import pyarrow.parquet as pq
 
-        batches, findings, parts = Batches(self.layout), [], []
+        batches, findings, parts = RecordBatchMaker(self.layout), [], []
         schema = batches.schema(self.layout.dtypes)
         # Real values seldom repeat, so a dictionary of them would only cost time.
         repeating = [name for name in schema.names if name != "value" or self.layout.dtypes[name].kind != "f"]
@@ -40,8 +40,8 @@ class ParquetDraft(TableDraft):
             writer.add_key_value_metadata(parquet_metadata.with_groups(self.described, parts, output.rows))
         writing.approve(findings)
 
-    def difference(self, target: Source, runner: Runner) -> str | None:
-        batches = Batches(self.layout)
+    def difference(self, target: Source, executor: Executor) -> str | None:
+        batches = RecordBatchMaker(self.layout)
         with opened(target) as file:
             found = parquet_metadata.found_in(file.metadata) or {}
             if any(found.get(key) != value for key, value in self.described.items()):
@@ -51,7 +51,7 @@ class ParquetDraft(TableDraft):
             cursor = _Cursor(file.iter_batches(ROWS, use_threads=False), batches)
             try:
                 for part in self.layout.parts:
-                    self.layout.each(part, runner, functools.partial(cursor.compare, part))
+                    self.layout.each(part, executor, functools.partial(cursor.compare, part))
             except Differs as difference:
                 return str(difference)
             return None if cursor.done == file.metadata.num_rows else f"it goes on after row {cursor.done:,}"
@@ -60,7 +60,7 @@ class ParquetDraft(TableDraft):
 class _Output:
     """Gathers rows into groups. A group holds the events or cells of one observable, or its silent samples."""
 
-    def __init__(self, writer: Any, batches: Batches) -> None:
+    def __init__(self, writer: Any, batches: RecordBatchMaker) -> None:
         self.writer, self.batches, self.held = writer, batches, list[Any]()
         self.rows = self.written = self.position = 0
         self.groups = Groups(0)
@@ -93,7 +93,7 @@ class _Output:
 
 
 class _Cursor:
-    def __init__(self, found: Iterator[Any], batches: Batches) -> None:
+    def __init__(self, found: Iterator[Any], batches: RecordBatchMaker) -> None:
         self.found, self.batches, self.done = found, batches, 0
         self.left: Any = ()
 

@@ -40,10 +40,10 @@ _lock = threading.Lock()
 
 
 def parsed(source: Source, parse: Parse) -> Document:
-    """A small table is held in memory, unless the source is `frugal`."""
+    """A small table is held in memory, unless the source is `keep_lazy`."""
     spill = Spill(source, parse)
     document = spill.fill()
-    if source.frugal or document.nbytes > min(MIB, 64 * KIB + source.stat.size):
+    if source.keep_lazy or document.nbytes > min(MIB, 64 * KIB + source.stat.size):
         return document
 
     def loaded(_: object, item: Any) -> Any:
@@ -60,13 +60,13 @@ class Spill:
 
     def __init__(self, source: Source, parse: Parse) -> None:
         self.source, self.parse, self.size = source, parse, 0
-        self.atom = 0
+        self.min_read_bytes = 0
         """Of its arrays, for a `parse` that holds more than its parts."""
         self.file: _File | None = _File()
         self.path = self.file.path
 
     def fill(self) -> Document:
-        with self.source.steady(), open(self.path, "r+b") as self._writer:
+        with self.source.checking_unchanged(), open(self.path, "r+b") as self._writer:
             try:
                 return self.parse(self.source, self)
             finally:
@@ -130,8 +130,10 @@ class Spill:
 
 
 class Spilled(Array):
+    is_on_own_disk = True
+
     def __init__(self, spill: Spill, offset: int, shape: Shape, dtype: DTypeLike) -> None:
-        super().__init__(shape, dtype, grown((1,) * len(shape), shape, 8 * KIB), spill.atom)
+        super().__init__(shape, dtype, grown((1,) * len(shape), shape, 8 * KIB), spill.min_read_bytes)
         self.spill, self.offset = spill, offset
 
     def read_into(self, region: Region, out: Values) -> None:

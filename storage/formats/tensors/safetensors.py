@@ -13,11 +13,11 @@ from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.adapting import Adapting
+from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.tensors import sets
 from nirflow.storage.formats.tensors.stream import StreamDraft, Stretch
-from nirflow.storage.model.document import Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.document import ORDER, Document
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
 
 _METADATA = "__metadata__"
@@ -37,7 +37,7 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-class Safetensors(Adapting):
+class Safetensors(Format):
     """`extras["safetensors"]` is the file's metadata. A header that is not as we would write it is kept too."""
 
     name = "safetensors"
@@ -70,14 +70,14 @@ class Safetensors(Adapting):
             raise DataError(f"safetensors cannot hold a tensor named {_METADATA}")
         _check_metadata(metadata := flat.extras.get(self.name))
         with suppress(DataError, LookupError, TypeError):  # no header was kept, or none that is sound
-            entries, noted = _parse(header := document.extras[sets.ORDER][self.name])
+            entries, noted = _parse(header := document.extras[ORDER][self.name])
             forms = [[(name, x.shape, x.dtype) for name, x in side.items()] for side in (entries, flat.tree)]
             if forms[0] == forms[1] and noted == metadata:
                 return _with_header(flat, header)
         return flat
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
-        header = document.extras[sets.ORDER][self.name] if sets.ORDER in document.extras else _header(document)
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
+        header = document.extras[ORDER][self.name] if ORDER in document.extras else _header(document)
         entries, text = _parse(header)[0], header.encode()
         limits.check(len(text), limits.TEXT_BYTES, "the length of the header")
         start = len(text).to_bytes(8, "little") + text
@@ -147,5 +147,5 @@ def _header(document: Document) -> str:
 
 def _with_header(document: Document, header: str) -> Document:
     if header != _header(document):
-        document.extras[sets.ORDER] = {"safetensors": header}
+        document.extras[ORDER] = {"safetensors": header}
     return document

@@ -2,25 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 from numpy.typing import DTypeLike
 
 from nirflow.storage import limits
-from nirflow.storage.arrays.base import SLAB, Array, InMemory, Values, is_numeric, part
-from nirflow.storage.arrays.frames import frames_of, per_read, read_frames
+from nirflow.storage.arrays.base import SLAB, Array, InMemory, Values, is_numeric, view_of
+from nirflow.storage.arrays.frames import frames_of, frames_per_read, read_frames
 from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.document import Document, Kind, Path, show
+from nirflow.storage.model.document import ORDER, Document, Kind, Path, show_path
 
 KINDS: tuple[Kind, ...] = ("tensors", "graph", "model")
 """Those whose arrays make sense without the rest. A recording's do not: they would lose their time axis."""
 FORMATS = ("safetensors", "bittensor", "openfl")
 """Those that hold nothing but a tensor set."""
-ORDER = "order"
-"""The key of `Document.extras` for how a file was laid out, which is no part of its content."""
+
 
 _AXES = 32
 
@@ -31,8 +30,8 @@ def tensor_set(document: Document, format: str) -> Document:
     others, nested = [], False
     for path, value in _members(document.tree, (), document.kind == "tensors"):
         if not isinstance(value, Array) or value.is_text or not (is_numeric(value.dtype) or document.kind == "tensors"):
-            others.append(show(path))
-        elif (name := show(path)) in tree:
+            others.append(show_path(path))
+        elif (name := show_path(path)) in tree:
             raise DataError(f"two arrays would both be named {name!r} in a tensor set; rename one")
         elif any("\ud800" <= char <= "\udfff" for char in name):
             raise DataError(f"{format} cannot hold the name {name!r}, which is not valid Unicode")
@@ -45,7 +44,7 @@ def tensor_set(document: Document, format: str) -> Document:
     else:
         lost = [f"all of the {document.kind} but its arrays of numbers"]
     extras = {format: document.extras[format]} if format in document.extras else {}
-    return replace(document, kind="tensors", tree=tree, extras=extras, left_out=document.left_out + lost)
+    return evolve(document, kind="tensors", tree=tree, extras=extras, left_out=document.left_out + lost)
 
 
 def _members(value: Any, path: Path, numbers: bool) -> Iterator[tuple[Path, Any]]:
@@ -54,7 +53,7 @@ def _members(value: Any, path: Path, numbers: bool) -> Iterator[tuple[Path, Any]
         try:
             values = np.asarray(value)
         except ValueError:
-            raise DataError(f"{show(path)} is a list whose rows differ in length") from None
+            raise DataError(f"{show_path(path)} is a list whose rows differ in length") from None
         yield path, InMemory(values) if is_numeric(values.dtype) else value
     elif isinstance(value, dict | list | tuple) and (value or not path):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -77,7 +76,7 @@ def with_dtypes(document: Document, format: str, holds: Callable[[np.dtype[Any]]
         if not holds(tree[name].dtype):
             remedy = f"; convert it, as with the stage cast:dtype=float32,on={name}" * is_real(array.dtype)
             raise DataError(f"{format} cannot hold {name}, which is {array.dtype}{remedy}")
-    return replace(document, tree=tree, left_out=document.left_out + swapped)
+    return evolve(document, tree=tree, left_out=document.left_out + swapped)
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
@@ -88,12 +87,12 @@ class Cast(Array):
     """Another array's values in another dtype."""
 
     def __init__(self, inner: Array, dtype: DTypeLike) -> None:
-        super().__init__(inner.shape, dtype, inner.block, inner.atom + 2 * SLAB)
+        super().__init__(inner.shape, dtype, inner.block, inner.min_read_bytes + 2 * SLAB)
         self.inner = inner
 
     def read_into(self, region: Region, out: Values) -> None:
         for box, within in self.inner.slabs(region):
-            part(out, within)[...] = self.inner.read(box)
+            view_of(out, within)[...] = self.inner.read(box)
 
 
 def declared_shape(shape: Any, name: str) -> Shape:
@@ -123,6 +122,6 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def runs(array: Array) -> Iterator[Values]:
     """All its values in row-major order, a frame at a time."""
     count = len(frames_of(array.shape))
-    step = per_read(array, 32 * limits.MIB)
+    step = frames_per_read(array, 32 * limits.MIB)
     for start in range(0, count, step):
         yield from (values.reshape(-1) for _, _, values in read_frames(array, range(start, min(start + step, count))))

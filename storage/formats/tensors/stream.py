@@ -13,7 +13,7 @@ from nirflow.storage.files.local import start_writeback
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import Path
 from nirflow.storage.model.findings import Finding
-from nirflow.storage.writing import Block, FileDraft, Piece, WriteOptions, Writing, bundled
+from nirflow.storage.writing import Block, FileDraft, OutputArray, WriteOptions, Writing, bundle_blocks
 
 Write = Callable[[bytes], object]
 
@@ -39,7 +39,9 @@ class Stretch:
 class StreamDraft(FileDraft):
     def __init__(self, stretches: Sequence[Stretch], end: bytes, options: WriteOptions) -> None:
         self.stretches, self.end = stretches, end
-        self.pieces = [Piece(item.path, item.array, _in_runs(item.array, options.largest_block)) for item in stretches]
+        self.pieces = [
+            OutputArray(item.path, item.array, _in_runs(item.array, options.largest_block)) for item in stretches
+        ]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
@@ -56,7 +58,7 @@ class StreamDraft(FileDraft):
                     flushed = file.tell()
                     start_writeback(file.fileno())
 
-            writing.runner.each(_load, bundled(writing.blocks(self.pieces)), take, self.cost)
+            writing.executor.each(_load, bundle_blocks(writing.blocks(self.pieces)), take, self.cost)
             next(slots, None)
         writing.approve(findings)
 

@@ -1,31 +1,34 @@
 """The store as a folder (`.zarr`), on a disk or in an object store."""
 
+from collections.abc import Collection
+
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.model.document import Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store import commit
 from nirflow.storage.store.folder import check_is_store, open_folder
-from nirflow.storage.store.keys import METADATA, WORK, is_passing
-from nirflow.storage.store.layout import Layout
+from nirflow.storage.store.keys import METADATA, WORK, is_temporary
+from nirflow.storage.store.layout import StoreLayout
 from nirflow.storage.store.reader import Store
 from nirflow.storage.writing import Commit, Draft, WriteOptions, Writing
-
-
-def is_store_folder(folder: Location) -> bool:
-    """Whether a folder is one document, whole or not, as against a folder of many."""
-    return folder.name.lower().endswith(".zarr") or any((folder / name).stat() for name in (METADATA, WORK))
 
 
 class ZarrFolder(Format):
     name = "zarr"
     suffixes = (".zarr",)
     kinds = ("graph", "recording", "model", "tensors")
-    is_store = True
+    is_folder = is_store = True
 
     def recognises(self, source: Source) -> bool:
-        return source.stat.is_folder and is_store_folder(source.location)
+        return source.stat.is_folder and self.matches_folder(source.location)
+
+    def matches_listing(self, names: Collection[str]) -> bool:
+        return METADATA in names or WORK in names
+
+    def matches_folder(self, folder: Location) -> bool:
+        return folder.name.lower().endswith(".zarr") or any((folder / name).stat() for name in (METADATA, WORK))
 
     def store(self, source: Source) -> Store:
         if "store" not in source.parsed:
@@ -36,8 +39,8 @@ class ZarrFolder(Format):
     def read(self, source: Source) -> Document:
         return self.store(source).document(source.plain)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
-        return _FolderDraft(Layout(document, options, runner))
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
+        return _FolderDraft(StoreLayout(document, options, executor))
 
     def occupies(self, target: Location) -> bool:
         if (stat := target.stat()) is None or not stat.is_folder:
@@ -46,17 +49,17 @@ class ZarrFolder(Format):
         if METADATA in names or (WORK in names and not target.volume.remote):
             return METADATA in names
         keys = target.volume.files(target.path)  # some object stores go on listing folders that are empty
-        return not any(key.startswith(f"{WORK}/") for key in keys) and not all(map(is_passing, keys))
+        return not any(key.startswith(f"{WORK}/") for key in keys) and not all(map(is_temporary, keys))
 
     def check_replaceable(self, target: Location) -> None:
         check_is_store(target)
 
-    def settle(self, target: Location, overwrite: bool) -> bool:
-        return commit.settle(target.resolved(), overwrite)
+    def recover_interrupted(self, target: Location, overwrite: bool) -> bool:
+        return commit.recover_interrupted(target.resolved(), overwrite)
 
 
 class _FolderDraft(Draft):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: StoreLayout) -> None:
         self.layout, self.pieces, self.objects = layout, layout.pieces, layout.objects
 
     def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit:

@@ -17,12 +17,12 @@ from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.files.volume import Bytes, Range, Stat
 from nirflow.storage.formats.base import Format
 from nirflow.storage.model.document import Document
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store.keys import METADATA
-from nirflow.storage.store.layout import Layout, Receipt, encode
-from nirflow.storage.store.manifest import Record
+from nirflow.storage.store.layout import Receipt, StoreLayout, encode
+from nirflow.storage.store.manifest import Manifest
 from nirflow.storage.store.reader import Store
-from nirflow.storage.writing import Block, Draft, FileDraft, WriteOptions, Writing, bundled
+from nirflow.storage.writing import Block, Draft, FileDraft, WriteOptions, Writing, bundle_blocks
 
 _COMMENT = 16
 _END = b"PK\x05\x06"
@@ -47,15 +47,15 @@ class ZarrZip(Format):
             limits.check(objects.sizes().get(METADATA, 0), limits.RECORD_BYTES, f"the size of {METADATA}")
             if (root := objects.read(METADATA)) is None:
                 raise DataError(f"the zip file has no {METADATA} at its top, so it is no store")
-            source.parsed["store"] = Store(objects, root, Record.parse(root))
+            source.parsed["store"] = Store(objects, root, Manifest.parse(root))
         store: Store = source.parsed["store"]
         return store
 
     def read(self, source: Source) -> Document:
         return self.store(source).document(source.plain)
 
-    def draft(self, document: Document, options: WriteOptions, runner: Runner) -> Draft:
-        return _ZipDraft(Layout(document, options, runner))
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
+        return _ZipDraft(StoreLayout(document, options, executor))
 
 
 def _members(source: Source) -> dict[str, zipfile.ZipInfo]:
@@ -112,7 +112,7 @@ class _ZipObjects:
 
 
 class _ZipDraft(FileDraft):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: StoreLayout) -> None:
         self.layout, self.pieces = layout, layout.pieces
 
     def write(self, path: str, writing: Writing) -> None:
@@ -135,7 +135,7 @@ class _ZipDraft(FileDraft):
                     receipts.append(receipt)
                     writing.advance(nbytes, False)
 
-            writing.runner.each(_encode, bundled(writing.blocks(self.pieces)), take, self.cost)
+            writing.executor.each(_encode, bundle_blocks(writing.blocks(self.pieces)), take, self.cost)
             record = self.layout.record(receipts, writing)
             arrays, groups = record.metadata
             for key, data in (arrays | groups | {METADATA: record.root}).items():

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
-from nirflow.storage.arrays.base import Allowance
-from nirflow.storage.model.padding import padded
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.arrays.base import ByteBudget
+from nirflow.storage.model.padding import pad
+from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views.event_batches import extremes
 from nirflow.storage.views.grid_to_events import to_events
 from nirflow.tasks.execution.engine import Engine
@@ -28,7 +27,7 @@ def column(*values, kind=None, dtype=None):
 
 
 def events_of(grid):
-    return to_events(grid, None, Inline(), 2**20, Allowance(0))
+    return to_events(grid, None, InlineExecutor(), 2**20, ByteBudget(0))
 
 
 def readings_of(values):
@@ -136,7 +135,7 @@ def test_the_records_of_version_one_replay_as_they_ran():
 
     def replayed(name, **options):
         stage = from_record({"name": name, "version": 1, "options": options})
-        return stage.run(document, Context(Engine("1GiB", 1), Allowance(0)), {})["n"]
+        return stage.run(document, Context(Engine("1GiB", 1), ByteBudget(0)), {})["n"]
 
     assert replayed("to-grid", dt=0.002, reduce="sum", clip=False)["v"][:].item() == 5
     assert replayed("to-events")["x"].idx.size == 5
@@ -177,7 +176,7 @@ def test_a_dataset_has_one_dtype_that_holds_its_counts(most, dtype):
     counts[0, 0, 0], counts[1, ::2], counts[2, :2, 1] = 1, 200, (most - 9, 9)
     grid = nirflow.Grid(counts, 1e-3, kind="spikes")
     expected = counts.reshape(3, 2, 2, 2).sum(axis=2).astype(dtype)
-    for item in (grid, events_of(grid), padded(events_of(grid))):
+    for item in (grid, events_of(grid), pad(events_of(grid))):
         assert [bits(sample) for sample in nirflow.Dataset(item, dt="2ms")] == [bits(sample) for sample in expected]
 
 

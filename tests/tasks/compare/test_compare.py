@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from playwright.sync_api import sync_playwright
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching
@@ -17,11 +16,11 @@ from benchmarks.comparing import event_pair
 from benchmarks.race import peak_memory
 from nirflow.storage.model.time import Steps
 from nirflow.tasks.compare.matching import partners
-from nirflow.tasks.compare.run import Terms, compare
+from nirflow.tasks.compare.run import CompareOptions, compare
 from nirflow.tasks.compare.spike_source import Side
 from nirflow.tasks.compare.spikes import Matcher
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.work_item import Progress
+from nirflow.tasks.run.progress import Progress
 from support import NIRFLOW, SOAK, cli, command
 
 DT = 1e-3
@@ -315,9 +314,9 @@ def test_the_kind_of_one_side_serves_for_both_and_is_otherwise_asked_for():
 def test_a_jobs_terms_say_the_kind():
     side = ("A", recording(n={"x": np.array([0, 2, 3]).reshape(1, 3, 1)}))
     rest = None, None, Engine("1GiB", 1), Progress()
-    assert compare(side, side, Terms.parse(spikes=["x"], signals=[]), *rest)["n/x"].spikes.counts.matched == 5
+    assert compare(side, side, CompareOptions.parse(spikes=["x"], signals=[]), *rest)["n/x"].spikes.counts.matched == 5
     with pytest.raises(nirflow.DataError, match="nothing is named y"):
-        compare(side, side, Terms.parse(signals="y"), *rest)
+        compare(side, side, CompareOptions.parse(signals="y"), *rest)
 
 
 def test_a_step_in_which_only_one_signal_ends_is_not_compared():

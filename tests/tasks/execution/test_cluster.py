@@ -20,12 +20,9 @@ import nirflow
 import simulate
 from nirflow.storage.arrays.base import InMemory
 from nirflow.storage.errors import Cancelled, UsageError
-from nirflow.storage.files.location import locate
-from nirflow.tasks import pipeline
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.options import Settings
-from nirflow.tasks.run.work_item import Progress
-from support import SOAK, cli, files, hdf5_content, save_grid
+from nirflow.tasks.run.progress import Progress
+from support import SOAK, cli, files, hdf5_content, run_job, save_grid
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read the processes' counters in /proc")
 
@@ -60,9 +57,7 @@ class Cluster:
         return not any(self.client.run(lambda dask_worker: len(dask_worker.state.executing)).values())
 
     def run(self, source, target, progress=None, engine=None, **options):
-        settings = Settings(**{"job": "nightly", "verify": True} | options)
-        engine = engine or Engine(scheduler=self.address)
-        return pipeline.convert([locate(source)], locate(target), settings, engine, progress or Progress())
+        return run_job(source, target, engine or Engine(scheduler=self.address), progress, **options)
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,12 @@ from dataclasses import replace
 import nir
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 import simulate
 from benchmarks.race import peak_memory
-from nirflow.flows.jobfile.model import JobFile
+from nirflow.flows.jobfile.model import Job
 from nirflow.storage.arrays.base import InMemory
 from support import NIRFLOW, SOAK, cli, files, one_observable
 
@@ -182,8 +181,8 @@ def test_neuron_columns_follow_a_selection_and_must_agree(tmp_path):
 
 def test_a_range_in_a_job_is_not_taken_for_minutes_and_seconds(tmp_path):
     (tmp_path / "job.yaml").write_text("name: 007\nsource: a\ntarget: b.zarr\nexport:\n  samples: 10:20\n")
-    job = JobFile(str(tmp_path / "job.yaml"))
-    assert (job.name, job.choice.select.samples) == ("007", "10:20")
+    job = Job(str(tmp_path / "job.yaml"))
+    assert (job.name, job.export.samples) == ("007", "10:20")
 
 
 def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_path, prefect_home):

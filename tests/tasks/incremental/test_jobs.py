@@ -15,21 +15,12 @@ import simulate
 from nirflow.storage.errors import Cancelled
 from nirflow.storage.files.location import locate
 from nirflow.storage.files.source import Source
-from nirflow.tasks import pipeline
 from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.incremental.job_lock import AlreadyRunning
-from nirflow.tasks.run.options import Settings
-from nirflow.tasks.run.work_item import Progress
-from support import files, filesystem, remove
+from nirflow.tasks.run.progress import Progress
+from support import files, filesystem, remove, run_job as run
 
 LEDGER = ".nirflow-job/results.json"
-
-
-def run(source, target, engine=None, progress=None, **options):
-    source, target = locate(source), locate(target)
-    engine = engine or Engine(remote=source.volume.remote or target.volume.remote)
-    settings = Settings(**{"job": "nightly", "verify": True} | options)
-    return pipeline.convert([source], target, settings, engine, progress or Progress())
 
 
 def outcomes(report):
@@ -187,7 +178,7 @@ def test_a_bad_file_stays_failed_unopened_until_it_changes_or_is_retried(incomin
     assert first.results[0].reason in (out / LEDGER).read_text() and "a.nir" in opened()
     again = run(incoming, out)
     assert not again.ok and again.results[0].reason == first.results[0].reason and not opened()
-    assert not run(incoming, out, retry=True).ok and opened() == {"a.nir"}
+    assert not run(incoming, out, retry_failed=True).ok and opened() == {"a.nir"}
     (incoming / "a.nir").write_bytes(graphs[0])
     assert outcomes(run(incoming, out)) == {"a.nir": "converted", "b.nir": "unchanged"}
 
@@ -249,11 +240,12 @@ def test_jobs_that_share_a_target_keep_each_others_entries(incoming, out, opened
 
 STUCK = """
 import sys, nirflow
-from nirflow.storage.files.location import locate
-from nirflow.tasks import pipeline, engine, settings
+from nirflow.flows.jobfile.model import Job, Overrides
+from nirflow.tasks.driver import Driver
 class Stuck(nirflow.Progress):
     def advance(self, nbytes): print("writing", flush=True); sys.stdin.read()
-pipeline.convert([locate(sys.argv[1])], locate(sys.argv[2]), settings.Settings(job="nightly"), engine.Engine(), Stuck())
+job = Job({"name": "nightly", "source": sys.argv[1], "target": sys.argv[2], "settle": 0, "verify": False})
+job.work(Driver(job.prepare_run(Overrides(), Stuck())))
 """
 
 

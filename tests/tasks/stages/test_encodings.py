@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import xarray
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
 
 import nirflow
@@ -176,7 +175,7 @@ def test_the_report_is_measured_and_kept(tmp_path):
     assert figures["bytes"] == pytest.approx(sum(map(len, files(tmp_path).values())), rel=0.02)
     assert figures["bytes saved"] == NOISE.nbytes - figures["bytes"] > 0.65 * NOISE.nbytes
     provenance = nirflow.open(tmp_path / "t.zarr").provenance
-    assert provenance["stages"][0]["applied"]["w"] == figures and not provenance["full_copy"]
+    assert provenance.stages[0]["applied"]["w"] == figures and not provenance.full_copy
 
 
 def test_lossy_stages_touch_only_weights_and_signals_unless_aimed(graph_file, recording_file, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 import nirflow
 import simulate
-from nirflow.storage.arrays.base import Allowance
+from nirflow.storage.arrays.base import ByteBudget
 from nirflow.storage.model import stage_registry
 from nirflow.storage.store import manifest
 from nirflow.tasks.execution.engine import Engine
@@ -64,7 +64,7 @@ def test_a_function_makes_a_new_grid(call, options, expected, memory, tmp_path):
 def test_the_output_may_go_beside_the_input(tmp_path):
     node = applied(tmp_path, np.negative, into="minus")
     assert bits(node["v"].data) == bits(VOLTAGES) and bits(node["minus"].data) == bits(-VOLTAGES)
-    assert nirflow.open(tmp_path / "t.zarr").provenance["full_copy"]
+    assert nirflow.open(tmp_path / "t.zarr").provenance.full_copy
 
 
 @pytest.mark.parametrize(("options", "trials"), [({}, 1), ({"shape_out": 64, "dtype": "float32"}, 0)])
@@ -166,7 +166,9 @@ def test_functions_and_encodings_run_on_distributed_workers(recording_file, tmp_
         nirflow.stage(f"function:call={tmp_path}/filters.py:louder,on=v"),
         nirflow.stage("quantize:max_error=0.01"),
     ]
-    grid = transform.applied(nirflow.open(recording_file), stages, Context(Engine(), Allowance(0)))[0]["lif1"]["v"]
+    grid = transform.apply_stages(nirflow.open(recording_file), stages, Context(Engine(), ByteBudget(0)))[0]["lif1"][
+        "v"
+    ]
     with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         remote = grid.to_dask().compute()
     assert np.abs(remote - 2 * np.abs(nirflow.open(recording_file)["lif1"]["v"].grid())).max() <= 0.0100001

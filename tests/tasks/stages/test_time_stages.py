@@ -7,11 +7,10 @@ import nir
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
-from nirflow.storage.parallel.executor import Inline
+from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views import grid_to_events
 from support import bits, cli, files, one_observable
 
@@ -255,7 +254,7 @@ def test_no_events_at_all(tmp_path):
 def test_stored_events_give_their_grid_back(dtype, kind, tmp_path):
     values = np.random.default_rng(0).integers(0, 3, (2, 7, 2, 3)).astype(dtype)
     events, _ = staged(nirflow.Grid(values, 1e-3, 0.0123, kind), tmp_path, "to-events")
-    back = grid_to_events.grid_of(events, Inline())
+    back = grid_to_events.grid_of(events, InlineExecutor())
     assert (bits(back.data), back.dt, back.t0, back.kind) == (bits(values), 1e-3, 0.0123, kind)
 
 

@@ -9,14 +9,8 @@ import zarr
 
 import nirflow
 from frozen_archive import COUNTS, OPTIONS, VOLTAGES, save
-from nirflow.storage.files.location import locate
 from nirflow.storage.formats.hdf5.chunked import Hdf5Array
-from nirflow.storage.model.hints import Hints
-from nirflow.tasks import pipeline
-from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.run.options import Settings
-from nirflow.tasks.run.work_item import Progress
-from support import ROOT, bits, cli, save_grid
+from support import ROOT, bits, cli, run_job, save_grid
 
 WRONG = ["current.npz", "gap.csv", "growing.h5"]
 
@@ -62,8 +56,7 @@ def test_no_rerun_trusts_what_earlier_readers_recorded(job, tmp_path, monkeypatc
     save_grid(tmp_path / "rig/v.h5", VOLTAGES, compression="gzip")
 
     def run(**options):
-        settings = Settings(job=job, verify=bool(job), **options)
-        return pipeline.convert([locate(tmp_path / "rig")], locate(tmp_path / "out"), settings, Engine(), Progress())
+        return run_job(tmp_path / "rig", tmp_path / "out", job=job, verify=bool(job), **options)
 
     with monkeypatch.context() as earlier:
         earlier.setattr("nirflow.tasks.steps.plan.READERS", 1)
@@ -76,9 +69,7 @@ def test_no_rerun_trusts_what_earlier_readers_recorded(job, tmp_path, monkeypatc
 
 def test_a_job_mends_what_it_has_found_partial_once_it_may_overwrite(lab):
     def run(overwrite):
-        options = {"hints": Hints(**OPTIONS), "exclude": tuple(WRONG), "overwrite": overwrite}
-        settings = Settings(job="nightly", verify=True, **options)
-        report = pipeline.convert([locate(lab[0])], locate(lab[1]), settings, Engine(), Progress())
+        report = run_job(*lab, exclude=tuple(WRONG), overwrite=overwrite, **OPTIONS)
         assert report.ok
         return names(result for result in report.results if result.is_partial)
 

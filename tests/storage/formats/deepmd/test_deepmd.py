@@ -16,7 +16,7 @@ import yaml
 
 import nirflow
 from nirflow.storage.errors import DataError, NirflowError, TargetError, UsageError
-from nirflow.storage.model.document import Document, adopt
+from nirflow.storage.model.document import Document, to_model_value
 from support import SOAK, bits, cli, files, hdf5_content
 
 PROGRAMS = ["stablehlo", "stablehlo_atomic_virial", "stablehlo_no_ghost", "stablehlo_atomic_virial_no_ghost"]
@@ -54,7 +54,7 @@ def checkpoint(**more):
 
 
 def written(tree, path, **options):
-    nirflow.convert(Document("model", adopt(tree)), path, verify=True, **options)
+    nirflow.convert(Document("model", to_model_value(tree)), path, verify=True, **options)
     return path
 
 
@@ -189,7 +189,7 @@ def two_sided():
 )
 def test_what_cannot_work_is_refused_while_planning(tmp_path, tree, target, cause):
     with pytest.raises(NirflowError, match=cause):
-        nirflow.convert(Document("model", adopt(tree)), tmp_path / target, dry_run=True)
+        nirflow.convert(Document("model", to_model_value(tree)), tmp_path / target, dry_run=True)
     assert not os.listdir(tmp_path)
 
 
@@ -225,7 +225,7 @@ def test_a_checkpoint_is_replaced_only_on_request(request, tmp_path, service):
     other = checkpoint(odd={"007": np.array(1), "7": [np.zeros(3, "f4"), None], "empty": {}, "no": np.zeros((0, 2))})
     target = written(checkpoint(), f"{folder}/m.jax")
     before = files(folder)
-    assert nirflow.convert(Document("model", adopt(checkpoint())), target).results[0].outcome == "unchanged"
+    assert nirflow.convert(Document("model", to_model_value(checkpoint())), target).results[0].outcome == "unchanged"
     with pytest.raises(TargetError, match="--overwrite"):
         written(other, target)
     assert files(folder) == before

@@ -10,18 +10,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from h5py import h5d, h5p, h5s, h5t
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.files.location import locate
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats import base
 from nirflow.storage.formats.hdf5 import chunk_index, filters, sandbox, scan
 from nirflow.storage.formats.hdf5.chunked import Hdf5Array
 from nirflow.storage.formats.hdf5.layout import ChunkTable, Dataset
+from nirflow.storage.formats.open import open_location
 from nirflow.storage.parallel import processes
 from support import SOAK, bits, filesystem, hdf5_content
 
@@ -42,9 +41,9 @@ PLUGINS = {"bzip2": hdf5plugin.BZip2(1), "bitshuffle": hdf5plugin.Bitshuffle(), 
 LIBVERS = ["earliest", "v108", "v110", "latest"]
 
 
-def opened(url, plain=False, frugal=False):
-    """If `frugal`, small datasets take the path of large ones."""
-    return base.read(*base.find(locate(url), plain=plain, frugal=frugal))
+def opened(url, plain=False, keep_lazy=False):
+    """If `keep_lazy`, small datasets take the path of large ones."""
+    return open_location(locate(url), plain=plain, keep_lazy=keep_lazy).document
 
 
 def drawn(dtype, shape, seed=0):
@@ -137,7 +136,7 @@ def write(path, file_options, storage, written, resized, swmr):
 def check_dataset(path, how):
     expected = write(path, *how)
     inner = tuple(slice(size // 3, size - size // 4) for size in expected.shape)
-    for options in ({}, {"frugal": True}, {"plain": True, "frugal": True}):
+    for options in ({}, {"keep_lazy": True}, {"plain": True, "keep_lazy": True}):
         found = opened(path, **options)["x"]
         assert same(found, expected) and same(found[inner], expected[inner]), options
 
@@ -164,7 +163,7 @@ def test_every_chunk_index_is_read_on_the_fast_path(libver, written, tmp_path, a
                 dataset = file.create_dataset(f"{most} {name}", shape, "i4", chunks=(1, 2, 2), maxshape=most, **storage)
                 dataset[written] = values[written]
         expected = {name: dataset[...] for name, dataset in file.items()}
-    found = opened(tmp_path / "a.h5", frugal=True)
+    found = opened(tmp_path / "a.h5", keep_lazy=True)
     assert [name for name in expected if not same(found[name], expected[name])] == []
     assert "values" not in asked
 

@@ -9,8 +9,7 @@ import h5py
 import nir
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from nirflow import Events, Grid

@@ -5,8 +5,7 @@ import pytest
 import tensorstore
 import xarray
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 import simulate

@@ -7,8 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from benchmarks.race import peak_memory
@@ -312,7 +311,7 @@ def test_real_activity_has_the_spikes_that_numpy_finds(samples, tmp_path):
 def test_real_nengo_files_need_no_options(samples, tmp_path):
     nirflow.convert(samples / "nengo", tmp_path, verify=True, strict=True)
     raw, found = np.load(samples / "nengo/nengodl_probes.npz"), nirflow.open(tmp_path / "nengodl_probes.npz.zarr")
-    assert (list(found["neurons"]), found.provenance["full_copy"]) == (raw.files[:4], True)
+    assert (list(found["neurons"]), found.provenance.full_copy) == (raw.files[:4], True)
     for name, times in (("spikes", raw["t"]), ("spikes_every5", raw["t_every5"])):
         for sample, pulses in enumerate(raw[name]):
             (steps, neurons), (idx, time) = np.nonzero(pulses), found["neurons"][name].events(sample)

@@ -8,8 +8,7 @@ from dataclasses import replace
 import nengo
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from nirflow import DataError

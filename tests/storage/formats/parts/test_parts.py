@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nirflow
-from nirflow.storage.formats.parts import part_list
-from nirflow.tasks.run.work_item import Progress
+from nirflow.storage import part_list
+from nirflow.tasks.run.progress import Progress
 from support import files
 
 

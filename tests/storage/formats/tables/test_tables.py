@@ -13,17 +13,15 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from benchmarks.race import peak_memory
 from nirflow.storage.arrays.base import InMemory
 from nirflow.storage.files.location import locate
-from nirflow.storage.formats import base
+from nirflow.storage.formats.open import open_location
 from nirflow.storage.formats.tables import cells, layout, parquet_write, text
 from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, leaves
-from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.signature import signature
@@ -281,7 +279,7 @@ def test_parsed_columns_outlive_the_process_that_opened_them_and_leave_nothing(t
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     (path := tmp_path / "t.csv").write_text(SPIKES)
-    document = base.read(*base.find(locate(path), None, Hints(), frugal=True))
+    document = open_location(locate(path), keep_lazy=True).document
     sent = pickle.dumps(document)
     assert any(scratch.iterdir())
     del document
@@ -291,7 +289,7 @@ def test_parsed_columns_outlive_the_process_that_opened_them_and_leave_nothing(t
     path.write_text(SPIKES.replace("11", "7"))
     with pytest.raises(nirflow.DataError, match="changed"):
         listed(stale["neurons"]["spikes"])
-    sent = pickle.dumps(base.read(*base.find(locate(path), None, Hints(), frugal=True)))
+    sent = pickle.dumps(open_location(locate(path), keep_lazy=True).document)
     gc.collect()
     assert listed(pickle.loads(sent)["neurons"]["spikes"])[-1] == (7, 0.1366)
 

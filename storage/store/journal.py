@@ -16,7 +16,7 @@ _START = "start.json"
 _HOW = "nirflow.recover(url), or `nirflow recover`,"
 
 
-def unfinished(target: Location) -> str | None:
+def explain_unfinished(target: Location) -> str | None:
     """What to tell someone who finds no result at `target`, if a recording is the reason."""
     if target.volume.is_http or not (_folder(target) / _START).stat():
         return None

@@ -29,6 +29,12 @@ def is_part(name: str) -> bool:
     return bool(re.fullmatch(r"part-\d+(\.[a-z0-9]+)+", name))
 
 
+def is_export(folder: Location) -> bool:
+    """Tell whether a folder holds an export's parts. One that is unfinished, or has a damaged list, is refused."""
+    check_finished(folder)
+    return bool(listed(folder))
+
+
 def listed(folder: Location) -> Parts:
     """Gives the parts in order, or nothing if there is no list or it is another tool's."""
     text = (folder / DONE).read_if_there() or b""

@@ -11,17 +11,17 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from attrs import frozen
+
+from nirflow.storage import part_list
 from nirflow.storage.errors import DamageError, DataError, naming
 from nirflow.storage.files import local
 from nirflow.storage.files.location import Location
 from nirflow.storage.files.volume import Stat
-from nirflow.storage.formats import base
-from nirflow.storage.formats.folder_base import FolderFormat
-from nirflow.storage.formats.parts import part_list
-from nirflow.storage.formats.zarr.folder import is_store_folder
-from nirflow.storage.store.keys import METADATA, NEW, OLD, WORK, is_object, is_passing
+from nirflow.storage.formats import registry
+from nirflow.storage.store.keys import NEW, OLD, is_object, is_temporary
+from nirflow.tasks.run.ledger import LEDGER
 
-LEDGER = ".nirflow-job"
 _COMMON = (".yaml", ".yml", ".json")
 """Suffixes that a format shares with job files and all manner of settings."""
 
@@ -30,8 +30,11 @@ _Rests = frozenset[tuple[str, ...]]
 _ALL: _Rests = frozenset([()])
 
 
-@dataclass(frozen=True)
+# This is no dataclass, because Prefect would walk through each in a list of thousands.
+@frozen
 class Found:
+    """A search has found this file, or this folder that is one document. It is safe to print."""
+
     location: Location
     stat: Stat | None
     name: str
@@ -40,6 +43,9 @@ class Found:
     """Whether a search found it, as against the user naming it."""
     flaw: str | None = None
     """Why it fails without being opened, as a folder does that may not be read."""
+
+    def __str__(self) -> str:
+        return str(self.location)
 
     @property
     def is_hidden(self) -> bool:
@@ -52,7 +58,7 @@ class Found:
             return "hidden"
         if not self.searched:
             return None
-        if is_passing(self.location.name):
+        if is_temporary(self.location.name):
             return "left by a file manager"
         return self.stat.special if self.stat else None
 
@@ -75,11 +81,14 @@ class Found:
     @property
     def may_be_other(self) -> bool:
         """Whether it is no fault if no format knows it, as with a README among graphs."""
-        return self.searched and (base.by_suffix(self.name) is None or self.name.lower().endswith(_COMMON))
+        return self.searched and (registry.by_suffix(self.name) is None or self.name.lower().endswith(_COMMON))
 
 
-def discover(source: Location, leave_out: Location | None = None) -> list[Found]:
-    """The documents at `source`, by name. `leave_out` is a folder not to look into."""
+def search(source: Location, leave_out: Location | None = None, joins_parts: bool = False) -> list[Found]:
+    """List the documents at `source`, sorted by name. `leave_out` is a folder not to look into.
+
+    An export's parts are listed one by one, unless `source` is their folder and `joins_parts` is set.
+    """
     with naming(source):
         stat, search = source.stat(), _Search(leave_out)
         if stat is None and not source.volume.is_http and (top := _literal(source)) != source.path:
@@ -88,7 +97,7 @@ def discover(source: Location, leave_out: Location | None = None) -> list[Found]
             found = list(search.below(folder, "", _with_skips({pattern}), frozenset()))
             if all(item.exclusion for item in found):
                 raise DataError("no file matches this pattern")
-        elif stat is not None and stat.is_folder and not _is_document(source):
+        elif stat is not None and stat.is_folder and not _is_document(source, joins_parts):
             found = list(search.below(source, "", _ALL, frozenset()))
         else:
             flaw = f"this is {stat.special}, and no file" if stat and stat.special else None
@@ -96,21 +105,13 @@ def discover(source: Location, leave_out: Location | None = None) -> list[Found]
     return sorted(found, key=lambda item: item.name)
 
 
-def picked(found: Sequence[Found], only: str | None) -> list[Found]:
+def apply_only(found: Sequence[Found], only: str | None) -> list[Found]:
     """Gives those that `only` picks, and refuses it if that is none. A folder that may not be read may hide some."""
     chosen = [item for item in found if not only or item.flaw or item.matches(only)]
     if found and only and all(item.exclusion for item in chosen):
         names = ", ".join(item.name for item in found[:5]) + (", ..." if len(found) > 5 else "")
-        raise DataError(f"`only` is {only!r}, which picks none of the sources; they are {names}")
+        raise DataError(f"--only is {only!r}, which picks none of the sources; they are {names}")
     return chosen
-
-
-def target_name(name: str, format: base.Format, original: str | None = None) -> str:
-    """`a/net.nir` becomes `a/net.nir.zarr`, and that `a/net.nir` again. `original` is what a store was made from."""
-    stem, own = base.split_suffix(name)
-    name = stem if own and own.is_store else name
-    fits = not format.is_store and (base.by_suffix(name) is format or posixpath.basename(name) == original)
-    return name if fits else name + format.suffix
 
 
 def contains(outer: str, inner: str) -> bool:
@@ -133,8 +134,7 @@ class _Search:
                 raise
             yield Found(folder, None, prefix[:-1], searched=True, flaw="this folder may not be read")
             return
-        is_model = any(format.is_among(set(children)) for format in _folder_formats())
-        if prefix and (METADATA in children or WORK in children or is_model):
+        if prefix and any(format.matches_listing(children) for format in registry.installed().values()):
             if () in rests:
                 yield Found(folder, Stat(is_folder=True), prefix[:-1], searched=True)
             else:
@@ -189,7 +189,7 @@ def _strangers(folder: Location, prefix: str, rests: _Rests) -> Iterator[Found]:
         inner = rests
         for name in key.split("/"):
             inner = _advanced(inner, name)
-        if () in inner and not (is_object(key) or is_passing(key)):
+        if () in inner and not (is_object(key) or is_temporary(key)):
             yield Found(folder / key, (folder / key).stat() or stat, prefix + key, searched=True)
 
 
@@ -209,12 +209,10 @@ def _fits(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _is_document(folder: Location) -> bool:
-    return is_store_folder(folder) or any(format.is_at(folder) for format in _folder_formats())
-
-
-def _folder_formats() -> list[FolderFormat]:
-    return [format for format in base.installed().values() if isinstance(format, FolderFormat)]
+def _is_document(folder: Location, joins_parts: bool) -> bool:
+    if joins_parts and part_list.is_export(folder):
+        return True
+    return any(format.matches_folder(folder) for format in registry.installed().values())
 
 
 def _literal(pattern: Location) -> str:

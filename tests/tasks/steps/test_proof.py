@@ -13,6 +13,7 @@ import pytest
 import safetensors.numpy
 import tables
 import zarr
+from attrs import evolve
 
 import nirflow
 import simulate
@@ -157,7 +158,7 @@ def test_what_a_store_cannot_hold_makes_it_partial_even_if_the_reader_overlooks_
         file["v"] = np.arange(3.0)
         add(file)
     read = Hdf5Tree.read
-    monkeypatch.setattr(Hdf5Tree, "read", lambda self, source: replace(read(self, source), left_out=[]))
+    monkeypatch.setattr(Hdf5Tree, "read", lambda self, source: evolve(read(self, source), left_out=[]))
     (result,) = nirflow.convert(source, tmp_path / "x.zarr", verify=True).results
     assert (result.verified, result.proof, result.full_copy) == (True, "partial", False)
     assert result.shortfall.startswith("it lacks the ")
@@ -193,8 +194,8 @@ def test_pytables_can_query_and_extend_what_comes_back(compression, tmp_path):
 
 def test_a_copy_without_the_chunks_that_pytables_needs_is_partial(tmp_path, monkeypatch):
     pd.DataFrame({"v": [1.5]}).to_hdf(source := tmp_path / "frame.h5", key="frame", format="table")
-    beyond = extras.beyond
-    monkeypatch.setattr(extras, "beyond", lambda found, modelled: beyond(replace(found, chunking={}), modelled))
+    beyond = extras.collect_extras
+    monkeypatch.setattr(extras, "collect_extras", lambda found, modelled: beyond(replace(found, chunking={}), modelled))
     (result,) = nirflow.convert(source, tmp_path / "frame.zarr", verify=True).results
     assert result.proof == "partial" and "it lacks the chunking of /frame/" in result.shortfall
 

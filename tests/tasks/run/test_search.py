@@ -7,12 +7,11 @@ import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import nirflow
 from nirflow.storage.files.location import locate
-from nirflow.tasks.run.discover import contains, discover, picked
+from nirflow.tasks.run.search import apply_only, contains, search
 
 
 def touch(folder, *names):
@@ -26,7 +25,7 @@ def recording(place, value=1.0):
 
 
 def listing(place):
-    return {item.name: item.flaw or item.exclusion for item in discover(locate(place))}
+    return {item.name: item.flaw or item.exclusion for item in search(locate(place))}
 
 
 @pytest.mark.parametrize(
@@ -46,14 +45,14 @@ def listing(place):
 def test_a_selection_takes_names_patterns_folders_and_printed_paths(pattern, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     touch(tmp_path / "in", "a/r[1].h5", "a/r1.h5", "b/deep/r2.h5")
-    assert {item.name for item in picked(discover(locate("in")), pattern.format(top=tmp_path))} == set(expected)
+    assert {item.name for item in apply_only(search(locate("in")), pattern.format(top=tmp_path))} == set(expected)
 
 
 def test_a_selection_of_nothing_is_refused_and_folders_above_the_source_match_no_wildcard(tmp_path):
     touch(tmp_path / "scratch/in", "a.h5")
     with pytest.raises(nirflow.DataError, match="picks none of the sources; they are a.h5"):
-        picked(discover(locate(tmp_path / "scratch/in")), "*scratch*")
-    assert picked([], "a.h5") == []
+        apply_only(search(locate(tmp_path / "scratch/in")), "*scratch*")
+    assert apply_only([], "a.h5") == []
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**/*"])
@@ -87,7 +86,7 @@ def test_a_pattern_finds_what_the_standard_library_does(tmp_path_factory, parts)
     matched = [path for path in glob.glob(f"{top}/{'/'.join(parts)}", recursive=True) if os.path.exists(path)]
     expected = {f"{top}/{n}" for n in names if any(f"{top}/{n}/".startswith(f"{m.rstrip('/')}/") for m in matched)}
     try:
-        found = {item.location.path for item in discover(locate(top.joinpath(*parts))) if item.stat}
+        found = {item.location.path for item in search(locate(top.joinpath(*parts))) if item.stat}
     except nirflow.DataError:
         found = set()
     assert found == expected

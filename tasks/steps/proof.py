@@ -10,17 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+from attrs import evolve
 
 from nirflow.storage.errors import DamageError, DataError, UsageError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats import base
-from nirflow.storage.formats.adapting import adapted
-from nirflow.storage.formats.tables.base import TableFormat
+from nirflow.storage.formats.open import Opened
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base, with_bases
-from nirflow.storage.model.numpy_notes import without_notes
-from nirflow.storage.parallel.executor import Runner
+from nirflow.storage.model.numpy_notes import without_numpy_notes
+from nirflow.storage.model.provenance import Provenance, StageRecord
+from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.proof import contents, turn_back
 from nirflow.storage.proof.contents import Contents
 from nirflow.storage.writing import Draft, FileDraft, WriteOptions, Writing
@@ -39,53 +38,23 @@ class Unproven(Exception):
     """The copy does not give its source back. The argument says why."""
 
 
-@dataclass(frozen=True)
-class Original:
-    """A source as it was opened, before any stage."""
-
-    source: Source
-    format: base.Format
-    document: Document
-    bases: list[Base]
-
-    @property
-    def has_plain_reading(self) -> bool:
-        """A table has only one reader, and parsing it again would show nothing."""
-        return not isinstance(self.format, TableFormat)
-
-    def read_plainly(self) -> Document:
-        """Opens the same version of the file again, for the format's own library to read its values."""
-        source = Source(self.source.location, self.source.stat, self.source.hints)
-        source.plain = source.checked_later = True
-        return with_bases(base.read(source, self.format), self.bases)
-
-
-def why_never_full(format: base.Format) -> str | None:
-    """Says why no copy of a file in this format can be proven, if none can."""
-    if isinstance(format, TableFormat):
-        return "a table's own layout does not come back"
-    return None if format.kinds else f"a file of the format {format.name} cannot be written again"
-
-
-def prove(
-    original: Original, copy: Document, stages: list[turn_back.StageRecord], engine: Engine, runner: Runner
-) -> Proof:
+def prove(original: Opened, copy: Document, stages: list[StageRecord], engine: Engine, executor: Executor) -> Proof:
     """Raises `Unproven` unless `copy`, which went through `stages`, is a full copy."""
-    whole = turn_back.with_grids(copy, stages, runner)
+    whole = turn_back.restore_grids(copy, stages, executor)
     copy = turn_back.without_additions(whole, stages)
     is_all = copy is whole
     if original.format.is_store:
         _require(
-            first_difference(original.read_plainly(), copy, engine, runner), "zarr-python finds more or other values"
+            first_difference(original.read_plainly(), copy, engine, executor), "zarr-python finds more or other values"
         )
         return Proof("values", covers_copy=is_all)
-    both = without_notes(original.document), without_notes(copy)
-    _require(first_difference(*both, engine, runner, values=False), "it is not what the file holds")
-    draft = _as_source(original, copy, engine, runner)
+    both = without_numpy_notes(original.document), without_numpy_notes(copy)
+    _require(first_difference(*both, engine, executor, values=False), "it is not what the file holds")
+    draft = _as_source(original, copy, engine, executor)
     if (given := contents.of_draft(draft)) is not None:
-        _compare(contents.of_file(original.source, given.library), given, engine, runner)
+        _compare(contents.of_file(original.source, given.library), given, engine, executor)
         return Proof("values", covers_copy=is_all and (given.library == "h5py" or not copy.extras))
-    if not isinstance(draft, FileDraft) or not _gives_bytes(draft, original.source, runner):
+    if not isinstance(draft, FileDraft) or not _gives_bytes(draft, original.source, executor):
         raise Unproven("the file does not come back byte for byte")
     return Proof("bytes", covers_copy=False)
 
@@ -95,20 +64,20 @@ def _require(difference: object, otherwise: str) -> None:
         raise Unproven(f"{otherwise}: {difference}")
 
 
-def _as_source(original: Original, copy: Document, engine: Engine, runner: Runner) -> Draft:
+def _as_source(original: Opened, copy: Document, engine: Engine, executor: Executor) -> Draft:
     """Plans the file that `--to source` would write."""
-    provenance = copy.provenance | {"hints": original.source.hints.given()}
-    document = replace(copy, origin=original.document.origin, provenance=provenance)
-    document = turn_back.undeclared(document, original.document.declared)
+    provenance = replace(copy.provenance, hints=original.source.hints.given())
+    document = evolve(copy, origin=original.document.origin, provenance=provenance)
+    document = turn_back.undo_hints(document, original.document.declared)
     try:
-        return original.format.draft(adapted(document, original.format), WriteOptions(engine.largest_block), runner)
+        return original.format.draft(original.format.adapt(document), WriteOptions(engine.largest_block), executor)
     except DamageError:
         raise
     except (DataError, UsageError) as error:
         raise Unproven(f"the file cannot be written again: {error.cause}") from None
 
 
-def _compare(found: Contents, given: Contents, engine: Engine, runner: Runner) -> None:
+def _compare(found: Contents, given: Contents, engine: Engine, executor: Executor) -> None:
     there, back = (side.groups | side.arrays for side in (found, given))
     if lacking := found.others + [name for name in there if name not in back]:
         more = f", and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
@@ -123,7 +92,7 @@ def _compare(found: Contents, given: Contents, engine: Engine, runner: Runner) -
         if other is None or array.shape != other.shape or _described(array.dtype) != _described(other.dtype):
             raise Unproven(f"{name} would come back with another shape or type than {found.library} finds")
     pairs = [((name,), array, given.arrays[name]) for name, array in found.arrays.items()]
-    _require(first_unequal(pairs, engine, runner), f"{found.library} finds other values")
+    _require(first_unequal(pairs, engine, executor), f"{found.library} finds other values")
 
 
 def _described(dtype: np.dtype[Any]) -> object:
@@ -131,8 +100,8 @@ def _described(dtype: np.dtype[Any]) -> object:
     return dtype, dict(dtype.base.metadata or {}), [_described(dtype.base[name]) for name in dtype.base.names or ()]
 
 
-def _gives_bytes(draft: FileDraft, source: Source, runner: Runner) -> bool:
-    writing = Writing(runner, "", lambda _: None, lambda *_: None, lambda _: {})
+def _gives_bytes(draft: FileDraft, source: Source, executor: Executor) -> bool:
+    writing = Writing(executor, "", lambda _: None, lambda *_: None, lambda _: Provenance())
     with tempfile.NamedTemporaryFile(prefix="nirflow-") as file:
         draft.write(file.name, writing)
         with open(file.name, "rb") as written:
