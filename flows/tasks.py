@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from attrs import evolve
 from prefect import Task, get_run_logger, task
@@ -63,7 +63,7 @@ def _task(function: Callable[P, R]) -> Task[P, R]:
         found = trail.item.found if isinstance(trail, Trail) else given
         return f"{function.__name__} {printable(found.name, 120)}" if isinstance(found, Found) else function.__name__
 
-    return task(task_run_name=run_name, cache_policy=NO_CACHE, persist_result=False)(guarded)
+    return task(task_run_name=cast(Any, run_name), cache_policy=NO_CACHE, persist_result=False)(guarded)
 
 
 @_task

@@ -82,7 +82,7 @@ class Select(Stage):
         kept = [path for path, leaf in document.leaves() if isinstance(leaf, Observable)]
 
         def rows(columns: dict[str, Array], chosen: str | None, name: str, paths: list[Path]) -> dict[str, Array]:
-            if chosen is None or not all(map(self.matches, paths)):
+            if chosen is None or not all(map(self.applies_to, paths)):
                 return columns
             return {key: _rows(column, chosen, name) for key, column in columns.items()}
 

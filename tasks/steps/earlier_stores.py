@@ -45,7 +45,7 @@ def comparable(source: Document, copy: Document, result: Result) -> tuple[Docume
     ours, theirs = _shared(source.extras, copy.extras, (), lacking), _shared(copy.extras, source.extras, (), [])
     if lacking:
         result.mark_partial(LACKS)
-    return evolve(source.mapped(as_stored), extras=ours), replace(copy, extras=theirs)
+    return evolve(source.mapped(as_stored), extras=ours), evolve(copy, extras=theirs)
 
 
 def _as_rounded(events: Events, stored: Events) -> Events:

@@ -117,10 +117,10 @@ def run_job(source, target, engine=None, progress=None, job="nightly", verify=Tr
     return convert(places[:1], places[1], Driver(replace(run, engine=engine or run.engine)))
 
 
-def work_on(path, **overrides):
+def work_on(path, progress=None, **overrides):
     """Run a job file without Prefect."""
     from nirflow.flows.jobfile.model import Job, Overrides
     from nirflow.tasks.driver import Driver
 
     job = Job(path)
-    return job.work(Driver(job.prepare_run(Overrides(**overrides), nirflow.Progress())))
+    return job.work(Driver(job.prepare_run(Overrides(**overrides), progress or nirflow.Progress())))

@@ -16,12 +16,10 @@ from benchmarks.comparing import event_pair
 from benchmarks.race import peak_memory
 from nirflow.storage.model.time import Steps
 from nirflow.tasks.compare.matching import partners
-from nirflow.tasks.compare.run import CompareOptions, compare
 from nirflow.tasks.compare.spike_source import Side
 from nirflow.tasks.compare.spikes import Matcher
-from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.run.progress import Progress
-from support import NIRFLOW, SOAK, cli, command
+from support import NIRFLOW, SOAK, cli, command, work_on
 
 DT = 1e-3
 
@@ -311,12 +309,16 @@ def test_the_kind_of_one_side_serves_for_both_and_is_otherwise_asked_for():
         nirflow.compare(unknown, unknown, signal="x", fail_under=0.5)
 
 
-def test_a_jobs_terms_say_the_kind():
-    side = ("A", recording(n={"x": np.array([0, 2, 3]).reshape(1, 3, 1)}))
-    rest = None, None, Engine("1GiB", 1), Progress()
-    assert compare(side, side, CompareOptions.parse(spikes=["x"], signals=[]), *rest)["n/x"].spikes.counts.matched == 5
+def test_a_jobs_terms_say_the_kind(tmp_path):
+    nirflow.write(recording(n={"x": np.array([0, 2, 3]).reshape(1, 3, 1)}), tmp_path / "a.h5")
+    job = {"source": [tmp_path / "a.h5"] * 2, "target": tmp_path / "page.html"}
+    comparisons = []
+    progress = Progress()
+    progress.show_comparison = lambda comparison, _: comparisons.append(comparison)
+    assert work_on(job | {"compare": {"spikes": ["x"], "signals": []}}, progress).ok
+    assert comparisons[0]["n/x"].spikes.counts.matched == 5
     with pytest.raises(nirflow.DataError, match="nothing is named y"):
-        compare(side, side, CompareOptions.parse(signals="y"), *rest)
+        work_on(job | {"compare": {"signals": "y"}}).raise_failures()
 
 
 def test_a_step_in_which_only_one_signal_ends_is_not_compared():
