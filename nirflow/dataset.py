@@ -15,6 +15,7 @@ from nirflow.storage.model.observables import GRID_OPTIONS, Grid, Observable, Pa
 from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.signature import signature
 from nirflow.storage.model.time import seconds
+from nirflow.storage.options import spelled_errors
 from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views import read_grid
 from nirflow.storage.views.bin_stats import counts_dtype
@@ -31,6 +32,7 @@ class Dataset:
     Every batch of an observable has one dtype, which without `dtype` may take a pass over it to find.
     """
 
+    @spelled_errors()
     def __init__(
         self, *observables: Observable, labels: Any = None, dtype: DTypeLike | None = None, **options: Any
     ) -> None:
@@ -68,6 +70,7 @@ class Dataset:
         batch = self._batch(indices)
         return list(batch[0]) if len(batch) == 1 else list(zip(*batch))
 
+    @spelled_errors()
     def _batch(self, pick: Any) -> list[Any]:
         samples = to_indices(pick, len(self), "sample")
         grids = [_typed(self._grid(item, samples), dtype) for item, dtype in zip(self.observables, self.dtypes)]

@@ -15,6 +15,7 @@ from nirflow.storage.live.batches import BatchBuffer
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.time import Seconds
+from nirflow.storage.options import spelled_errors
 from nirflow.storage.store.journal import Journal
 from nirflow.tasks.call import options_for, read_call, takes_options_of
 from nirflow.tasks.run.options import Options
@@ -34,6 +35,7 @@ class Recorder:
         self.result: Result | None = None
         """Of the finished recording."""
 
+    @spelled_errors()
     def append(self, batch: Any, labels: Mapping[str, Any] | None = None) -> None:
         """Add further samples. `labels` are columns with a row for each of them."""
         if not isinstance(labels, Mapping | None):
@@ -41,6 +43,7 @@ class Recorder:
         self._batches.append(self._taken(batch), labels or {})
         self._flush_if_full()
 
+    @spelled_errors()
     def extend(self, batch: Any) -> None:
         """Add further steps to the samples of the latest batch, or start the first."""
         self._batches.extend(self._taken(batch))

@@ -15,6 +15,7 @@ from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.time import Seconds, seconds_for
+from nirflow.storage.options import spelled_errors
 
 if TYPE_CHECKING:
     from nirflow.storage.views.indexing import Pick, Window
@@ -66,6 +67,7 @@ class _Readable(ABC):
         """Keeps what a pass over its values has found, so that no second pass is needed."""
         return {}
 
+    @spelled_errors()
     def grid(
         self,
         dt: Seconds | None = None,
@@ -88,6 +90,7 @@ class _Readable(ABC):
         read_grid.refuse_unused_rule([cast("Observable", self)], reduce)
         return read_grid.grid(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
 
+    @spelled_errors()
     def to_dask(
         self,
         dt: Seconds | None = None,
@@ -106,6 +109,7 @@ class _Readable(ABC):
         read_grid.refuse_unused_rule([cast("Observable", self)], reduce)
         return read_grid.to_dask(cast("Observable", self), dt, samples, time, neurons, reduce, clip)
 
+    @spelled_errors()
     def events(
         self,
         samples: "Pick" = None,

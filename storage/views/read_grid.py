@@ -16,6 +16,7 @@ from nirflow.storage.limits import MIB
 from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
 from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.time import Seconds, Steps, seconds, seconds_for
+from nirflow.storage.options import spell
 from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views.drift import drift
 from nirflow.storage.views.events_to_grid import Binned
@@ -108,7 +109,7 @@ def grid(
     def read(counts: DTypeLike) -> Values:
         array, steps = as_grid(item, dt, rule, clip, counts)
         for message in cautions(item, steps).values():
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(spell(message), stacklevel=5)
         return _read(array, to_indices(samples, item.n_samples, "sample"), within(steps, time, array.shape[1]), neurons)
 
     try:
@@ -125,7 +126,7 @@ def to_dask(
     most = 0 if isinstance(item, Grid) else item.longest if isinstance(item, Events) else item.idx.shape[1]
     array, steps = as_grid(item, dt, rule, clip, count_dtype(most))
     for message in cautions(item, steps).values():
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(spell(message), stacklevel=4)
     array = array if neurons is None else Flattened(array)
     chunks = tile(array, 64 * MIB, "sample").block
     lazy = dask.array.from_array(array, chunks, name=False, fancy=False, meta=np.empty((0,) * array.ndim, array.dtype))

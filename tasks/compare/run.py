@@ -8,6 +8,7 @@ from nirflow.storage.model.document import Document
 from nirflow.storage.model.observables import Grid, Observable
 from nirflow.storage.model.signature import mismatch, signature
 from nirflow.storage.model.time import Steps, seconds
+from nirflow.storage.options import spell
 from nirflow.storage.views.read_grid import cautions
 from nirflow.tasks.compare import pairs, signals, spikes
 from nirflow.tasks.compare.options import CompareOptions
@@ -79,7 +80,9 @@ def compare(
             results.append(Compared(path, partner[path], steps.dt, steps.t0, **found))
         else:
             notes.append(f"{path}: not compared, since they share no step in which both have a finite value")
-    return Comparison(a[0], b[0], options.tolerance, results, graph is not None, options.fail_under, sorted(notes))
+    return Comparison(
+        a[0], b[0], options.tolerance, results, graph is not None, options.fail_under, sorted(map(spell, notes))
+    )
 
 
 def _same_things(what: str, a: dict[str, Array], b: dict[str, Array]) -> None:

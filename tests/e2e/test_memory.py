@@ -107,7 +107,7 @@ def test_ten_terabytes_are_planned_within_the_limit(tmp_path):
     (result,) = nirflow.convert(source, tmp_path / "t.zarr", dry_run=True, memory=limit).results
     assert (result.outcome, result.plan.bytes) == ("planned", 10**13) and result.plan.peak_memory <= limit
     assert 10**13 / 2**26 <= result.plan.blocks < 200_000 and not (tmp_path / "t.zarr").exists()
-    with pytest.raises(nirflow.DataError, match=r"it needs --memory \d+MiB"):
+    with pytest.raises(nirflow.DataError, match=r'it needs `memory="\d+MiB"`'):
         nirflow.convert(source, tmp_path / "t.zarr", dry_run=True, memory=LIMIT)
 
 

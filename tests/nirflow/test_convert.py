@@ -75,7 +75,7 @@ def test_a_source_is_known_by_its_content_not_its_dates(graph_file, tmp_path):
     assert nirflow.convert(graph_file, tmp_path / "t.zarr").counts == {"unchanged": 1}
     graph_file.write_bytes(graph_file.read_bytes().replace(b"Affine", b"Affina"))
     os.utime(graph_file, ns=(dates.st_atime_ns, dates.st_mtime_ns))
-    with pytest.raises(nirflow.TargetError, match="already holds something else; --overwrite"):
+    with pytest.raises(nirflow.TargetError, match="the source has changed since this was made; `overwrite=True`"):
         nirflow.convert(graph_file, tmp_path / "t.zarr")
 
 

@@ -1,6 +1,7 @@
 """An option that describes a file takes effect, or is refused by name, in every format and interface."""
 
 import json
+import re
 import warnings
 
 import h5py
@@ -13,7 +14,8 @@ import nirflow
 import simulate
 from benchmarks import heidelberg
 from nirflow.storage.formats import registry
-from nirflow.storage.model.hints import NAMES, flag_of
+from nirflow.storage.model.hints import Hints
+from nirflow.storage.options import options_of
 from support import cli, save_grid
 
 VALUES = np.arange(24.0).reshape(1, 4, 6) / 7
@@ -127,16 +129,16 @@ def check(path, needed, name):
         try:
             after = nirflow.open(path, **needed | {name: value})
         except nirflow.NirflowError as error:
-            assert flag_of(name) in error.cause
+            assert re.search(f"`{name}[`=]", error.cause)
             return
-    is_told = name == "dt" and any("--dt is not used" in str(warning.message) for warning in told)
+    is_told = name == "dt" and any("`dt` is not used" in str(warning.message) for warning in told)
     assert is_told or shows(before, after)
 
 
 def test_every_format_and_every_option_is_crossed(folder):
     formats = {nirflow.inspect(folder / name, **needed)["format"] for name, (_, needed) in FILES.items()}
-    assert formats | REAL.keys() | NEVER_READ == set(registry.installed())
-    assert tuple(OPTIONS) == NAMES
+    assert formats | REAL.keys() | NEVER_READ | {"parts"} == set(registry.installed())
+    assert list(OPTIONS) == [found.name for found in options_of(Hints)]
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -174,7 +176,7 @@ def test_of_two_files_one_has_to_take_an_option(folder, tmp_path):
     assert nirflow.diff(folder / "grid.npy", store, **needed) == []
     assert nirflow.verify(store, folder / "grid.npy", **needed).ok
     for call in (nirflow.diff, nirflow.compare, nirflow.verify):
-        with pytest.raises(nirflow.DataError, match="--time-unit is not used"):
+        with pytest.raises(nirflow.DataError, match="`time_unit` is not used"):
             call(store, folder / "grid.npy", time_unit="ms", **needed)
 
 
@@ -202,14 +204,14 @@ def test_write_makes_a_recording_of_arrays_with_dt_and_axes(tmp_path):
     stored = nirflow.open(tmp_path / "t.zarr")
     for grid in (stored["lif"]["v"], stored["neurons"]["i"]):
         assert (grid.dt, grid.kind) == (0.002, "signal") and np.array_equal(grid.grid(), time_first.swapaxes(0, 1))
-    for options, named in (({"dt": "2ms"}, "--axes"), ({"dt": 1, "axes": "time,neuron"}, "lif/v has the shape")):
+    for options, named in (({"dt": "2ms"}, "`axes`"), ({"dt": 1, "axes": "time,neuron"}, "lif/v has the shape")):
         with pytest.raises(nirflow.DataError, match=named):
             nirflow.write({"lif": {"v": time_first}}, tmp_path / "u.zarr", **options)
 
 
 @pytest.mark.parametrize("call", [nirflow.convert, nirflow.export])
 def test_an_end_that_cuts_off_events_is_refused(call, folder, tmp_path):
-    with pytest.raises(nirflow.NirflowError, match="--t-max"):
+    with pytest.raises(nirflow.NirflowError, match="`t_max`"):
         call(folder / "sonata.h5", tmp_path / "t.zarr", t_max="2ms")
     assert not (tmp_path / "t.zarr/zarr.json").exists()
 

@@ -78,7 +78,7 @@ class NpzActivity(Format):
 
         level = _level(options)
         if document.origin != self.name:
-            raise DataError(f"only a store made from another tool's .npz file goes to {self.name}; use --to npz")
+            raise DataError(f"only a store made from another tool's .npz file goes to {self.name}; use `--to npz`")
         return NpzDraft(saved_members(document), options.largest_block, level, is_ours=False)
 
 

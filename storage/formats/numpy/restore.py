@@ -51,7 +51,7 @@ def saved_members(document: Document) -> list[Placed]:
 
 
 def _refuse(cause: str) -> NoReturn:
-    raise DataError(f"this cannot go back to its NumPy file: {cause}; --to npz writes an .npz in nirflow's layout")
+    raise DataError(f"this cannot go back to its NumPy file: {cause}; `--to npz` writes an .npz in nirflow's layout")
 
 
 def _member(name: str, note: Note, leaves: dict[Path, Any]) -> Placed:

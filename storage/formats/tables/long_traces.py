@@ -25,7 +25,7 @@ def read_long_traces(table: Table, roles: Roles, meaning: TraceRows, hints: Hint
         raise DataError("two of its columns have one name; name each with --columns")
     advice = (
         f"its column {names[0]} is taken as a signal, with a row for each neuron and step. If the rows are spikes, "
-        "give --spikes spikes; if they are values at any times, call that column value in --columns"
+        "give `--spikes spikes`; if they are values at any times, call that column value in --columns"
     )
     times, neurons = Times(table, roles, hints), Neurons(table, roles.at["neuron"])
     labels = {column: name for column, name in roles.others.items() if column not in meaning.columns}

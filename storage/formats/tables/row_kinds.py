@@ -99,7 +99,7 @@ def _refuse_serial_numbers(table: Table, column: int, name: str) -> None:
     """A column `spike` may say whether a row is one, or number them."""
     for rows in table.rows() if plain(name) == "spike" else ():
         if (wrong := rows.numbers(column) > 1).any():
-            remedy = f"give --spikes {name} if it counts them, or --spikes spikes if each row is one"
+            remedy = f"give `--spikes {name}` if it counts them, or `--spikes spikes` if each row is one"
             raise rows.fault(int(wrong.argmax()), column, f"{name} may count the spikes or number them; {remedy}")
 
 

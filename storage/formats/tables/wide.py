@@ -35,7 +35,7 @@ def read_wide(table: Table, roles: Roles, hints: Hints, spill: Spill) -> Documen
     if not names or "node" in roles.at or "observable" in roles.at:
         raise unclear("this table has no column of neurons, and is no table of traces")
     if list(names.values()) == ["i"] and "time" in roles.at and not (hints.columns or hints.kind_of(f"{NODE}/i")):
-        remedy = "give --columns time,neuron if the rows are spikes, as in Brian, or --signal i"
+        remedy = "give --columns time,neuron if the rows are spikes, as in Brian, or `--signal i`"
         raise DataError(f"the column i may be the neuron's index or a current; {remedy}")
     times = Times(table, roles, hints) if roles.at.keys() & {"time", "step"} else None
     if times is None and hints.dt is None:

@@ -184,10 +184,10 @@ def test_a_drifting_clock_is_named_until_dt_is_given(tmp_path):
     steps = np.arange(1000, 200_000, 1000)
     times = np.cumsum(np.full(200_000, 1e-4))[steps - 1]
     spikes = nirflow.Events(idx=steps * 0, time=times, offsets=[0, len(steps)], n_neurons=1, t_max=20.0)
-    with pytest.warns(UserWarning, match="--dt 0.0001"):
+    with pytest.warns(UserWarning, match='`dt="0.0001"`'):
         assert (np.flatnonzero(spikes.grid(1e-4)) != steps).any()
     assert [finding.code for finding in staged(spikes, tmp_path, "to-grid:dt=0.1ms")[1].findings] == ["clock-drift"]
-    assert "--dt 0.0001" in nirflow.compare(*[{"n": {"x": spikes}}] * 2, step=1e-4).notes[0]
+    assert '`dt="0.0001"`' in nirflow.compare(*[{"n": {"x": spikes}}] * 2, step=1e-4).notes[0]
     staged(spikes, tmp_path)
     with warnings.catch_warnings(action="error"):
         assert bits(np.flatnonzero(nirflow.open(tmp_path / "t.zarr", dt=1e-4)["n"]["x"].grid())) == bits(steps)

@@ -299,7 +299,7 @@ def test_no_lag_is_found_where_there_is_none(jitter):
 def test_the_kind_of_one_side_serves_for_both_and_is_otherwise_asked_for():
     counts = np.array([0, 2, 3]).reshape(1, 3, 1)
     unknown = recording(n={"x": counts})
-    with pytest.raises(nirflow.DataError, match="--spikes NAME or --signal NAME"):
+    with pytest.raises(nirflow.DataError, match='`spikes="NAME"` or `signals="NAME"`'):
         nirflow.compare(unknown, unknown)
     assert nirflow.compare(unknown, recording(n={"spikes": counts}))["n/x"].spikes.counts.matched == 5
     assert nirflow.compare(recording(n={"x": counts * 0}), recording(n={"v": counts}))["n/x"].signal.largest == 3

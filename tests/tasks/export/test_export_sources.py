@@ -30,7 +30,7 @@ def events(times, t_max, **more):
 def test_cameras_of_two_shapes_need_a_sensor_and_then_share_one_numbering(tmp_path):
     for name, corner in (("a", (33, 32)), ("b", (32, 33))):
         np.save(tmp_path / f"{name}.npy", np.array([(5, 7, 10, 0), (*corner, 20, 1)], PIXEL))
-    with pytest.raises(nirflow.DataError, match=r"\(2, 34, 33\), but \(2, 33, 34\) in .*a.npy.*--sensor"):
+    with pytest.raises(nirflow.DataError, match=r"\(2, 34, 33\), but \(2, 33, 34\) in .*a.npy.*`sensor`"):
         nirflow.export(tmp_path / "*.npy", tmp_path / "all.zarr")
     nirflow.export(tmp_path / "*.npy", tmp_path / "all.zarr", sensor="34x34")
     spikes = nirflow.open(tmp_path / "all.zarr")["neurons"]["spikes"]
@@ -209,7 +209,7 @@ def test_a_choice_needs_to_pick_something_only_in_one_source(tmp_path):
 def test_a_t_max_that_cuts_off_events_is_refused_before_anything_is_written(more, tmp_path):
     for name, time in (("a", 5), ("b", 90)):
         (tmp_path / f"{name}.csv").write_text(f"neuron,time_ms\n0,{time}\n")
-    with pytest.raises(nirflow.DataError, match="b.csv.*--t-max"):
+    with pytest.raises(nirflow.DataError, match="b.csv.*`t_max`"):
         nirflow.export(tmp_path / "*.csv", tmp_path / "out", t_max="50ms", to="zarr", **more)
     assert not (tmp_path / "out").exists()
 
@@ -218,10 +218,10 @@ def test_an_option_is_reported_for_each_source_that_did_not_take_it_and_refused_
     save(tmp_path / "in/a.h5", events([0.5], 1.0))
     save(tmp_path / "in/b.h5", events([0.5], 2.0))
     (found,) = nirflow.export(tmp_path / "in", tmp_path / "out", t_max="1s", part_samples=1).findings
-    assert found.code == "option-unused" and "b.h5, --t-max is not used: the file states 2 s" in found.message
-    with pytest.raises(nirflow.DataError, match="--t-max is not used"):
+    assert found.code == "option-unused" and "b.h5, `t_max` is not used: the file states 2 s" in found.message
+    with pytest.raises(nirflow.DataError, match="`t_max` is not used"):
         nirflow.export(tmp_path / "in", tmp_path / "other.zarr", t_max="3s")
-    with pytest.raises(nirflow.DataError, match="--neurons is not used"):
+    with pytest.raises(nirflow.DataError, match="`neurons` is not used"):
         nirflow.open(tmp_path / "out", neurons=7)
 
 

@@ -103,7 +103,7 @@ def test_every_output_is_checked(call, options, message, tmp_path):
 
 def test_a_sample_that_does_not_fit_is_refused_unless_the_function_goes_step_by_step(tmp_path):
     long = {"lif": {"v": nirflow.Grid(np.broadcast_to(VOLTAGES[0, :1], (1, 300_000, 64)), 1e-3)}}
-    with pytest.raises(nirflow.DataError, match="a whole sample of lif/v for a function.*needs --memory"):
+    with pytest.raises(nirflow.DataError, match="a whole sample of lif/v for a function.*needs `memory="):
         nirflow.write(long, tmp_path / "t.zarr", stages=[np.negative], memory="200MiB")
     nirflow.write(long, tmp_path / "t.zarr", stages=[nirflow.stage(np.negative, stepwise=True)], memory="200MiB")
     assert bits(nirflow.open(tmp_path / "t.zarr")["lif"]["v"].data[0, -1]) == bits(-VOLTAGES[0, 0])

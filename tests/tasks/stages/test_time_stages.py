@@ -189,7 +189,7 @@ def test_the_command_line_reports_what_stages_did_and_verify_replays_them(record
         cli("convert", recording_file, tmp_path / "t.zarr", *stages).output.splitlines()[1:]
         == result.output.splitlines()[1:]
     )
-    assert "already holds something else" in cli("convert", recording_file, tmp_path / "t.zarr", *stages[:2]).output
+    assert "made with other options" in cli("convert", recording_file, tmp_path / "t.zarr", *stages[:2]).output
     (verified,) = json.loads(
         cli("verify", tmp_path / "t.zarr", "--against", recording_file, "--allow-partial", "--json").stdout
     )["results"]

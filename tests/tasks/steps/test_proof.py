@@ -108,7 +108,7 @@ def test_each_kind_of_source_gets_its_proof(rig, place):
     assert {os.path.basename(r.source): r.proof for r in report.results} == expected | {"probes.npz": None}
     assert proofs(place, rig, allow_partial=True) == {name: ("verified", proof) for name, proof in expected.items()}
     (failure,) = nirflow.verify(place, rig, check=False).failures
-    assert "not a full copy: a table's own layout" in failure.reason and "--allow-partial" in failure.reason
+    assert "not a full copy: a table's own layout" in failure.reason and "`allow_partial=True`" in failure.reason
     assert cli("verify", place, "--against", rig, "--exclude", "*.csv").exit_code == 0
 
 

@@ -79,7 +79,7 @@ def test_overwrite_repairs_a_damaged_store(large_file, tmp_path):
     nirflow.convert(large_file, store := tmp_path / "s.zarr")
     sound = files(store)
     (store / "lif1/v/c.0.0.0").unlink()
-    with pytest.raises(nirflow.TargetError, match="damaged.*--overwrite"):
+    with pytest.raises(nirflow.TargetError, match="damaged.*`overwrite=True`"):
         nirflow.convert(large_file, store)
     for key in ("lif1/v/c.0.0.0", "zarr.json"):
         (store / key).write_bytes(bytes(len(sound[key])))

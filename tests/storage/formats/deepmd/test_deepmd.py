@@ -226,7 +226,7 @@ def test_a_checkpoint_is_replaced_only_on_request(request, tmp_path, service):
     target = written(checkpoint(), f"{folder}/m.jax")
     before = files(folder)
     assert nirflow.convert(Document("model", to_model_value(checkpoint())), target).results[0].outcome == "unchanged"
-    with pytest.raises(TargetError, match="--overwrite"):
+    with pytest.raises(TargetError, match="`overwrite=True`"):
         written(other, target)
     assert files(folder) == before
     assert exact(nirflow.open(written(other, target, overwrite=True)).tree) == exact(other)
@@ -391,7 +391,7 @@ def test_real_models_are_valid(samples):
 
 
 def test_a_weight_that_is_not_finite_is_an_error(tmp_path):
-    with pytest.raises(DataError, match=r"--strict.*\(non-finite\)"):
+    with pytest.raises(DataError, match=r"`strict=True`.*\(non-finite\)"):
         written(small(**{"@variables": {"x": np.array([1, np.nan])}}), tmp_path / "m.yaml", strict=True)
 
 

@@ -174,7 +174,7 @@ def test_tonic_events_bin_as_tonic_frames_them(fields, tmp_path):
     assert np.array_equal(only(nirflow.open(tmp_path / "t.npz")).grid("1ms")[0], frames[:, :, :20, :30])
     for size in ({"neurons": 2 * 34 * 34}, {"sensor": "34x34"}):
         assert np.array_equal(only(nirflow.open(source, **size, t_max=0.3)).grid("1ms")[0], frames)
-    with pytest.raises(DataError, match="--neurons 200"):
+    with pytest.raises(DataError, match="`neurons=200`"):
         nirflow.open(source, neurons=200)
 
 
@@ -193,8 +193,8 @@ def test_an_npz_is_tensors_until_the_options_say_otherwise(tmp_path):
     np.savez(path := tmp_path / "a.npz", **arrays, ids=np.arange(6))
     result = nirflow.convert(path, tmp_path / "t.zarr").results[0]
     assert (result.kind, result.full_copy) == ("tensors", True)
-    assert "--dt and --axes" in result.findings[0].message
-    with pytest.raises(DataError, match="give --axes"):
+    assert "`dt` and `axes`" in result.findings[0].message
+    with pytest.raises(DataError, match="give `axes"):
         nirflow.open(path, dt="1ms")
     document = nirflow.open(path, dt="1ms", axes="sample,time,neuron")
     assert bits(document["lif"]["spikes"].data) == bits(arrays["lif/spikes"])
@@ -207,7 +207,7 @@ def test_unnamed_parameters_are_tensors_in_the_order_of_their_numbers(tmp_path):
     np.savez(path := tmp_path / "a.npz", **{f"arr_{n}": noise(n + 1, 2) for n in sorted(range(12), key=str)})
     document = nirflow.open(path)
     assert (document.kind, list(document), document.assumed) == ("tensors", [f"arr_{n}" for n in range(12)], [])
-    with pytest.raises(DataError, match="--dt is not used: this is of kind tensors"):
+    with pytest.raises(DataError, match="`dt` is not used: this is of kind tensors"):
         nirflow.open(path, **GRID)
 
 
@@ -286,7 +286,7 @@ def test_real_activity_has_the_spikes_that_numpy_finds(samples, tmp_path):
     assert len(paths) > 10
     for path in paths:
         values, target = np.load(path), tmp_path / f"{path.stem}.zarr"
-        with pytest.raises(DataError, match="--dt .*--axes" if values.ndim else "lacks the time axis"):
+        with pytest.raises(DataError, match="`dt` .*`axes`" if values.ndim else "lacks the time axis"):
             nirflow.open(path)
         if not values.ndim:
             continue

@@ -70,7 +70,7 @@ def test_a_lone_array_is_of_unknown_kind_until_either_name_declares_it(member, s
         found = comes_back(pulses, **GRID, spikes=name)["neurons"]["spikes"]
         assert (found.kind, bits(found.data[0])) == ("spikes", bits(COUNTS))
         assert nirflow.open(volts, **GRID, signal=name)["neurons"]["values"].kind == "signal"
-    with pytest.raises(DataError, match="--spikes is not used"):
+    with pytest.raises(DataError, match="`spikes` is not used"):
         nirflow.open(pulses, **GRID, spikes="spikes,lif")
 
 

@@ -13,9 +13,9 @@ from hypothesis.extra import numpy as arrays
 import nirflow
 from nirflow.storage.errors import DamageError
 from nirflow.storage.files.location import locate
-from nirflow.storage.formats.base import find
 from nirflow.storage.formats.numpy.archive import open_archive, open_lone
 from nirflow.storage.formats.numpy.numpy_read import inventory
+from nirflow.storage.formats.open import open_location
 from support import bits, filesystem
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stored array in format", "ignore:Duplicate name")
@@ -25,7 +25,7 @@ DTYPES += [[("a", ">i2"), ("b", "f4", (2,))], [("größe€", "u1"), ("in", [("x
 
 
 def source_at(path, plain=False):
-    return find(locate(path), plain=plain)[0]
+    return open_location(locate(path), plain=plain).source
 
 
 def both(path):

@@ -219,7 +219,7 @@ def test_nwb_trials_become_samples(tmp_path):
         "2/spike_train/0": [],
     }
     source = save(tmp_path / "a.nwb", {f"processing/trial_{name}/data": times for name, times in trains.items()})
-    with pytest.raises(nirflow.DataError, match="give --time-unit"):
+    with pytest.raises(nirflow.DataError, match="give `time_unit`"):
         nirflow.open(source)
     document = nirflow.open(source, time_unit="ms")
     found = document["neurons"]["spikes"].events()
@@ -251,7 +251,7 @@ def test_an_option_outranks_a_convention_but_not_what_the_file_states(times, tmp
     spikes = nirflow.open(source, time_unit="us", t0="100us", t_max="1ms", neurons=3)["neurons"]["spikes"]
     assert (spikes.events().time.tolist(), spikes.t0, spikes.t_max, spikes.n_neurons) == ([0.00025], 1e-4, 1e-3, 3)
     if times == "/units/spike_times":
-        with pytest.raises(nirflow.DataError, match="--neurons is not used: the file states 3"):
+        with pytest.raises(nirflow.DataError, match="`neurons` is not used: the file states 3"):
             nirflow.open(source, neurons=8)
     else:
         shaped = nirflow.open(source, time_unit="us", neurons=8, sensor="4x2")["neurons"]["spikes"]
@@ -358,7 +358,7 @@ def test_options_replace_what_is_taken_from_the_data(tmp_path):
     assert "time-range" in cli("validate", source).output
     document = nirflow.open(source, t0="-5ms", t_max="5ms", neurons=9)
     assert not document.assumed and document["v1"]["spikes"].grid("1ms").shape == (1, 10, 9)
-    with pytest.raises(nirflow.DataError, match="the index 6, but --neurons is 6"):
+    with pytest.raises(nirflow.DataError, match="the index 6, but `neurons` is 6"):
         nirflow.open(source, neurons=6)
 
 

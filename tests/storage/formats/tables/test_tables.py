@@ -68,7 +68,7 @@ def test_real_spike_tables_convert_with_their_own_counts_and_times(samples, tmp_
 
 def test_real_traces_convert_once_their_columns_and_step_are_given(samples, tmp_path):
     pattern, paths = samples / "csv" / "lif_*.csv", sorted((samples / "csv").glob("lif_*.csv"))
-    assert all("--columns" in r.reason for r in nirflow.convert(pattern, tmp_path, check=False).results)
+    assert all("`columns" in r.reason for r in nirflow.convert(pattern, tmp_path, check=False).results)
     report = nirflow.convert(pattern, tmp_path, columns="input,v,spikes", dt="0.1ms", verify=True)
     assert report.counts == {"converted": len(paths)} and len(paths) > 10
     for path in paths:
@@ -440,7 +440,7 @@ def test_a_rerun_finds_a_table_unchanged_and_verify_finds_it_changed(suffix, pla
     assert output.exit_code == 0 and ("not a full copy" in output.output) == (suffix == "csv")
     with pytest.raises(nirflow.NirflowError, match=r"differs from its source: (line|row) \d"):
         nirflow.verify(target, tmp_path / "1.zarr")
-    with pytest.raises(nirflow.NirflowError, match="already holds something else"):
+    with pytest.raises(nirflow.NirflowError, match="holds other values than its source gives"):
         nirflow.convert(tmp_path / "1.zarr", target)
     with fsspec.open(target) as file:
         content = file.read()
@@ -489,7 +489,7 @@ def test_tables_convert_within_the_memory_limit(tmp_path):
             peak_memory(NIRFLOW, "convert", tmp_path / source, tmp_path / target, "--verify", "--memory", limit) < limit
         )
     assert pq.read_metadata(tmp_path / "b.parquet").num_rows == count
-    with pytest.raises(nirflow.DataError, match=r"needs --memory \d+MiB"):
+    with pytest.raises(nirflow.DataError, match=r'needs `memory="\d+MiB"`'):
         nirflow.convert(tmp_path / "b.parquet", tmp_path / "g.zarr", memory="144MiB")
 
 
