@@ -1,1 +1,1 @@
-"""Job files, and the Prefect flow that runs them. No other layer imports Prefect."""
+"""This package holds the jobs, their flow, and the tasks for users' own flows. No other layer imports Prefect."""

@@ -1,4 +1,4 @@
-"""Which Prefect server to use: the configured one, else that of `nirflow serve`, else an embedded one."""
+"""This module picks the Prefect server: the configured one, else that of `nirflow serve`, else an embedded one."""
 
 import fcntl
 import logging
@@ -19,7 +19,7 @@ from nirflow.storage.errors import StorageError, UsageError
 from nirflow.storage.secrets import split
 
 AWAY = (httpx.HTTPError, PrefectException, RuntimeError)
-"""What Prefect's client raises when its server is gone, or says no."""
+"""Prefect's client raises these when its server is gone, or says no."""
 
 
 def password_file() -> Path:
@@ -27,7 +27,7 @@ def password_file() -> Path:
 
 
 def password() -> str:
-    """As `user:secret`. Made on first use."""
+    """Return the dashboard's password as `user:secret`. It is made on first use."""
     path = password_file()
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
@@ -72,7 +72,7 @@ def connected() -> Iterator[None]:
 
 @contextmanager
 def impatient_client() -> Iterator[SyncPrefectClient]:
-    """One that gives up at once, for callers that will ask again anyway. It is for the thread that made it."""
+    """Open a client that gives up at once, for callers that will ask again anyway. It is for this thread only."""
     with (
         temporary_settings({"client.max_retries": 0, "client.server_version_check_enabled": False}),
         get_client(httpx_settings={"timeout": 10}, sync_client=True) as client,
@@ -88,7 +88,7 @@ def unreachable(error: Exception) -> StorageError:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """The embedded server stops when the process ends, long after the run that started it."""
+    """Drop the line that the embedded server logs when the process ends, long after the run that started it."""
     return not str(record.msg).startswith("Stopping temporary server")
 
 

@@ -27,7 +27,7 @@ from nirflow.tasks.run.report import Report
 
 
 class JobRun:
-    """The job is in the flow's closure, so that no parameter can name a file. So are the results, past Prefect.
+    """This is a job's flow. It holds the job and the report itself, so that no flow parameter can name a file.
 
     `job` is called afresh for each run. Setting `stopped` cancels the run.
     """
@@ -57,7 +57,7 @@ class JobRun:
         self.flow = Flow(run, name=name, flow_run_name=self._name, persist_result=False)
 
     def start(self, asked: Overrides | FlowRun) -> Report:
-        """As a new run, or as one that the server has scheduled."""
+        """Run the flow, as a new run or as one that the server has scheduled."""
         try:
             if isinstance(asked, FlowRun):
                 state = run_flow(self.flow, asked, return_type="state")

@@ -1,4 +1,4 @@
-"""Where commands enter this layer. Job files are checked before Prefect, which is slow to import, is needed."""
+"""Commands enter this layer here. Jobs are checked before Prefect, which is slow to import, is needed."""
 
 import collections
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The entry point for Prefect's work pools: `nirflow.flows.pool.flow` runs the job file that NIRFLOW_JOB names."""
+"""Prefect's work pools start here: `nirflow.flows.pool.flow` runs the job file that NIRFLOW_JOB names."""
 
 import os
 

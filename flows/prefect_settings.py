@@ -1,4 +1,4 @@
-"""How nirflow sets Prefect up, for as long as one of its own commands runs. A user's own setting wins."""
+"""This module sets Prefect up for as long as one of nirflow's own commands runs. A user's own setting wins."""
 
 import logging
 import os
@@ -17,14 +17,14 @@ _SETTINGS = {
 
 @contextmanager
 def without_telemetry() -> Iterator[None]:
-    """Goes around the first import of Prefect, which reads this."""
+    """Turn telemetry off. This must enclose the first import of Prefect, which reads the setting."""
     with _in_environment({"DO_NOT_TRACK": "1"}):
         yield
 
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """They go into the environment, from which servers and runs in other processes inherit them."""
+    """Put our settings into the environment, from which servers and runs in other processes inherit them."""
     import prefect.main  # noqa: F401  It sets up the console, which must not stay as quiet as it is made here.
     from prefect.context import refresh_global_settings_context
     from prefect.settings import get_current_settings

@@ -1,4 +1,4 @@
-"""The command as a process of its own, which may be tuned in ways that a library's host may not."""
+"""This module runs the command as a process of its own, which may be tuned in ways that a library's host may not."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-"""Recording from a running simulation, and recovering what an interrupted one had flushed."""
+"""This module records from a running simulation, and recovers what an interrupted one had flushed."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,7 +24,7 @@ from nirflow.tasks.run.run import Run
 
 
 class Recorder:
-    """Made by `record`. A batch maps nodes to their observables: arrays of (sample, time, neuron...), grids or events.
+    """`record` makes this. A batch maps nodes to observables: arrays of (sample, time, neuron...), grids or events.
 
     Every batch has the observables, neurons and dtypes of the first. One that is refused leaves the rest as it was.
     """
@@ -33,7 +33,7 @@ class Recorder:
         self._journal, self._batches, self._buffer, self._options = journal, batches, buffer, options
         self._segments, self._is_open = 0, True
         self.result: Result | None = None
-        """Of the finished recording."""
+        """This is set once the recording is finished."""
 
     @spelled_errors()
     def append(self, batch: Any, labels: Mapping[str, Any] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What the commands print: results on standard output, and failures and the progress bar on standard error."""
+"""This module prints for the commands: results on standard output, and failures and progress on standard error."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ from nirflow.tasks.run.report import Report, Result
 
 
 def one_line(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
+    """Spell out what cannot be printed, because names come from files and must not steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -87,7 +87,7 @@ class Terminal:
             say(f"{report}: {_plan(*totals)}" if plans else f"{report} in {report.seconds:.1f} s")
 
     def event(self, text: str, **facts: Any) -> None:
-        """One line of a service's log."""
+        """Print one line of a service's log."""
         now = time.strftime("%Y-%m-%d %H:%M:%S")
         print(json.dumps({"time": now, "message": text} | facts)) if self.as_json else say(f"{now} {text}")
         sys.stdout.flush()

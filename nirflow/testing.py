@@ -1,4 +1,4 @@
-"""Checks that a plug-in's tests can call. The built-in stages and formats pass them too."""
+"""A plug-in's tests can call these checks. The built-in stages and formats pass them too."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ from nirflow.tasks.stages.base import ArrayStage
 
 
 def check_stage(spec: Any, arrays: Iterable[Values] | None = None) -> None:
-    """Raises AssertionError unless a stage keeps the contract. `arrays` replace the awkward ones tried by default."""
+    """Raise AssertionError unless a stage keeps the contract. `arrays` replace the awkward ones tried by default."""
     stage = specs.stage(spec)
     _require(json.loads(json.dumps(stage.options())) == stage.options(), "its options are not plain JSON")
     _require(isinstance(stage.lossy, bool), "it does not say whether it is lossy")
@@ -37,7 +37,7 @@ def check_stage(spec: Any, arrays: Iterable[Values] | None = None) -> None:
 
 
 def check_format(name: str, documents: Iterable[Any] | None = None) -> None:
-    """Raises AssertionError unless an installed format keeps the contract, on `documents` or on ours of its kinds."""
+    """Raise AssertionError unless an installed format keeps the contract, on `documents` or on ours of its kinds."""
     format = registry.named(name)
     for document in (
         [item for kind, item in _documents().items() if kind in format.kinds] if documents is None else documents

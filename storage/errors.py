@@ -1,4 +1,4 @@
-"""The exceptions, split by what the caller can do about them."""
+"""This module holds the exceptions, split by what the caller can do about them."""
 
 import os
 from collections.abc import Callable, Iterator

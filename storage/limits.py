@@ -1,4 +1,4 @@
-"""What one document may ask of us. docs/formats.md states these limits."""
+"""This module limits what one document may ask of us. docs/formats.md states these limits."""
 
 from nirflow.storage.errors import DataError
 
@@ -14,7 +14,7 @@ STORE_CHUNK_BYTES = 256 * MIB
 
 
 def most_bytes_in(file_size: int) -> int:
-    """Deflate packs at most 1032 to 1, so data declared far past that was never written."""
+    """Return the most data that a file of this size can hold, given that deflate packs at most 1032 to 1."""
     return 16 * GIB + 2000 * file_size
 
 

@@ -1,4 +1,4 @@
-"""The list that an export leaves in a folder of parts, by which a lost or exchanged part is noticed."""
+"""This module keeps the list that an export leaves with its parts, by which a lost or exchanged one is noticed."""
 
 import functools
 import hashlib
@@ -13,13 +13,13 @@ from nirflow.storage.limits import KIB, MIB
 from nirflow.storage.store.keys import METADATA
 
 DONE = "_SUCCESS"
-"""The list, which is written last. Readers of Parquet folders skip such names."""
+"""The list has this name, and is written last. Readers of Parquet folders skip such names."""
 UNFINISHED = "_UNFINISHED"
-"""Stands in for the list while an export changes the folder."""
+"""This file stands in for the list while an export changes the folder."""
 WHY_UNFINISHED = "an export into this folder is running, or did not finish; the same command finishes it"
 
 Parts = dict[str, dict[str, str]]
-"""Each part's digests, by its name. A list that holds only names gives none."""
+"""This has each part's digests, by its name. A list that holds only names gives none."""
 
 _OUR_LIST = re.compile(rb'[\[{]\n"part-\d+\.')
 _PROBES, _PROBE_BYTES, _READ_BYTES = 16, 64 * KIB, 8 * MIB
@@ -36,7 +36,7 @@ def is_export(folder: Location) -> bool:
 
 
 def listed(folder: Location) -> Parts:
-    """Gives the parts in order, or nothing if there is no list or it is another tool's."""
+    """Return the parts in order, or nothing if there is no list or it is another tool's."""
     text = (folder / DONE).read_if_there() or b""
     try:
         found = json.loads(text)
@@ -51,7 +51,7 @@ def listed(folder: Location) -> Parts:
 
 
 def withdraw_list(folder: Location) -> Parts:
-    """Marks the folder as unfinished, before any part of it changes, and gives the list that it had."""
+    """Mark the folder as unfinished, before any part of it changes, and return the list that it had."""
     volume, mark, earlier = folder.volume, folder / UNFINISHED, Parts()
     with suppress(DamageError):
         earlier = listed(folder)
@@ -63,7 +63,7 @@ def withdraw_list(folder: Location) -> Parts:
 
 
 def reinstate_list(folder: Location, earlier: Parts) -> None:
-    """Undoes `withdraw_list` after an export has failed, if that has left the parts as they were."""
+    """Undo `withdraw_list` after an export has failed, if that has left the parts as they were."""
     with suppress(NirflowError, OSError):  # the export's own failure says more
         present = set(filter(is_part, folder.volume.children(folder.path)))
         if not present and not earlier:
@@ -74,7 +74,7 @@ def reinstate_list(folder: Location, earlier: Parts) -> None:
 
 
 def measured(folder: Location, names: Sequence[str]) -> Parts:
-    """Takes the digests of the parts as they are now."""
+    """Take the digests of the parts as they are now."""
     return {name: _digests(folder / name, thorough=True) for name in names}
 
 
@@ -91,7 +91,7 @@ def check_finished(folder: Location) -> None:
 
 
 def check_part(location: Location, thorough: bool = True) -> bool:
-    """Refuses a part that is not the one which its export has listed. Tells whether there was a digest to go by.
+    """Refuse a part that is not the one which its export has listed, and tell whether there was a digest to go by.
 
     Unless it is `thorough`, it reads only a mebibyte from all over a part that is a single file.
     """

@@ -1,4 +1,4 @@
-"""Credentials typed into URLs: take them out, and keep them out of every message."""
+"""This module takes credentials out of URLs, and keeps them out of every message."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def split(url: str) -> tuple[str, Credentials]:
-    """The URL without its user, password and query, and those three."""
+    """Split a URL into what may be shown, and its user, password and query."""
     user = password = query = ""
     chain = link[0] if (link := _LAST_LINK.match(url)) else ""
     url = url.removeprefix(chain)
@@ -58,7 +58,7 @@ def split(url: str) -> tuple[str, Credentials]:
 
 
 def scrub(text: str) -> str:
-    """`text` with every credential seen so far hidden."""
+    """Return `text` with every credential seen so far hidden."""
     for secret in sorted(_seen, key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

@@ -1,4 +1,4 @@
-"""What a format is given to write a document, and what it gives back to have that planned."""
+"""This module holds what a format is given to write a document, and the draft that it gives back."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ from nirflow.storage.model.provenance import Provenance
 from nirflow.storage.parallel.executor import Executor
 
 Probe = Callable[[Region, Values], list[Finding]]
-"""Checks the values of one block while they are in memory anyway."""
+"""A probe checks the values of one block while they are in memory anyway."""
 
 Commit = Generator[Sequence[str], None, bool]
 """A write in progress. It yields the paths that must be flushed before it goes on, so that many small
@@ -31,12 +31,12 @@ writes can share one flush. It returns False if it found the target taken and le
 class WriteOptions:
     largest_block: int = 64 * MIB
     compression: str | None = None
-    """For HDF5 targets: gzip, gzip:LEVEL, lzf, szip or none."""
+    """HDF5 targets take gzip, gzip:LEVEL, lzf, szip or none."""
 
 
 @dataclass(frozen=True, eq=False)
 class OutputArray:
-    """One array of the output. `column` says which of its `observable`'s arrays it is, if it has one."""
+    """This is one array of the output. `column` says which of its `observable`'s arrays it is, if it has one."""
 
     path: Path
     array: Array
@@ -53,14 +53,14 @@ class OutputArray:
 
     @property
     def cost(self) -> int:
-        """Bytes held while one block is done: its values, their encoding, and what reading takes."""
+        """Doing one block holds so many bytes: its values, their encoding, and what reading takes."""
         block = math.prod(self.tiling.block) * self.array.dtype.itemsize
         return 2 * block + 2 * self.array.min_read_bytes + 2 * min(SLAB, block)
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The unit of work: block `number` of the draft's piece at `position`."""
+    """This is the unit of work: block `number` of the draft's array at `position`."""
 
     position: int
     piece: OutputArray
@@ -73,7 +73,7 @@ class Block:
 
     @contextmanager
     def loaded(self) -> Iterator[tuple[Values, list[Finding]]]:
-        """Its values, on loan, and what the probe finds in them."""
+        """Lend its values, together with what the probe finds in them."""
         region = self.piece.tiling.region(self.number)
         with buffers.borrowed(extent(region), self.piece.array.dtype) as values:
             self.piece.array.read_into(region, values)
@@ -82,17 +82,16 @@ class Block:
 
 @dataclass(frozen=True)
 class Writing:
-    """One write's link to the steps around it."""
+    """This links one write to the steps around it."""
 
     executor: Executor
     fingerprint: str
-    """Equal for writes that give the same bytes."""
+    """This is equal for writes that give the same bytes."""
     probe: Callable[[OutputArray], Probe | None]
     advance: Callable[[int, bool], None]
-    """Told the bytes of each finished block, and whether an earlier run had finished it."""
+    """This is told the bytes of each finished block, and whether an earlier run had finished it."""
     approve: Callable[[list[Finding]], Provenance]
-    """Given what the probes found, once all blocks are done. Raises to stop the commit, or gives the
-    provenance and findings to keep."""
+    """This gets the probes' findings after the last block. It raises to stop the commit, or returns the provenance."""
 
     def blocks(self, pieces: Sequence[OutputArray]) -> Iterator[Block]:
         for position, piece in enumerate(pieces):
@@ -101,7 +100,7 @@ class Writing:
 
 
 def bundle_blocks(blocks: Iterable[Block]) -> Iterator[list[Block]]:
-    """Small blocks in groups, so that each task is worth scheduling."""
+    """Group small blocks, so that each task is worth scheduling."""
     bundle: list[Block] = []
     held = 0
     for block in blocks:
@@ -120,11 +119,11 @@ class Draft(ABC):
 
     pieces: list[OutputArray]
     objects = 1
-    """How many files or objects the target will consist of."""
+    """The target will consist of so many files or objects."""
 
     @property
     def cost(self) -> int:
-        """The most bytes that one task holds."""
+        """One task holds at most so many bytes."""
         nbytes = sum(piece.array.nbytes for piece in self.pieces)
         return max([min(3 * nbytes, 4 * MIB), *(piece.cost for piece in self.pieces)])
 
@@ -132,13 +131,13 @@ class Draft(ABC):
     def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit: ...
 
     def size(self, target: Location) -> int:
-        """The bytes at `target` after the commit."""
+        """Return the bytes at `target` after the commit."""
         stat = target.stat()
         return stat.size if stat else 0
 
 
 class FileDraft(Draft):
-    """An output that is a single file."""
+    """This drafts an output that is a single file."""
 
     @abstractmethod
     def write(self, path: str, writing: Writing) -> None:

@@ -1,1 +1,1 @@
-"""The steps of a conversion as plain functions, their planning, and their execution on Dask."""
+"""This layer holds the steps of a conversion as plain functions, the commands that drive them, and the engine."""

@@ -1,4 +1,4 @@
-"""What `nirflow inspect` says about a document. Reads no large array."""
+"""This module is `nirflow inspect`: it describes a document, and reads no large array."""
 
 import math
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def _observable(item: Observable) -> dict[str, Any]:
 
 
 def _kind(item: Observable, path: Path) -> dict[str, Any]:
-    """What the name says already is not said again."""
+    """Give an observable's kind, unless its name already says it."""
     return {} if item.kind == kind_by_name(path[-1]) else {"kind": item.kind}
 
 
@@ -73,7 +73,7 @@ def _number(value: Any) -> Any:
 
 
 def _is_small(item: Any) -> bool:
-    """Tells whether a field is a few numbers, such as a stride, which say more than its shape does."""
+    """Tell whether a field is a few numbers, such as a stride, which say more than its shape does."""
     if isinstance(item, Array | np.generic):
         return item.dtype.kind in "biuf" and item.size <= _FEW_VALUES
     return isinstance(item, int | float)

@@ -75,7 +75,7 @@ def _pair(copy: Found | None, source: Found | None) -> _Pair:
 
 
 def _pairs(stores: list[Found], sources: list[Found]) -> list[_Pair]:
-    """Gives every source with each of its copies or with none, and then the copies that have no source."""
+    """Return every source with each of its copies or with none, and then the copies that have no source."""
     if len(stores) == len(sources) == 1 and not stores[0].searched and not sources[0].searched:
         return [_pair(stores[0], sources[0])]
     by_name = {store.name: store for store in stores}
@@ -218,7 +218,7 @@ def _replay_stages(source: Document, result: Result, run: Run) -> Document:
 
 
 def _check_error(then: dict[str, Any], now: dict[str, Any]) -> None:
-    """Both sides of the comparison are decoded by today's stage, so only its measured error shows a change in that."""
+    """Refuse a stage whose error has grown. Today's stage decodes both sides, so nothing else shows a change in it."""
     for path, figures in now["applied"].items():
         error, recorded = figures.get("max error", 0), then["applied"].get(path, {}).get("max error", math.inf)
         if error > recorded * (1 + 1e-6):

@@ -10,6 +10,7 @@ import pytest
 
 import s3server
 import simulate
+from serving import serving
 
 hypothesis.settings.register_profile(
     "quick",
@@ -95,3 +96,11 @@ def large_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("large") / "large.h5"
     nir.write_data(path, simulate.recording(96, 500, 128), compression_opts=1)
     return path
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    """A running server. Its tests are in the xdist group "prefect", so that they share one."""
+    (folder := tmp_path_factory.mktemp("server")).joinpath("idle.yaml").write_text("source: a\ntarget: b\n")
+    with serving(folder, "idle.yaml") as service:
+        yield service

@@ -1,4 +1,4 @@
-"""What the dashboard shows of a run. Its size does not grow with the number of files.
+"""This module builds what the dashboard shows of a run. Its size does not grow with the number of files.
 
 Text from data goes only into table cells, pictures and code spans, where it cannot be taken for Markdown.
 """
@@ -31,14 +31,14 @@ _PROBLEMS, _COMPARED, _PICTURES, _NAMED = 100, 100, 3, 3
 class Artifact:
     name: str
     type: str
-    """One of Prefect's types of artifact."""
+    """This is one of Prefect's types of artifact."""
     description: str
     data: Any
 
 
 @dataclass
 class _Problem:
-    """One failure or finding, and the files that have one like it."""
+    """This is one failure or finding, with a count of the files that have one like it."""
 
     severity: str
     file: str
@@ -134,7 +134,7 @@ class RunSummary:
 
 
 def summary(report: Report) -> str:
-    """Gives a run's message. It names the first failure, and the partial copies unless all copies are so."""
+    """Return a run's message. It names the first failure, and the partial copies unless all copies are so."""
     sentences = [str(report), *(f"{result.source}: {result.reason}" for result in report.failures[:1])]
     partial = [result.source for result in report.results if result.is_partial]
     if partial and any(result.full_copy and result.target for result in report.results):
@@ -150,7 +150,7 @@ def _remedy(result: Result) -> str:
 
 
 def pictures(results: Sequence[tuple[str, Result]], job: Job) -> list[Artifact]:
-    """Of the targets, which shows what has really been stored."""
+    """Draw a few of the targets, and not their sources, to show what has really been stored."""
     images = []
     for name, result in results:
         from nirflow.tasks.plots.draw import picture
@@ -165,7 +165,7 @@ def pictures(results: Sequence[tuple[str, Result]], job: Job) -> list[Artifact]:
 
 
 def comparison_artifact(comparison: Comparison, pictures: Sequence[str]) -> Artifact:
-    """What the page has, since the dashboard shows no HTML."""
+    """Put what a comparison's page has into Markdown, since the dashboard shows no HTML."""
     parts = [f"**A** {code(comparison.a)}", f"**B** {code(comparison.b)}"]
     parts.append("\n".join(f"- {code(line)}" for line in remarks(comparison)[:_COMPARED]))
     for header, *rows in tables(comparison):

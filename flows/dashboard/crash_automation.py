@@ -1,4 +1,4 @@
-"""Has the server mark a run as Crashed once its heartbeats stop, which Prefect does not do by itself."""
+"""This module has the server mark a run as Crashed once its heartbeats stop, which Prefect does not do by itself."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -17,7 +17,7 @@ HEARTBEAT = 30.0  # seconds
 
 
 def send_heartbeat(client: SyncPrefectClient, run: UUID, tags: Sequence[str]) -> None:
-    """Prefect's own come only as often as the user's settings say, which by default is too seldom."""
+    """Tell the server that the run is alive. Prefect's own heartbeats are by default too seldom."""
     event = Event(
         event="prefect.flow-run.heartbeat",
         resource=Resource({"prefect.resource.id": f"prefect.flow-run.{run}"}),
@@ -27,7 +27,7 @@ def send_heartbeat(client: SyncPrefectClient, run: UUID, tags: Sequence[str]) ->
 
 
 def watch_for_crashes(client: SyncPrefectClient) -> None:
-    """An operator may edit or disable the automation; it is made only if it is missing."""
+    """Make the automation if it is missing. An operator may have edited or disabled it."""
     if client.read_automations_by_name(_NAME):
         return
     ends = ("Completed", "Failed", "Cancelled", "Skipped", "Crashed")

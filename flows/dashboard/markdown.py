@@ -1,4 +1,4 @@
-"""Text from data, made safe to put into Markdown."""
+"""This module makes text from data safe to put into Markdown."""
 
 import re
 

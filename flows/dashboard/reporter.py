@@ -25,7 +25,7 @@ _PATIENCE = 20.0  # seconds that the last update waits for a server that is away
 
 
 class DashboardReporter(Progress):
-    """Sets `stopped` when the run is cancelled. `also` is told all that this is."""
+    """The reporter sets `stopped` when the run is cancelled, and passes all progress on to `also`."""
 
     def __init__(self, job: Job, overrides: Overrides, stopped: threading.Event, also: Progress) -> None:
         self.job, self.overrides, self.stopped, self.also = job, overrides, stopped, also

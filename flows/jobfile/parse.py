@@ -17,7 +17,7 @@ Lines = dict[tuple[str, ...], int]
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves numbers and dates as they were typed, for the model to read. To YAML, the range 10:20 is 620."""
+    """This loader leaves numbers and dates as they were typed, because to YAML the range 10:20 is 620."""
 
 
 for _tag in ("int", "float", "timestamp"):
@@ -51,7 +51,7 @@ def validate_keys(content: dict[str, Any], lines: Lines | None, model: Any, fold
 
 
 def _lines(node: Any, above: tuple[str, ...]) -> Lines:
-    """The line of each key. YAML would let the last of two equal keys win in silence."""
+    """Return the line of each key, and refuse two equal keys, of which YAML would let the last win in silence."""
     lines: Lines = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) and len(above) < 3 else ():
         path, line = (*above, str(key.value)), key.start_mark.line + 1

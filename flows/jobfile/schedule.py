@@ -1,4 +1,4 @@
-"""When a job runs."""
+"""This module reads a job's schedule."""
 
 import datetime
 import zoneinfo

@@ -1,4 +1,4 @@
-"""The Prefect server that `nirflow serve` starts: on loopback, with a password, and closed to other web origins."""
+"""This module is the Prefect server of `nirflow serve`: on loopback, with a password, and closed to other origins."""
 
 import socket
 import sys

@@ -1,4 +1,4 @@
-"""One run of a served job, as a process of its own: months of runs then leak nothing, and one crash ends one run."""
+"""Each run of a served job is a process of its own, so months of runs leak nothing, and one crash ends one run."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from nirflow.storage.errors import Cancelled, NirflowError
 from nirflow.tasks.run.progress import Progress
 
 COMPLETED, FAILED, CANCELLED = 0, 3, 4
-"""Exit codes, which tell how the run ended even if the Prefect server could not be told."""
+"""These exit codes tell how the run ended, even if the Prefect server could not be told."""
 
 
 def _main(path: str, identity: UUID) -> int:

@@ -1,4 +1,4 @@
-"""Registers jobs as deployments, and starts their runs when they are due.
+"""This module registers jobs as deployments, and starts their runs when they are due.
 
 Prefect's own runner is not used, because it ends the runs in progress when it loses its server.
 """
@@ -32,7 +32,7 @@ from nirflow.storage.secrets import split
 from nirflow.tasks.run.progress import Progress
 
 Say = Callable[..., None]
-"""Takes a line for the operator, and its facts by name."""
+"""This takes a line for the operator, and its facts by name."""
 
 _EVERY = 1.0  # seconds
 _HICCUP = 10  # failed turns in a row that are not worth a line; SQLite is often busy for one
@@ -54,7 +54,7 @@ class _Deployment:
         self.register()
 
     def register(self) -> None:
-        """An operator's pause outlasts this."""
+        """Create or update the job's deployment. An operator's pause outlasts this."""
         name, schedule = self.job.name, self.job.schedule
         flow = JobRun(name, lambda: self.job, Progress()).flow
         paused = False
@@ -72,7 +72,7 @@ class _Deployment:
         )
 
     def tend(self, due: list[FlowRunResponse]) -> None:
-        """Of the scheduled runs that are `due`, oldest first, only the newest is kept: it does the work of all."""
+        """Start the next run that is `due`. Of several scheduled ones only the newest is kept: it does the work of all."""
         self.reap()
         _announce(self.client, [run for run in due if run.auto_scheduled and run.state_name == "Scheduled"])
         for run in [run for run in due if run.auto_scheduled][:-1]:
@@ -106,7 +106,7 @@ class _Deployment:
 
 
 def _announce(client: SyncPrefectClient, runs: Sequence[FlowRunResponse]) -> None:
-    """Prefect's scheduler emits no event for a run, yet automations wait for it if the run starts within minutes."""
+    """Emit the event of each scheduled run, which Prefect's scheduler omits although automations wait for it."""
     events = [
         Event(
             id=run.state_id, event="prefect.flow-run.Scheduled", resource=Resource({_ID: f"prefect.flow-run.{run.id}"})
@@ -119,7 +119,7 @@ def _announce(client: SyncPrefectClient, runs: Sequence[FlowRunResponse]) -> Non
 
 
 def serve(jobs: Sequence[Job], port: int, say: Say) -> None:
-    """Until SIGINT, SIGTERM or SIGHUP."""
+    """Run the jobs on their schedules until SIGINT, SIGTERM or SIGHUP."""
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
@@ -159,7 +159,7 @@ def _comes_up(server: Server, client: SyncPrefectClient, stopping: threading.Eve
 
 
 def _unschedule_others(client: SyncPrefectClient, deployments: Sequence[_Deployment]) -> None:
-    """Jobs that are no longer served keep their history, but would pile up late runs."""
+    """Delete the schedules of jobs that are no longer served, which would pile up late runs. Their history stays."""
     current = {deployment.id for deployment in deployments}
     for other in client.read_deployments():
         if other.id not in current and TAG in other.tags and other.work_pool_name is None:
@@ -191,7 +191,7 @@ def _tend(deployments: Sequence[_Deployment], server: Server | None, stopping: t
 
 
 def _restore(deployments: Sequence[_Deployment]) -> None:
-    """The server may have come back with an empty database."""
+    """Register everything again that is missing, since the server may have come back with an empty database."""
     watch_for_crashes(deployments[0].client)
     for deployment in deployments:
         try:

@@ -1,4 +1,4 @@
-"""Processes that end when the one that started them does, however that ends."""
+"""This module starts processes that end when the one that started them does, however that ends."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ Child = subprocess.Popen[bytes]
 def start(
     module: str, *arguments: str, environment: dict[str, str] | None = None, sockets: Sequence[int] = ()
 ) -> Child:
-    """In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order."""
+    """Start a child in a session of its own, so that Ctrl-C reaches only the parent, which stops them in order."""
     chosen = get_current_settings().to_environment_variables(exclude_unset=True)
     settings = {name: chosen[name] for name in ("PREFECT_API_URL", "PREFECT_API_AUTH_STRING") if name in chosen}
     return subprocess.Popen(
@@ -43,7 +43,7 @@ def stop(children: Sequence[Child]) -> None:
 
 
 def when_told_to_stop(wind_down: Callable[[], object]) -> None:
-    """In a child. The parent tells it by closing its input, which dying does too."""
+    """Have a child call `wind_down` when its input closes, which happens when the parent says so or dies."""
 
     def wait() -> None:
         os.read(0, 1)

@@ -1,1 +1,1 @@
-"""Bytes at a path or URL: reading, listing, and writing that is whole or absent."""
+"""This package reads, lists and writes bytes at a path or URL. What it writes is whole or absent."""

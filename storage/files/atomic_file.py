@@ -1,4 +1,4 @@
-"""Single-file targets: drafted out of sight, then put in place in one step."""
+"""This module writes a single file out of sight, and then puts it in place in one step."""
 
 import glob
 import os
@@ -21,7 +21,7 @@ _in_use: set[str] = set()
 def write_single(
     target: Location, write: Callable[[str], None], overwrite: bool
 ) -> Generator[Sequence[str], None, bool]:
-    """Have `write` make a file at a local path, and publish it. False if `target` appeared meanwhile.
+    """Have `write` make a file at a local path, and publish it. Return False if `target` appeared meanwhile.
 
     Yields the paths that must be flushed before it goes on.
     """
@@ -46,7 +46,7 @@ def write_single(
 
 
 def new_draft(target: Location) -> str:
-    """An empty local file: beside a local target, and in the temporary folder for a remote one."""
+    """Make an empty local file: beside a local target, and in the temporary folder for a remote one."""
     folder = _drafts(target)
     path = f"{folder}/{_PREFIX}{process_id.me()}.{os.urandom(8).hex()}"
     _in_use.add(path)

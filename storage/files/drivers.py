@@ -1,4 +1,4 @@
-"""Opens the fsspec file system for a URL, with the credentials and options that were given for it."""
+"""This module opens the fsspec file system for a URL, with the credentials and options that were given for it."""
 
 import base64
 import functools
@@ -15,7 +15,7 @@ _EXTRAS = {"s3": S3, "gcs": GCS, "azure": AZURE, "http": HTTP}
 
 
 def protocol_of(url: str) -> str:
-    """Of the service at the end of a chain."""
+    """Return the protocol of the service at the end of a chain of URLs."""
     return url.rpartition("::")[2].partition("://")[0].lower()
 
 

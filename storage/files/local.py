@@ -1,4 +1,4 @@
-"""The local disk. fsspec's own truncates in place and never flushes, so this goes to the system directly."""
+"""This module is the local disk. fsspec's own truncates in place and never flushes, so this calls the system."""
 
 import collections
 import ctypes
@@ -154,12 +154,12 @@ def stat_of(info: os.stat_result) -> Stat:
 
 
 def is_same(one: str, other: str) -> bool:
-    """Tells by device and inode, which see through hard links, second mounts and names that ignore case."""
+    """Tell whether two paths are one file, also through hard links, second mounts and names that ignore case."""
     return (inode := _inode(one)) is not None and inode == _inode(other)
 
 
 def holds(outer: str, inner: str) -> bool:
-    """Tells whether `inner`, which need not exist and has no links in it, is `outer` or lies below it."""
+    """Tell whether `inner`, which need not exist and has no links in it, is `outer` or lies below it."""
     if (inode := _inode(outer)) is None:
         return False
     places = [inner, *map(str, PurePath(inner).parents)] if os.path.isdir(outer) else [inner]
@@ -167,7 +167,7 @@ def holds(outer: str, inner: str) -> bool:
 
 
 def _inode(path: str) -> tuple[int, int] | None:
-    """Some network mounts give all files the number 0."""
+    """Return a file's device and inode, or None where a network mount gives all files the number 0."""
     try:
         info = os.stat(path)
     except OSError:
@@ -190,7 +190,7 @@ def _entries(path: str) -> list[os.DirEntry[str]]:
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would otherwise block for ever."""
+    """Open a path without waiting, since a named pipe would otherwise block for ever."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 

@@ -18,7 +18,7 @@ _ALMOST_A_URL = re.compile(rf"^({_SCHEMES}):|/({_SCHEMES}):/|^[a-z][\w+.@-]+:/",
 
 @dataclass(frozen=True)
 class Location:
-    """Safe to print: neither `str` nor `repr` shows a credential."""
+    """A location is safe to print: neither `str` nor `repr` shows a credential."""
 
     volume: Volume
     path: str
@@ -47,22 +47,22 @@ class Location:
             return None
 
     def resolved(self) -> "Location":
-        """Where a local link leads."""
+        """Return the place that a local link leads to."""
         return self if self.volume.remote else Location(self.volume, os.path.realpath(self.path))
 
     @property
     def address(self) -> str:
-        """The same for two spellings of one place."""
+        """This text is the same for two spellings of one place."""
         return self.volume.address(self.path)
 
     def is_same(self, other: "Location") -> bool:
-        """Tells whether both are one file or folder, also by a hard link or where names ignore case."""
+        """Tell whether both are one file or folder, also by a hard link or where names ignore case."""
         are_local = not (self.volume.remote or other.volume.remote)
         return self.address == other.address or (are_local and is_same(self.path, other.path))
 
     @property
     def identity(self) -> str:
-        """`address`, and for a web server the query too, which may be what picks the file. Never to be shown."""
+        """This is `address`, and for a web server also the query, which may pick the file. It must never be shown."""
         return self.address + (self.volume.credentials.query if self.volume.is_http else "")  # type: ignore[attr-defined]
 
 

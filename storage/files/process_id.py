@@ -1,4 +1,4 @@
-"""Names for running processes, so that another can tell when one has died."""
+"""This module names running processes, so that another can tell when one has died."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ def me() -> str:
 
 
 def is_alive(owner: str) -> bool | None:
-    """None if the process is on another machine, or in another container, where we cannot look."""
+    """Tell whether a process runs, or return None if it is on another machine or in another container."""
     machine, _, pid = owner.rpartition("-")[0].partition("-")
     if machine != _machine() or not pid.isdigit():
         return None

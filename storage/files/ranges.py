@@ -1,4 +1,4 @@
-"""Many ranges of remote files: joined where they lie close, and fetched ahead of their use."""
+"""This module fetches many ranges of remote files ahead of their use, and joins those that lie close."""
 
 import collections
 import functools
@@ -12,7 +12,7 @@ from nirflow.storage.limits import KIB, MIB
 _GAP = 64 * KIB  # fetching this much in vain is cheaper than another request
 _SPAN = 6 * MIB
 _AHEAD = 12 * MIB
-"""The most that one reader has requested and not yet used."""
+"""One reader may have requested this much and not yet used it."""
 
 
 def fetch_all(fetch: Callable[[Range], bytes], wanted: Sequence[Range]) -> Iterator[Bytes]:
@@ -41,7 +41,7 @@ def _length(span: Range) -> int:
 
 
 def _coalesce(wanted: Sequence[Range]) -> list[tuple[Range, list[Range]]]:
-    """Join ranges that follow one another closely. Gives each joined range with its members."""
+    """Join ranges that follow one another closely, and return each joined range with its members."""
     spans: list[tuple[Range, list[Range]]] = []
     for item in wanted:
         path, start, stop = item

@@ -1,4 +1,4 @@
-"""Any fsspec file system: concurrent, coalesced requests that are retried when that can help."""
+"""This module is any fsspec file system. Its requests are concurrent, and are retried when that can help."""
 
 import os
 import posixpath
@@ -24,7 +24,7 @@ _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modifi
 
 @dataclass(frozen=True)
 class RemoteVolume:
-    """The file system behind `url`, which is without its credentials."""
+    """This is the file system behind `url`, which is without its credentials."""
 
     url: str
     credentials: Credentials
@@ -44,11 +44,11 @@ class RemoteVolume:
 
     @property
     def root(self) -> str:
-        """The path that `url` itself names."""
+        """This is the path that `url` itself names."""
         return connect(self.url, self.credentials, os.getpid())[1]
 
     def address(self, path: str) -> str:
-        """Names the service in one way, whichever of its protocols the URL has."""
+        """Name the service in one way, whichever of its protocols the URL has."""
         service = next((min(names) for names in (S3, GCS, AZURE) if self.protocol in names), self.protocol)
         place = self.show(path).partition("://")[2]
         return place if service in ("file", "local") else f"{service}://{place.lstrip('/')}"
@@ -113,7 +113,7 @@ class RemoteVolume:
         self._call("get_file", path, local)
 
     def serves_ranges(self, path: str) -> bool:
-        """Some web servers answer a request for a few bytes with the whole file."""
+        """Tell whether the server honours ranges. Some answer a request for a few bytes with the whole file."""
         if not self.is_http:
             return True
         headers = self.fs.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
@@ -205,7 +205,7 @@ class RemoteVolume:
         return self._request(path, lambda: getattr(self.fs, method)(self._signed(path), *arguments, **options))
 
     def _request(self, path: str, request: Callable[[], R]) -> R:
-        """Drivers' own errors may quote a signed URL, so they are not chained to ours."""
+        """Make a request, with retries. A driver's error may quote a signed URL, so it is not chained to ours."""
         try:
             return retried(request)
         except Exception as error:
@@ -243,7 +243,7 @@ def _relative(folder: str, listed: Iterable[dict[str, Any]]) -> dict[str, Stat]:
 
 
 def _both(one: Stat, other: Stat) -> Stat:
-    """An object store may have a file and a folder of one name. An empty file only marks the folder."""
+    """Describe a name that is both a file and a folder in an object store. An empty file only marks the folder."""
     if one.is_folder == other.is_folder:
         return other
     file = other if one.is_folder else one

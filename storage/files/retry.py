@@ -1,4 +1,4 @@
-"""Which failures of a remote store are worth another try."""
+"""This module retries those failures of a remote store that are worth another try."""
 
 import errno
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import tenacity
 R = TypeVar("R")
 
 PATIENCE = 60.0
-"""Seconds after which a request that keeps failing is given up."""
+"""A request that keeps failing is given up after so many seconds."""
 
 _BUSY = {errno.EBUSY, errno.EAGAIN, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # By name, because the drivers are optional: aiohttp, botocore, azure-core and gcsfs.
@@ -46,7 +46,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def http_status(error: BaseException) -> int | None:
-    """The status of the response behind an error, wherever its driver keeps it."""
+    """Return the status of the response behind an error, wherever its driver keeps it."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):

@@ -1,4 +1,4 @@
-"""What the rest of nirflow needs from a file system."""
+"""This module says what the rest of nirflow needs from a file system."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ class Stat:
     is_folder: bool
     size: int = 0
     version: str = ""
-    """Changes whenever the content does. Empty if the file system cannot tell."""
+    """This changes whenever the content does. It is empty if the file system cannot tell."""
     modified: float | None = None
     special: str | None = None
-    """What it is, as in "a named pipe", if it is neither a file nor a folder."""
+    """This says what it is, as in "a named pipe", if it is neither a file nor a folder."""
     flaw: str | None = None
-    """Why a listing cannot tell what it is."""
+    """This says why a listing cannot tell what it is."""
 
 
 class Volume(Protocol):
@@ -36,23 +36,23 @@ class Volume(Protocol):
         """A web server can be read, but neither listed nor written."""
 
     def show(self, path: str) -> str:
-        """The path as users know it, without credentials."""
+        """Return the path as users know it, without credentials."""
 
     def address(self, path: str) -> str:
-        """The same for two spellings of one place."""
+        """Return a text that is the same for two spellings of one place."""
 
     def stat(self, path: str) -> Stat | None: ...
 
     def children(self, path: str) -> dict[str, Stat]:
-        """What is directly in a folder, by name; nothing if there is no such folder."""
+        """List what is directly in a folder, by name. A missing folder is empty."""
 
     def files(self, path: str) -> dict[str, Stat]:
-        """Every file below a folder, by relative path. Links are not followed."""
+        """List every file below a folder, by relative path. Links are not followed."""
 
     def read(self, path: str) -> bytes: ...
 
     def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
-        """The bytes of each range in turn, holding little at a time. They end early where the file does."""
+        """Yield the bytes of each range in turn, holding little at a time. They end early where the file does."""
 
     def create(self, path: str, parts: Sequence[Bytes], scratch: str | None = None) -> bool:
         """Write a file unless it exists, and say whether it was written.
@@ -61,7 +61,7 @@ class Volume(Protocol):
         """
 
     def replace(self, path: str, parts: Sequence[Bytes], scratch: str, seen: Stat | None = None) -> None:
-        """Write a file in one step. `FileExistsError` if it is an object that is no longer as `seen`."""
+        """Write a file in one step. Raise `FileExistsError` if it is an object that is no longer as `seen`."""
 
     def publish(self, local: str, path: str, overwrite: bool) -> bool:
         """Make a finished local file appear at `path` in one step; False if that exists and must stay."""

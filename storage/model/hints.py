@@ -101,10 +101,10 @@ class Hints:
         flag="--signal",
     )
     is_shared: bool = field(default=False, repr=False, compare=False)
-    """Whether they are given for several files. One that does not take an option is then reported, not refused."""
+    """If true, they are given for several files, and one that does not take a hint is reported and not refused."""
     used: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     stated: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """What a reader has made of them, by `use`. Each opened file has a copy of its own."""
+    """`use` notes in these two what a reader has made of the hints. Each opened file has a copy of its own."""
 
     def __post_init__(self) -> None:
         for found in options_of(Hints):
@@ -112,20 +112,20 @@ class Hints:
                 object.__setattr__(self, found.name, found.read(value))
 
     def given(self) -> dict[str, Any]:
-        """Gives them as JSON values, from which `Hints(**given)` is the same again."""
+        """Return them as JSON values, from which `Hints(**given)` is the same again."""
         return {found.name: value for found in options_of(Hints) if (value := getattr(self, found.name)) is not None}
 
     def shared(self, is_shared: bool = True) -> "Hints":
         return replace(self, is_shared=is_shared or self.is_shared)
 
     def need(self, what: str, *names: str) -> None:
-        """Asks for those of `path_matches` that are not given. `what` is a subject, such as "an .npy file"."""
+        """Ask for those of `names` that are not given. `what` is a subject, such as "an .npy file"."""
         if missing := [name for name in names if getattr(self, name) is None]:
             asked = " and ".join(f"{flag_of(name)} (such as {_EXAMPLES[name]})" for name in missing)
             raise DataError(f"{what} does not say its {' or '.join(missing).replace('_', ' ')}; give {asked}")
 
     def use(self, name: str, stated: Any = None) -> Any:
-        """Gives what the file has `stated`, or else the option, or else None.
+        """Return what the file has `stated`, or else the option, or else None.
 
         A reader gets `axes`, `columns` and `time_unit` this way where they decide something, because the document
         does not show whether they did. An option that no reader used, or that the file contradicts, is refused.
@@ -138,7 +138,7 @@ class Hints:
         return given if stated is None else stated
 
     def kind_of(self, path: str) -> ObservableKind | None:
-        """Gives what `--spikes` or `--signal` says of the observable at a path such as `lif1/v`."""
+        """Return what `--spikes` or `--signal` says of the observable at a path such as `lif1/v`."""
         is_spikes, is_signal = (
             any(path_matches(one, path) for one in given or ()) for given in (self.spikes, self.signals)
         )
@@ -153,13 +153,13 @@ def flag_of(name: str) -> str:
 
 
 def path_matches(pattern: str, path: str) -> bool:
-    """Tells whether a pattern, or a name as it stands, is a path or any run of its parts."""
+    """Tell whether a pattern, or a name as it stands, is a path or any run of its parts."""
     forms = (form.format(pattern) for form in ("{}", "*/{}", "{}/*", "*/{}/*"))
     return f"/{pattern}/" in f"/{path}/" or any(fnmatch.fnmatchcase(path, form) for form in forms)
 
 
 def agrees(given: Any, stated: Any) -> bool:
-    """Compares an option with what a file states. Times may differ in their last bits."""
+    """Compare an option with what a file states. Times may differ in their last bits."""
     if isinstance(given, float):
         return math.isclose(given, _seconds(stated), rel_tol=1e-13, abs_tol=1e-15)
     return bool(given == stated)

@@ -1,4 +1,4 @@
-"""How storage code has work done without knowing the engine."""
+"""This module lets storage code have work done without knowing the engine."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ R = TypeVar("R")
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """Return how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -22,7 +22,7 @@ class Executor(Protocol):
 
 
 class InlineExecutor:
-    """Does the work in the calling thread."""
+    """This executor does the work in the calling thread."""
 
     def each(self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int) -> None:
         for item in items:

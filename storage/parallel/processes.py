@@ -19,7 +19,7 @@ from nirflow.storage.errors import NirflowError, StorageError
 from nirflow.storage.limits import MIB
 
 HELPER_BYTES = 48 * MIB
-"""The resident size of one helper."""
+"""One helper takes this much memory."""
 
 Answer = Callable[[Any], Any]
 
@@ -176,7 +176,7 @@ class _Pool:
 _pool = _Pool()
 _inherited: list[_Pool] = []
 _pipes: list[IO[bytes]] = []
-"""In a helper: from its caller, and to it."""
+"""A helper keeps its pipes here: from its caller, and to it."""
 _answers: list[Answer] = []
 
 

@@ -1,4 +1,4 @@
-"""Blosc frames: which settings suit which data, and a short cut for spikes.
+"""This module makes and reads Blosc frames, with settings that suit the data and a short cut for spikes.
 
 Bit shuffle turns bytes that are all 0 or 1 into their packed bits and seven planes of zeros. NumPy packs
 and unpacks bits many times faster than Blosc shuffles them, so for such a chunk we do that part, and set
@@ -34,7 +34,7 @@ FOR_CODES = Codec("zstd", 1, "noshuffle")
 
 
 def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tuple[Codec, ...]:
-    """The settings worth trying on this kind of data, from fast to thorough."""
+    """List the settings worth trying on this kind of data, from fast to thorough."""
     if chunk_bytes < 512:
         return ()
     if column == "codes":
@@ -67,7 +67,7 @@ def compress(data: memoryview, codec: Codec, typesize: int) -> Bytes:
 
 
 def decompress(frame: memoryview, out: Values) -> None:
-    """Fill the bytes `out`."""
+    """Decompress a frame into the bytes `out`."""
     flags, typesize, size, block, length = _HEADER.unpack(bytes(frame[:16]).ljust(16))
     if (size, length) != (out.size, len(frame)):
         raise ValueError("the sizes in the Blosc header are wrong")  # Blosc itself would trust them

@@ -172,7 +172,7 @@ class _Comparison:
         common.block, common.min_read_bytes = tuple(map(max, a.block, b.block)), max(a.min_read_bytes, b.min_read_bytes)
         tiling = tile(common, self.engine.largest_block)
         cost = OutputArray(path, common, tiling).cost * 5 // 4
-        self.engine.check_fits(cost, f"comparing {show_path(path)}")
+        self.engine.budget.check_fits(cost, f"comparing {show_path(path)}")
         found: list[_Mismatch] = []
 
         def take(mismatch: _Mismatch | None) -> None:

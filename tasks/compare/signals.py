@@ -90,7 +90,7 @@ def fit(
 ) -> SignalAgreement | None:
     """None if no cell is finite in both. The arguments are as for `spikes.match`."""
     a, b = (Overlap(items, steps, 0, is_b) for is_b in (False, True))
-    engine.check_fits(4 * max(a.min_read_bytes, b.min_read_bytes), "one source chunk")
+    engine.budget.check_fits(4 * max(a.min_read_bytes, b.min_read_bytes), "one source chunk")
     starts = [x.read(tuple(slice(0, min(size, most)) for size, most in zip(x.shape, (1, 4096, 64)))) for x in (a, b)]
     lag = _found_lag(starts[0], starts[1], reach) if lag is None else lag
     a, b = (Overlap(items, steps, lag, is_b) for is_b in (False, True))
@@ -105,7 +105,7 @@ def fit(
 
     tiling = tile(a, 8 * _CELLS)
     cost = 36 * math.prod(tiling.block) + 2 * max(a.min_read_bytes, b.min_read_bytes)
-    engine.check_fits(cost, "comparing signals")
+    engine.budget.check_fits(cost, "comparing signals")
     engine.each(_Summer(a, b, (centres[0], centres[1])), map(tiling.region, range(len(tiling))), take, cost)
     if not sums[0].sum():
         return None

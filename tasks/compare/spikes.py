@@ -165,8 +165,8 @@ def match(
     most = min(max(AT_ONCE // 2, engine.largest_block // 32), 2**20)
     matcher = Matcher(*sides, tolerance, 0, tolerance + (reach if lag is None else abs(lag)), most)
     cost = _PER_KEY * most + 48 * AT_ONCE + 2 * max(side.min_read_bytes for side in sides) + 48 * matcher.neurons
-    engine.check_fits(cost, f"comparing {sides[0].name}")
-    if sides[0].item.n_samples < engine.workers and 2 * cost * sides[0].item.n_samples <= engine.room(engine.memory):
+    engine.budget.check_fits(cost, f"comparing {sides[0].name}")
+    if sides[0].item.n_samples < engine.budget.workers and 2 * cost * sides[0].item.n_samples <= engine.budget.room:
         matcher = replace(matcher, may_share=True)
     matcher = replace(matcher, lag=matcher.found_lag(reach) if lag is None else lag)
     counts, firsts, outside = np.zeros((3, matcher.neurons), np.int64), list[_First](), np.zeros(2, np.int64)

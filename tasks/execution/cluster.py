@@ -1,4 +1,4 @@
-"""Runs work on a Dask cluster. Tasks carry locations and give back receipts; the workers move the data."""
+"""This module runs work on a Dask cluster. Tasks carry locations and give back receipts; the workers move the data."""
 
 import collections
 import functools
@@ -39,10 +39,10 @@ class WorkerLost(StorageError):
 
 @dataclass(frozen=True)
 class WorkerRequirements:
-    """What a worker must meet before it does anything for a run."""
+    """A worker must meet these before it does anything for a run."""
 
     run: str
-    """Tells runs apart, so that each is judged afresh."""
+    """This tells runs apart, so that each is judged afresh."""
     version: str
     marker: Location | None
     """A file that the client has put with the target."""
@@ -50,7 +50,7 @@ class WorkerRequirements:
 
 
 class Cluster:
-    """`check` is called while waiting, and raises to stop the work."""
+    """This is a connected cluster. It calls `check` while it waits, which raises to stop the work."""
 
     def __init__(self, client: Any, terms: WorkerRequirements, limit: int | None, check: Callable[[], None]) -> None:
         self.client, self.terms, self.limit, self.check = client, terms, limit, check
@@ -71,7 +71,7 @@ class Cluster:
     def each(
         self, work: Callable[[T], R], items: Iterable[T], take: Callable[[R], object], cost: int, room: int
     ) -> None:
-        """As `Runner.each`, with a bounded number of tasks submitted, and within `room` bytes on each worker."""
+        """Do as `Executor.each`, with a bounded number of tasks submitted, and within `room` bytes on each worker."""
         shared: dict[int, tuple[object, Any]] = {}
         window = collections.deque[Any]()
         size, measured = 0, -math.inf
@@ -111,7 +111,7 @@ class Cluster:
 def connected(
     address: str, folder: Location | None, sources: Sequence[Location], limit: int | None, check: Callable[[], None]
 ) -> Iterator[Cluster]:
-    """Once every worker has shown that it has this nirflow, sees `sources`, and can write in `folder`."""
+    """Connect, once every worker has shown that it has this nirflow, sees `sources`, and can write in `folder`."""
     client = _client(address)
     marker = folder / _key("marker") if folder else None
     with client:
@@ -139,7 +139,7 @@ def connected(
 
 
 def _client(address: str) -> Any:
-    """The address is checked first, because a client that trips over it hangs while it is cleared away."""
+    """Open a client. The address is checked first, because a client that trips over it hangs while it is closed."""
     try:
         get_address_host(address)
     except ValueError:
@@ -154,7 +154,7 @@ def _client(address: str) -> Any:
 
 @contextmanager
 def watching(stopped: threading.Event) -> Iterator[None]:
-    """In a long task: sets `stopped` once its run is cancelled or dead, because Dask would let the task finish."""
+    """Set `stopped` once the run of this task is cancelled or dead, because Dask would let a long task finish."""
     worker, done = distributed.get_worker(), threading.Event()
     task = worker.state.tasks[worker.get_current_task()]
 
@@ -189,7 +189,7 @@ def _key(name: str) -> str:
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends a large array once, as a task of its own: it may list thousands of objects, and as many tasks use it.
+    """This pickler sends a large array once, as a task of its own, since it may list thousands of objects.
 
     A small one is not worth that, because Dask prefers the workers that hold a task's inputs.
     """
@@ -223,7 +223,7 @@ class _Unpacker(pickle.Unpickler):
 
 @functools.lru_cache(64)
 def _worker_problem(terms: WorkerRequirements) -> str | None:
-    """On a worker, including one that joins later: it would otherwise write to a disk of its own."""
+    """Say why this worker cannot serve the run. One that joins later is asked too, or it might write to its own disk."""
     if version("nirflow") != terms.version:
         return f"has nirflow {version('nirflow')}, but this is {terms.version}"
     remedy = "use a shared disk with the same path everywhere, or an object store"
@@ -245,11 +245,11 @@ def _worker_problem(terms: WorkerRequirements) -> str | None:
 
 _freed = threading.Condition()
 _costs: list[int] = []
-"""Of the tasks that are running in this worker."""
+"""The tasks that are running in this worker hold so many bytes each."""
 
 
 def _perform(terms: WorkerRequirements, task: bytes, cost: int, room: int, *arrays: object) -> tuple[bool, Any]:
-    """Errors are returned, because Dask would log them with the task's arguments, which may hold credentials."""
+    """Run a task on a worker. Errors are returned, because Dask would log them with arguments that hold credentials."""
     with _freed:
         _freed.wait_for(lambda: sum(_costs) + cost <= room)
         _costs.append(cost)

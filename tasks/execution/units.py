@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""This module reads and shows sizes and durations as people write them."""
 
 import re
 
@@ -6,7 +6,7 @@ from nirflow.storage.errors import UsageError
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes from 4096, "512MB" or "1.5 GiB". A bare letter, as in "2G", is binary."""
+    """Read a number of bytes from 4096, "512MB" or "1.5 GiB". A bare letter, as in "2G", is binary."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib|i|b|)|b|)", str(size).strip().lower())
     if not match:
         raise UsageError(f"{size!r} is not a size; write one such as 512MiB or 2GB")
@@ -15,7 +15,7 @@ def parse_size(size: str | int) -> int:
 
 
 def parse_duration(duration: str | float) -> float:
-    """Seconds from 90, "90s", "15 min" or "1h30m"."""
+    """Read a number of seconds from 90, "90s", "15 min" or "1h30m"."""
     part = r"(\d+(?:\.\d+)?)\s*(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:ours?)?|(d)(?:ays?)?|$)\s*"
     text = str(duration).strip().lower()
     if len(text) > 40 or not re.fullmatch(f"(?:{part})+", text):

@@ -1,4 +1,4 @@
-"""The conditions of `--where`, on a pattern's fields and on labels."""
+"""This module reads and applies the conditions of `--where`, on a pattern's fields and on labels."""
 
 import itertools
 import re
@@ -21,13 +21,13 @@ _BETWEEN_VALUES = re.compile(r"(?<=[^\\])\+(?!\s*(?:\+|$))")
 
 @dataclass(frozen=True)
 class Condition:
-    r"""As in `chip=loihi+speck` or `label!=3`. In a value, `\+` is a plus and `\ ` a space."""
+    r"""A condition reads as `chip=loihi+speck` or `label!=3`. In a value, `\+` is a plus and `\ ` a space."""
 
     column: str
     values: tuple[str, ...]
     negated: bool
     whole: str
-    """All that follows the sign, which may itself be a label, as `A+B` can."""
+    """This is all that follows the sign, which may itself be a label, as `A+B` can."""
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
@@ -46,7 +46,7 @@ class Condition:
         return np.array([(label in wanted) != self.negated for label in labels(column)], bool)
 
     def check(self, seen: Collection[Any], is_field: bool) -> Iterator[Finding]:
-        """Holds its values against all the `labels` that the sources have. What is likely a slip is refused."""
+        """Hold its values against all the `labels` that the sources have. What is likely a slip is refused."""
         texts = {label for label in seen if isinstance(label, str)}
         is_whole = self.whole in texts and texts.isdisjoint(self.values)
         values = (self.whole,) if is_whole else self.values
@@ -88,7 +88,7 @@ class Condition:
 
 
 def labels(column: Values) -> list[Any]:
-    """Gives a column's rows in a form that sets can hold: bytes as text, and every NaN as the same object."""
+    """Return a column's rows in a form that sets can hold: bytes as text, and every NaN as the same object."""
     if column.dtype.kind == "f":
         return [np.nan if np.isnan(number) else number for number in column]
     return [item.decode(errors="replace") if isinstance(item, bytes) else item for item in column.tolist()]
@@ -103,5 +103,5 @@ def _escaped(label: str) -> str:
 
 
 def _folded(text: str) -> str:
-    """Takes away case, spaces and leading zeros."""
+    """Take away case, spaces and leading zeros."""
     return re.sub(r"\s+|(?<![\d.])0+(?=\d)", "", unicodedata.normalize("NFKC", text).casefold())

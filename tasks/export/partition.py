@@ -1,4 +1,4 @@
-"""What one source gives to an export, and how the pieces are dealt into parts."""
+"""This module holds what one source gives to an export, and cuts those pieces into parts."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -17,14 +17,14 @@ from nirflow.tasks.stages.select import Select
 
 @dataclass(frozen=True)
 class ExportSource:
-    """Samples of one source. Its document holds only observables, none of them padded, and columns."""
+    """These are samples of one source. Its document holds only columns and observables, none of them padded."""
 
     source: WorkItem
     document: Document
     identity: object = None
-    """Changes whenever its content does; None if nothing says when that is."""
+    """This changes whenever its content does. It is None if nothing says when that is."""
     stored: float = 0.0
-    """Its share of the source's bytes."""
+    """This is its share of the source's bytes."""
     first: int = 0
     of_samples: int = 0
     """It starts at the sample `first` of so many that were chosen from the source."""
@@ -42,7 +42,7 @@ class ExportSource:
         return self.document.sample_columns["source_index"].shape[0]
 
     def sizes(self) -> NDArray[np.int64]:
-        """The bytes of values in each sample."""
+        """Return the bytes of values in each sample."""
         sizes = np.zeros(self.n_samples, np.int64)
         for item in observables_of(self.document).values():
             if isinstance(item, Grid):
@@ -63,7 +63,7 @@ class ExportSource:
 def partition(
     pieces: Sequence[ExportSource], nbytes: int | None, samples: int | None, context: Context
 ) -> Iterator[list[ExportSource]]:
-    """Parts of at most so many bytes of values and so many samples, but of at least one sample."""
+    """Yield parts of at most so many bytes of values and so many samples, but of at least one sample."""
     firsts = [0, *itertools.accumulate(piece.n_samples for piece in pieces)]
     ends = np.append(0, np.concatenate([piece.sizes() for piece in pieces]).cumsum())
     start = 0

@@ -1,4 +1,4 @@
-"""Paths with fields, as in runs/{chip}/{run}.h5."""
+"""This module reads paths with fields, as in runs/{chip}/{run}.h5."""
 
 import re
 
@@ -26,7 +26,7 @@ class Pattern:
             raise UsageError(f"every export has a column {min(taken)}; give the field another name", source)
         self.glob = source
         self.alike: Location | None = None
-        """Finds the files that only their names' form keeps out."""
+        """This finds the files that only the form of their names keeps out."""
         if self.names:
             self.glob = Location(source.volume, re.sub(_FIELD, "?*", source.path))
             if re.search(_FIELD, source.name) and not re.fullmatch(rf"{_FIELD}(\.\w+)*", source.name):

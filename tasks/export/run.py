@@ -104,9 +104,9 @@ class _Export:
         batch = map_files(_open_lazily, batch, run)
         for position, item in enumerate(batch):
             batch[position] = (attempt(self._take, item, run) if item.is_pending else item).closed()
-            if not run.engine.fits(2 * self.held):  # what it asks for must do for the rest too
+            if not run.engine.budget.fits(2 * self.held):  # what it asks for must do for the rest too
                 needed = 2 * self.held * self.count // len(self.pieces)
-                run.engine.check_fits(needed, f"the list of {self.count:,} sources")
+                run.engine.budget.check_fits(needed, f"the list of {self.count:,} sources")
         return batch
 
     def _take(self, item: WorkItem, _: Run) -> WorkItem:

@@ -1,4 +1,4 @@
-"""Takes from each source what an export has chosen, and sees to it that no choice is passed over in silence."""
+"""This module takes from each source what an export has chosen, and sees to it that no choice is passed over in silence."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -48,16 +48,16 @@ class SampleSelector:
     hints: Hints
     context: Context
     _labels: dict[str, set[Any]] = field(default_factory=lambda: collections.defaultdict(set))
-    """By column, all that the sources have in those that are filtered on."""
+    """This has all values that the sources have in each column that is filtered on."""
     _fields: set[str] = field(default_factory=set)
     _ranges: dict[str, bool] = field(default_factory=dict)
-    """For each range of `--samples`, whether it has picked any."""
+    """This says for each range of `--samples` whether it has picked any."""
     _examples: dict[object, Document] = field(default_factory=dict)
-    """One source for each way in which sources have taken the options."""
+    """This keeps one source for each way in which sources have taken the options."""
     _unused: list[Finding] = field(default_factory=list)
 
     def admits(self, fields: Fields) -> bool:
-        """Tells by the fields of its path whether a source is worth opening."""
+        """Tell by the fields of its path whether a source is worth opening."""
         known = [condition for condition in self.where if condition.column in fields]
         for condition in known:
             self._labels[condition.column].add(fields[condition.column])
@@ -65,7 +65,7 @@ class SampleSelector:
         return all(condition.holds(repeated(fields[condition.column], 1))[0] for condition in known)
 
     def take(self, name: str, document: Document, fields: Fields) -> Document | None:
-        """Gives the chosen part of a source, with `fields` as columns, or None if that has no sample."""
+        """Return the chosen part of a source, with `fields` as columns, or None if that has no sample."""
         select, context = self.select, self.context
         self._note_options(name, document)
         document = Select(nodes=select.nodes, observables=select.observables).run(document, context, Applied())
@@ -78,7 +78,7 @@ class SampleSelector:
         return unpad_all(apply_stages(document, [cut, *self.edits], context)[0], context.engine)
 
     def findings(self) -> list[Finding]:
-        """Judges the choices and options once all sources are taken, and refuses those that were of use to none."""
+        """Judge the choices and options once all sources are taken, and refuse those that were of use to none."""
         if self._examples:
             refuse_unused(list(self._examples.values()), self.hints)
         if idle := [text for text, has_picked in self._ranges.items() if not has_picked]:
@@ -96,7 +96,7 @@ class SampleSelector:
             self._unused.append(finding("option-unused", (), f"in {name}, {'; '.join(document.unused.values())}"))
 
     def _check_span(self, document: Document) -> None:
-        """Refuses a --t0 or --t-max that cuts off events. After the join or a window, that would no longer show."""
+        """Refuse a --t0 or --t-max that cuts off events. After the join or a window, that would no longer show."""
         given = {name: time for name in ("t0", "t_max") if (time := getattr(self.hints, name)) is not None}
         for path, leaf in document.leaves() if given else ():
             if isinstance(leaf, EventList) and (names := [n for n in given if agrees(given[n], getattr(leaf, n))]):
@@ -126,7 +126,7 @@ class SampleSelector:
 
 
 def _observables_only(document: Document) -> Document:
-    """Lists all else as left out, except the columns."""
+    """Keep the observables and the columns, and list all else as left out."""
     extras = {key: document.extras[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in document.extras}
     left_out = [*document.left_out, *unjoinable_extras(document)]
 

@@ -1,4 +1,4 @@
-"""Which files an export takes, in what order, and what their paths say about them."""
+"""This module finds the files that an export takes, their order, and what their paths say about them."""
 
 import re
 from collections.abc import Sequence
@@ -52,12 +52,12 @@ def _without_repeats(items: Batch) -> Batch:
 
 
 def _file(item: WorkItem) -> Found | None:
-    """Gives what was found, if that is going to be opened."""
+    """Return what was found, if that is going to be opened."""
     return item.found if item.found and not (item.found.flaw or item.found.exclusion) else None
 
 
 def _distinct_names(files: Sequence[Found]) -> list[str]:
-    """Gives the shortest form of their names that tells the files apart."""
+    """Return the shortest form of their names that tells the files apart."""
     for names in ([file.name for file in files], [file.location.path for file in files]):
         if len(set(names)) == len(names):
             return names
@@ -65,7 +65,7 @@ def _distinct_names(files: Sequence[Found]) -> list[str]:
 
 
 def _matches(source: Location, pattern: Pattern, target: Location) -> Batch:
-    """The files, and after them a note of any that narrowly miss the pattern."""
+    """List the files of one source, and after them a note of any that narrowly miss the pattern."""
     items = _outside(discover([pattern.glob], target), source, target)
     for item in items:
         if not item.found and item.result.source == str(pattern.glob):
@@ -86,7 +86,7 @@ def _names(pattern: Location, target: Location) -> set[str]:
 
 
 def _outside(items: Batch, source: Location, target: Location) -> Batch:
-    """Without an earlier result at the target, where a search has come upon that."""
+    """Drop an earlier result at the target if a search has come upon it, and refuse a target that is a source."""
     kept, place = [], target.address
     for item in items:
         file = _file(item)
@@ -98,7 +98,7 @@ def _outside(items: Batch, source: Location, target: Location) -> Batch:
 
 
 def _is_original(file: Found) -> bool:
-    """Every export has a column of its sources. A store that cannot be read may be one that was interrupted."""
+    """Tell a recording from an export, which has a column of its sources. An unreadable store may be half an export."""
     try:
         document = open_location(file.location, stat=file.stat, keep_lazy=True).document
     except DataError:

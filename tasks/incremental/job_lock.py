@@ -1,4 +1,4 @@
-"""Keeps a job from overlapping itself, on any machine and with or without a Prefect server."""
+"""This module keeps a job from overlapping itself, on any machine and with or without a Prefect server."""
 
 import os
 from collections.abc import Iterator

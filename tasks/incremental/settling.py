@@ -1,4 +1,4 @@
-"""Holds back the files that are still being written, for a later run of the job."""
+"""This module holds back the files that are still being written, for a later run of the job."""
 
 import os
 import time
@@ -58,7 +58,7 @@ def _defer_if_growing(item: WorkItem, _: Run) -> WorkItem:
 
 
 def _has_changed(found: Found) -> bool:
-    """Since it was listed. Times are left out, because a service may round them in only some of its answers."""
+    """Tell whether a file has changed since it was listed. Times do not count, because a service may round them."""
     then = found.stat
     if then is None or then.is_folder or not then.version:
         return False
@@ -67,6 +67,6 @@ def _has_changed(found: Found) -> bool:
 
 
 def _open_for_writing() -> set[str]:
-    """As far as this user may see. Only Linux tells how a file is open."""
+    """List the files that are open for writing, as far as this user may see. Only Linux tells how a file is open."""
     opened = (file for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or ())
     return {file.path for file in opened if getattr(file, "mode", "r") != "r"}

@@ -35,7 +35,7 @@ class UnchangedSources:
         self.scope = format.name if format else "source", "" if destination.is_folder else target.name
         self.asked = digest(recipe(options), options.strict, options.base and options.base.hash)
         # What could not be done is tried again once anything differs that may have been the reason.
-        self.means = digest(versions(), list(registry.installed()), run.engine.memory)
+        self.means = digest(versions(), list(registry.installed()), run.engine.budget.limit)
         self.applies = bool(options.job) or (destination.is_folder and not (format and format.is_store))
 
     def __enter__(self) -> Self:

@@ -36,7 +36,7 @@ def map_documents(work: GroupWork, batch: Batch, run: Run) -> Batch:
     for item in batch:
         (small if item.document.nbytes <= limit else large).append(item)
     in_helpers = _is_worth_helpers(small, run) and not run.options.stages  # a user's function may not pickle
-    count = len(small) if engine.remote else engine.helpers if in_helpers else 1
+    count = len(small) if engine.budget.remote else engine.budget.helpers if in_helpers else 1
 
     def do_small(group: Batch) -> Batch:
         results = _call(in_helpers, functools.partial(_inline, work, group), run)
@@ -67,8 +67,8 @@ def map_files(work: Work, batch: Batch, run: Run) -> Batch:
 
 def _is_worth_helpers(batch: Batch, run: Run) -> bool:
     """On a disk, the time for small documents is spent in Python, where threads would only take turns."""
-    is_local = not run.engine.remote and not stage_registry.any_registered()
-    return is_local and len(batch) >= _WORTH_PROCESSES and run.engine.helpers > 1
+    is_local = not run.engine.budget.remote and not stage_registry.any_registered()
+    return is_local and len(batch) >= _WORTH_PROCESSES and run.engine.budget.helpers > 1
 
 
 def _inline(work: GroupWork, group: Batch, run: Run) -> list[Result]:

@@ -1,4 +1,4 @@
-"""What earlier runs made of each source, kept with their results, so that a rerun need not open it.
+"""The ledger keeps what earlier runs made of each source, beside their results, so that a rerun need not open it.
 
 It saves time, and knows whose copy each result is. Without it, a rerun opens the sources and finds their results by
 record or by value.
@@ -36,7 +36,7 @@ class Ledger:
         return {}
 
     def save(self, if_due: bool = False) -> None:
-        """On top of what other runs have saved. A long ledger is saved less often, so that this stays cheap."""
+        """Save the new entries on top of what other runs have saved. A long ledger is saved less often, to stay cheap."""
         started = time.monotonic()
         if not self.unsaved or (if_due and started < self.due):
             return

@@ -1,4 +1,4 @@
-"""What happened to each file."""
+"""This module holds the report, which says what happened to each file."""
 
 import collections
 from dataclasses import asdict, dataclass, field, replace
@@ -15,7 +15,7 @@ Outcome = Literal["converted", "unchanged", "planned", "verified", "valid", "com
 @dataclass(frozen=True)
 class Estimate:
     bytes: int
-    """Of the values to write, before compression."""
+    """The values to write have so many bytes before compression."""
     objects: int
     blocks: int
     peak_memory: int
@@ -27,26 +27,26 @@ class Result:
     target: str | None = None
     outcome: Outcome | None = None
     reason: str | None = None
-    """Why it failed, was skipped or waits, in one line."""
+    """This says in one line why it failed, was skipped or waits."""
     kind: str | None = None
     source_bytes: int = 0
     target_bytes: int = 0
     resumed_bytes: int = 0
-    """Of the plan's bytes, those that an earlier run had written."""
+    """An earlier run had written so many of the plan's bytes."""
     seconds: float = 0.0
     verified: bool = False
     plan: Estimate | None = None
     findings: list[Finding] = field(default_factory=list)
     stages: list[dict[str, Any]] = field(default_factory=list)
-    """Each stage with its options and, by path, the counts of what it did."""
+    """This lists each stage with its options and, by path, the counts of what it did."""
     full_copy: bool = True
-    """False if there is no copy, or if it is known not to give its source back. Only a `proof` makes this certain."""
+    """This is false if there is no copy, or one that does not give its source back. Only a `proof` makes it certain."""
     shortfall: str | None = None
-    """Why a copy is not full."""
+    """This says why a copy is not full."""
     proof: Literal["bytes", "values", "partial"] | None = None
-    """Once it is verified against a file: whether that comes back byte for byte, or with all its values, or neither."""
+    """Verifying sets this: the file comes back byte for byte, or with all its values, or neither."""
     problems: list[str] = field(default_factory=list)
-    """The damage and the differences that verification found."""
+    """Verifying has found this damage and these differences."""
     error: Exception | None = field(default=None, repr=False)
 
     def copy(self) -> "Result":
@@ -69,12 +69,12 @@ class Result:
         return replace(self, findings=findings, reason=reason, shortfall=shortfall)
 
     def mark_partial(self, why: str) -> None:
-        """Notes that the copy is not full. The first reason is kept."""
+        """Note that the copy is not full. The first reason is kept."""
         self.full_copy, self.shortfall = False, self.shortfall or why
 
     @property
     def is_partial(self) -> bool:
-        """Tells whether there is a copy, but no full one."""
+        """This is true if there is a copy, but no full one."""
         return not self.full_copy and self.outcome not in ("failed", "skipped", "waiting")
 
     def fail(self, error: Exception) -> None:

@@ -25,11 +25,11 @@ class Run:
 
     @classmethod
     def start(
-        cls, options: Options, places: Iterable[object], progress: Progress | None = None, resident: int = 0
+        cls, options: Options, places: Iterable[object], progress: Progress | None = None, reserved: int = 0
     ) -> Self:
-        """Make a run that reads or writes at `places`, in a process that holds `resident` bytes besides."""
+        """Make a run that reads or writes at `places`, in a process that holds `reserved` bytes besides."""
         remote = any(isinstance(place, Location) and place.volume.remote for place in places)
-        engine = Engine(options.memory, options.workers, remote, resident, options.scheduler)
+        engine = Engine(options.memory, options.workers, remote, reserved, options.scheduler)
         return cls(options, engine, Meter(progress or Progress()))
 
     @property

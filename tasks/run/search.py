@@ -1,4 +1,4 @@
-"""From a file, folder or glob to the documents in it, and the name that each gets in a target folder.
+"""This module searches a file, folder or glob for the documents in it.
 
 A search lists all that it meets, except its own target and the notes that nirflow keeps there.
 """
@@ -23,10 +23,10 @@ from nirflow.storage.store.keys import NEW, OLD, is_object, is_temporary
 from nirflow.tasks.run.ledger import LEDGER
 
 _COMMON = (".yaml", ".yml", ".json")
-"""Suffixes that a format shares with job files and all manner of settings."""
+"""A format shares these suffixes with job files and all manner of settings."""
 
 _Rests = frozenset[tuple[str, ...]]
-"""The parts of a pattern that are still to be matched, for each way in which it has matched so far."""
+"""These parts of a pattern are still to be matched, one for each way in which it has matched so far."""
 _ALL: _Rests = frozenset([()])
 
 
@@ -38,11 +38,11 @@ class Found:
     location: Location
     stat: Stat | None
     name: str
-    """Its path below the folder that was searched."""
+    """This is its path below the folder that was searched."""
     searched: bool
-    """Whether a search found it, as against the user naming it."""
+    """This is true if a search found it, and false if the user named it."""
     flaw: str | None = None
-    """Why it fails without being opened, as a folder does that may not be read."""
+    """This says why it fails without being opened, as a folder does that may not be read."""
 
     def __str__(self) -> str:
         return str(self.location)
@@ -53,7 +53,7 @@ class Found:
 
     @property
     def exclusion(self) -> str | None:
-        """Says why it is never opened, if so. It is then listed as skipped, and counts as excluded."""
+        """This says why it is never opened, if so. It is then listed as skipped, and counts as excluded."""
         if self.is_hidden:
             return "hidden"
         if not self.searched:
@@ -63,7 +63,7 @@ class Found:
         return self.stat.special if self.stat else None
 
     def matches(self, pattern: str) -> bool:
-        """Tells whether a name or pattern picks it, or a folder above it.
+        """Tell whether a name or pattern picks it, or a folder above it.
 
         That may be one name, a path below the folder that was searched, or a path as reports print it.
         """
@@ -80,7 +80,7 @@ class Found:
 
     @property
     def may_be_other(self) -> bool:
-        """Whether it is no fault if no format knows it, as with a README among graphs."""
+        """This is true if it is no fault that no format knows it, as with a README among graphs."""
         return self.searched and (registry.by_suffix(self.name) is None or self.name.lower().endswith(_COMMON))
 
 
@@ -106,7 +106,7 @@ def search(source: Location, leave_out: Location | None = None, joins_parts: boo
 
 
 def apply_only(found: Sequence[Found], only: str | None) -> list[Found]:
-    """Gives those that `only` picks, and refuses it if that is none. A folder that may not be read may hide some."""
+    """Keep what `only` picks, and refuse it if that is nothing. A folder that may not be read may hide some."""
     chosen = [item for item in found if not only or item.flaw or item.matches(only)]
     if found and only and all(item.exclusion for item in chosen):
         names = ", ".join(item.name for item in found[:5]) + (", ..." if len(found) > 5 else "")
@@ -115,7 +115,7 @@ def apply_only(found: Sequence[Found], only: str | None) -> list[Found]:
 
 
 def contains(outer: str, inner: str) -> bool:
-    """Whether the address `inner` is `outer` or lies below it, also by a hard link or in another case."""
+    """Tell whether the address `inner` is `outer` or lies below it, also by a hard link or in another case."""
     if f"{inner}/".startswith(f"{outer.rstrip('/')}/"):
         return True
     return os.path.isabs(outer) and os.path.isabs(inner) and local.holds(outer, inner)
@@ -126,7 +126,7 @@ class _Search:
     leave_out: Location | None
 
     def below(self, folder: Location, prefix: str, rests: _Rests, above: frozenset[str]) -> Iterator[Found]:
-        """Gives what the pattern matches in a folder. `above` has the addresses of the folders that led there."""
+        """Return what the pattern matches in a folder. `above` has the addresses of the folders that led there."""
         try:
             children = folder.volume.children(folder.path)
         except PermissionError:
@@ -165,7 +165,7 @@ class _Search:
 
 
 def _entries(folder: Location, children: dict[str, Stat]) -> dict[str, Stat | None]:
-    """Drops nirflow's own notes, and adds what should be there: an export's parts, and stores being replaced."""
+    """Drop nirflow's own notes, and add what should be there: an export's parts, and stores being replaced."""
     entries: dict[str, Stat | None] = dict(children)
     try:
         if part_list.DONE in children and (listed := part_list.listed(folder)):
@@ -184,7 +184,7 @@ def _entries(folder: Location, children: dict[str, Stat]) -> dict[str, Stat | No
 
 
 def _strangers(folder: Location, prefix: str, rests: _Rests) -> Iterator[Found]:
-    """Gives the files that a pattern matches inside a store or a model, other than a store's own."""
+    """Return the files that a pattern matches inside a store or a model, other than a store's own."""
     for key, stat in folder.volume.files(folder.path).items():
         inner = rests
         for name in key.split("/"):
@@ -194,14 +194,14 @@ def _strangers(folder: Location, prefix: str, rests: _Rests) -> Iterator[Found]:
 
 
 def _advanced(rests: _Rests, name: str) -> _Rests:
-    """Gives what remains to be matched below a name. All that lies below a match is taken."""
+    """Return what remains to be matched below a name. All that lies below a match is taken."""
     if () in rests:
         return _ALL
     return _with_skips({rest if rest[0] == "**" else rest[1:] for rest in rests if _fits(name, rest[0])})
 
 
 def _with_skips(rests: set[tuple[str, ...]]) -> _Rests:
-    """`**` may also stand for no folder at all."""
+    """Add the ways in which `**` stands for no folder at all."""
     return frozenset(rests | {tuple(itertools.dropwhile("**".__eq__, rest)) for rest in rests})
 
 
@@ -216,7 +216,7 @@ def _is_document(folder: Location, joins_parts: bool) -> bool:
 
 
 def _literal(pattern: Location) -> str:
-    """The part before the first wildcard. A folder that really has brackets in its name is none."""
+    """Return the part before the first wildcard. A folder that really has brackets in its name is no wildcard."""
     names = pattern.path.split("/")
     for depth, name in enumerate(names):
         if glob.has_magic(name) and not pattern.volume.stat("/".join(names[: depth + 1])):

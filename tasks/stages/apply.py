@@ -115,7 +115,7 @@ def _apply(
     engine, count = context.engine, len(frames_of(array.shape))
     step = frames_per_read(array, engine.largest_block)
     min_read_bytes = array.min_read_bytes + step * math.prod(frames_of(array.shape).block) * array.dtype.itemsize
-    engine.check_fits(cost := 2 * min_read_bytes + 2 * WORKING_BYTES, f"a frame of {path}")
+    engine.budget.check_fits(cost := 2 * min_read_bytes + 2 * WORKING_BYTES, f"a frame of {path}")
     reads = [range(start, min(start + step, count)) for start in range(0, count, step)]
     source = _Source(array, path, next((item.array(path) for item in stages if isinstance(item, Delta)), None))
 

@@ -90,7 +90,7 @@ class Function(LeafStage):
         if self.data and self.shape_in and math.prod(self.shape_in) != leaf.n_neurons:
             raise DataError(f"shape_in is {self.shape_in}, but a step has the shape {leaf.neuron_shape}")
         calls = _Calls(self, leaf, show_path(path))
-        context.engine.check_fits(
+        context.engine.budget.check_fits(
             4 * calls.input_bytes + 2 * leaf.data.min_read_bytes, f"a whole sample of {show_path(path)} for a function"
         )
         output = _Output(calls, *calls.predicted(), context.engine.largest_block)

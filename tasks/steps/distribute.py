@@ -74,12 +74,14 @@ def _send(groups: list[Batch], done: Batch, run: Run, destination: Destination) 
             run.meter.resize(item.number, item.result.source_bytes)
             run.meter.advance(item.number, item.result.source_bytes)
 
-    run.engine.each(_on_worker, map(task, list(groups)), take, cost=run.engine.memory)
+    run.engine.each(_on_worker, map(task, list(groups)), take, cost=run.engine.budget.limit)
 
 
 def _on_worker(task: tuple[Batch, Run]) -> Batch:
     group, run = task
-    run = replace(run, engine=Engine(run.engine.memory, distributed.get_worker().state.nthreads, run.engine.remote))
+    run = replace(
+        run, engine=Engine(run.engine.budget.limit, distributed.get_worker().state.nthreads, run.engine.budget.remote)
+    )
     with watching(run.engine.stopped):
         group = [item for item in ingest(group, run) if not _is_for_sharing(item)]
         for step in AFTER_INGEST:

@@ -1,4 +1,4 @@
-"""Compares a source with a store that an earlier generation of the readers made of it.
+"""This module compares a source with a store that an earlier generation of the readers made of it.
 
 Today's readers keep more beside the values, and say more about them. A store that lacks this is no full copy, but it
 is not wrong either, so it neither fails a job nor has to be replaced.
@@ -22,7 +22,7 @@ LACKS = "an earlier release made it, which kept less of the file; convert it aga
 
 
 def comparable(source: Document, copy: Document, result: Result) -> tuple[Document, Document]:
-    """Gives both with only what such a store can have, and notes in `result` what it lacks."""
+    """Return both with only what such a store can have, and note in `result` what it lacks."""
     if not copy.provenance.is_from_earlier_readers:
         return source, copy
     stored = dict(copy.leaves())
@@ -49,7 +49,7 @@ def comparable(source: Document, copy: Document, result: Result) -> tuple[Docume
 
 
 def _as_rounded(events: Events, stored: Events) -> Events:
-    """Times of another unit were rounded to seconds in several ways, which differ in their last bits."""
+    """Accept the stored times where they differ in their last bits, as earlier readers rounded other units."""
     if events.time.shape != stored.time.shape:
         return events
     t_max = stored.t_max if math.isclose(events.t_max, stored.t_max, rel_tol=1e-12) else events.t_max
@@ -57,7 +57,7 @@ def _as_rounded(events: Events, stored: Events) -> Events:
 
 
 class _Near(Array):
-    """Gives the `stored` times where they lie within a few ulps of `own`, and else those."""
+    """This array has the `stored` times where they lie within a few ulps of `own`, and else those."""
 
     def __init__(self, own: Array, stored: Array) -> None:
         super().__init__(own.shape, own.dtype, own.block, own.min_read_bytes + stored.min_read_bytes + 4 * SLAB)
@@ -70,7 +70,7 @@ class _Near(Array):
 
 
 def _shared(own: Any, other: Any, path: Path, dropped: list[Path]) -> Any:
-    """Gives the part of `own` that `other` has too, and adds the paths of the rest to `dropped`."""
+    """Return the part of `own` that `other` has too, and add the paths of the rest to `dropped`."""
     if not (isinstance(own, dict) and isinstance(other, dict)):
         return own
     dropped += [(*path, key) for key in own if key not in other]

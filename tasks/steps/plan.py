@@ -1,4 +1,4 @@
-"""What a conversion will write, in what memory, and the names by which a rerun knows it. Writes nothing."""
+"""This module plans what a conversion will write and in what memory, and makes the keys by which a rerun knows it."""
 
 import functools
 import hashlib
@@ -25,21 +25,21 @@ _PER_BLOCK = KIB  # its receipt, its key and its line in the record
 class Plan:
     draft: Draft
     fingerprint: str
-    """Equal for plans that write the same bytes."""
+    """This is equal for plans that write the same bytes."""
     estimate: Estimate
     overhead_bytes: int
-    """The bytes held beside the tasks, to keep account of them."""
+    """So many bytes are held beside the tasks, to keep account of them."""
 
 
 def content_key(item: WorkItem, run: Run) -> str | None:
-    """Equal for conversions that give the same document in the same format."""
+    """Return a key that is equal for conversions that give the same document in the same format."""
     if item.identity is None:
         return None
     return digest(item.identity, item.target.format.name, *recipe(run.options))
 
 
 def recipe(options: Options) -> tuple[object, ...]:
-    """The settings that decide what a result holds."""
+    """Return the options that decide what a result holds. Their `repr` goes into stored keys."""
     stages = [stage.to_json() for stage in options.stages]
     return READERS, options.compression, stages, options.graph and options.graph.outline, options.hints
 
@@ -53,27 +53,27 @@ def make_plan(item: WorkItem, run: Run, executor: Executor) -> Plan:
     engine = run.engine
     for path, leaf in item.document.leaves():  # before the draft, which may have to read
         atoms = [column.min_read_bytes for column in getattr(leaf, "columns", {"": leaf}).values()]
-        engine.check_fits(4 * max(atoms), f"one source chunk of {show_path(path)}")
+        engine.budget.check_fits(4 * max(atoms), f"one source chunk of {show_path(path)}")
     options = WriteOptions(engine.largest_block, run.options.compression)
     draft = item.target.format.draft(item.document, options, executor)
     blocks = sum(len(piece.tiling) for piece in draft.pieces)
     cost = draft.cost + _PER_ARRAY * len(draft.pieces) + _PER_BLOCK * blocks
     if cost > 2 * draft.cost and len(draft.pieces) > 1:
-        engine.check_fits(cost, f"the account of its {len(draft.pieces):,} arrays")
+        engine.budget.check_fits(cost, f"the account of its {len(draft.pieces):,} arrays")
     elif draft.pieces:
-        engine.check_fits(cost, f"the work on {show_path(max(draft.pieces, key=lambda piece: piece.cost).path)}")
+        engine.budget.check_fits(cost, f"the work on {show_path(max(draft.pieces, key=lambda piece: piece.cost).path)}")
     nbytes = sum(piece.array.nbytes for piece in draft.pieces)
-    peak = engine.peak(draft.cost, 1 + nbytes // 2**20) + cost - draft.cost
+    peak = engine.budget.peak(draft.cost, 1 + nbytes // 2**20) + cost - draft.cost
     tilings = [(piece.tiling.block, piece.tiling.chunk) for piece in draft.pieces]
     fingerprint = digest(content_key(item, run) or os.urandom(16), tilings, versions())
     return Plan(
-        draft, fingerprint, Estimate(nbytes, draft.objects, blocks, min(peak, engine.memory)), cost - draft.cost
+        draft, fingerprint, Estimate(nbytes, draft.objects, blocks, min(peak, engine.budget.limit)), cost - draft.cost
     )
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of what decides the bytes."""
+    """Return the versions of the packages that decide the bytes."""
     return {name: version(name) for name in ("nirflow", "numcodecs")}
 
 

@@ -1,4 +1,4 @@
-"""Proves a copy full, without trusting the reader that made it.
+"""This module proves a copy full, without trusting the reader that made it.
 
 The copy is turned back into the form of its source. Then either the format's own library finds everything in the
 source equal to that and nothing else in it, or the file that it makes has the source's SHA-256.
@@ -31,7 +31,7 @@ from nirflow.tasks.execution.engine import Engine
 class Proof:
     how: Literal["bytes", "values"]
     covers_copy: bool
-    """Whether every value of the copy went into it. If not, the copy also holds values derived from the source's."""
+    """If false, the copy also holds values that are derived from the source's, and that the proof has not seen."""
 
 
 class Unproven(Exception):
@@ -39,7 +39,7 @@ class Unproven(Exception):
 
 
 def prove(original: Opened, copy: Document, stages: list[StageRecord], engine: Engine, executor: Executor) -> Proof:
-    """Raises `Unproven` unless `copy`, which went through `stages`, is a full copy."""
+    """Raise `Unproven` unless `copy`, which went through `stages`, is a full copy."""
     whole = turn_back.restore_grids(copy, stages, executor)
     copy = turn_back.without_additions(whole, stages)
     is_all = copy is whole
@@ -65,7 +65,7 @@ def _require(difference: object, otherwise: str) -> None:
 
 
 def _as_source(original: Opened, copy: Document, engine: Engine, executor: Executor) -> Draft:
-    """Plans the file that `--to source` would write."""
+    """Plan the file that `--to source` would write."""
     provenance = replace(copy.provenance, hints=original.source.hints.given())
     document = evolve(copy, origin=original.document.origin, provenance=provenance)
     document = turn_back.undo_hints(document, original.document.declared)
@@ -96,7 +96,7 @@ def _compare(found: Contents, given: Contents, engine: Engine, executor: Executo
 
 
 def _described(dtype: np.dtype[Any]) -> object:
-    """Adds what comparing dtypes overlooks: an enumeration's names, and the encoding of text."""
+    """Add what comparing dtypes overlooks: an enumeration's names, and the encoding of text."""
     return dtype, dict(dtype.base.metadata or {}), [_described(dtype.base[name]) for name in dtype.base.names or ()]
 
 

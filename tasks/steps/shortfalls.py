@@ -7,13 +7,15 @@ from nirflow.tasks.run.report import Result
 from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import WorkItem
 
+EDITED = "a task of the flow has changed it"
+
 
 def source_shortfall(item: WorkItem, goes_back: bool = False) -> str | None:
     """Say why no copy of an item's source can be full, whatever its stages and its target."""
     if item.reference:
         return "an export does not give its sources' files back"
     if item.is_edited:
-        return "a task of the flow has changed it"
+        return EDITED
     document = item.opened.document if item.opened else item.document
     if document.left_out:
         return "it lacks " + "; ".join(document.left_out[:5]) + ("; and more" if len(document.left_out) > 5 else "")

@@ -23,6 +23,7 @@ from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import WorkItem
 from nirflow.tasks.steps.earlier_stores import comparable
 from nirflow.tasks.steps.plan import content_key, stored_hints
+from nirflow.tasks.steps.shortfalls import EDITED
 from nirflow.tasks.steps.validate import enforce_strict
 
 
@@ -97,7 +98,7 @@ def hints_for_target(item: WorkItem) -> Hints:
 def own_difference(document: Document, target: Opened, run: Run, executor: Executor) -> str | None:
     """Have a format that `compares_itself` hold a target against the document."""
     options = WriteOptions(run.engine.largest_block)
-    return target.format.difference(document, target.source, options, executor, run.engine.check_fits)
+    return target.format.difference(document, target.source, options, executor, run.engine.budget.check_fits)
 
 
 def _store_difference(
@@ -121,6 +122,8 @@ def _explain_store(item: WorkItem, made: Provenance, run: Run) -> str:
         return f"this was made from another source, {made.place}"
     if found and not made.place and made.source != (item.document.provenance.source or found.location.name):
         return f"this was made from another source, {made.source or 'which was no single file'}"
+    if made.shortfall == EDITED and not item.is_edited:
+        return "this was made by a flow that changed the document"
     before, now = made.all_stages, [*item.document.provenance.all_stages, *item.result.stages]
     if _settings(before, "name", "options") != _settings(now, "name", "options"):
         return f"this was made with other options: its stages are {_described(before)}, and not {_described(now)}"

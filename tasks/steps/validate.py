@@ -22,7 +22,9 @@ def validate(batch: Batch, run: Run) -> Batch:
 
 
 def _validate(item: WorkItem, run: Run) -> WorkItem:
-    findings = item.result.findings = check_structure(item.document, run.options.graph)
+    findings = check_structure(item.document, run.options.graph)
+    findings += [of_stage for of_stage in item.result.findings if of_stage not in findings]
+    item.result.findings = findings
     if run.options.strict and count_errors(findings):  # nothing will be written, so the values are read here
         findings += check_values(item.document, run.engine, run.engine.largest_block)
         enforce_strict(findings, run)

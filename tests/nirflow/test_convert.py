@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import nir
@@ -247,3 +248,25 @@ def test_inspect_shows_the_values_of_small_parameters(tmp_path):
     shown = cli("inspect", tmp_path / "conv.nir").output
     for part in ("stride=[3,1]", "groups=1", "shape=[2,8,8]", "bias=[0.5,0.5,0.5,0.5]", "weight 4x2x3x3"):
         assert part in shown
+
+
+@pytest.mark.parametrize("suffix", ["zarr", "h5"])
+def test_a_refusal_to_replace_a_result_says_what_has_changed(suffix, tmp_path):
+    def save(rig, value):
+        nirflow.write(
+            {"lif": {"v": nirflow.Grid(np.full((1, 2, 3), value), 1e-3)}}, tmp_path / rig / "a.h5", overwrite=True
+        )
+
+    def refusal(rig="one", **options):
+        return nirflow.convert(tmp_path / rig, tmp_path / "out", to=suffix, check=False, **options).failures[0].reason
+
+    save("one", 1.0)
+    save("two", 2.0)
+    (result,) = nirflow.convert(tmp_path / "one", tmp_path / "out", to=suffix).results
+    assert f"made from another source, {tmp_path}/one/a.h5" in refusal("two")
+    assert "made with other options" in refusal(stages=["scale:factor=2"])
+    save("one", 3.0)
+    assert "the source has changed" in refusal()
+    damaged = Path(result.target) / "lif/v/c.0.0.0" if suffix == "zarr" else Path(result.target)
+    damaged.write_bytes(damaged.read_bytes()[:20])
+    assert ("the store here is damaged" if suffix == "zarr" else "what is here cannot be read") in refusal()

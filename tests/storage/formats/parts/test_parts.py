@@ -3,13 +3,14 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 
 import nirflow
 from nirflow.storage import part_list
 from nirflow.tasks.run.progress import Progress
-from support import files
+from support import files, work_on
 
 
 def export(folder, values, **options):
@@ -80,3 +81,28 @@ def test_verifying_reads_the_list_a_fixed_number_of_times(tmp_path, monkeypatch)
     listed, calls = part_list.listed, []
     monkeypatch.setattr(part_list, "listed", lambda folder: calls.append(folder) or listed(folder))
     assert nirflow.verify(tmp_path / "out", workers=1).counts == {"verified": 8} and len(calls) == 2
+
+
+@pytest.mark.parametrize("to", ["zarr", "h5", "parquet"])
+def test_every_command_takes_a_folder_of_parts(to, recording_file, tmp_path):
+    nirflow.export(recording_file, parts := tmp_path / "parts", part_samples=5, to=to)
+    nirflow.export(recording_file, whole := tmp_path / "whole.zarr")
+    summary = nirflow.inspect(parts, plot=tmp_path / "plot.png", sample=11)
+    assert (summary["format"], {item["samples"] for item in summary["observables"]}) == ("parts", {12})
+    assert nirflow.validate(parts).ok and nirflow.verify(parts).ok
+    assert nirflow.compare(parts, recording_file, step="1ms", fail_under=1).ok
+    job = {"source": [parts, recording_file], "target": tmp_path / "page.html", "compare": {"step": "1ms"}}
+    assert work_on(job).counts == {"compared": 1}
+
+    for outcome in ("converted", "unchanged"):
+        (result,) = nirflow.convert(parts, one := tmp_path / "one.zarr", verify=True).results
+        assert (result.outcome, result.proof) == (outcome, "partial")
+    with h5py.File(recording_file) as file:
+        assert np.array_equal(nirflow.open(one)["lif1"]["v"], file["nodes/lif1/observables/v/data"])
+    assert nirflow.verify(one, parts, allow_partial=True).counts == {"verified": 1}
+    assert nirflow.diff(parts, whole) == nirflow.diff(one, whole) == []
+    assert nirflow.convert(parts, tmp_path / "each").counts == {"converted": 3}
+
+    nirflow.export(recording_file, parts, part_samples=5, to=to, stages=["scale:factor=2,on=*/v"], overwrite=True)
+    with pytest.raises(nirflow.TargetError, match="the source has changed"):
+        nirflow.convert(parts, one)
