@@ -71,7 +71,7 @@ class Job:
     def prepare_run(self, overrides: Overrides, progress: Progress) -> Run:
         """Make one run of the job."""
         options = replace(self.options, **{name: value for name, value in vars(overrides).items() if value is not None})
-        return Run.start(options, [self.target, *self.sources], progress, resident=_PREFECT)
+        return Run.start(options, [self.target, *self.sources], progress, reserved=_PREFECT)
 
     def work(self, driver: Driver) -> Report:
         """Do what the job says: compare, export or convert."""

@@ -72,7 +72,7 @@ class _Deployment:
         )
 
     def tend(self, due: list[FlowRunResponse]) -> None:
-        """Start the next run that is `due`. Of several scheduled ones only the newest is kept: it does the work of all."""
+        """Start the next run that is `due`. Of several scheduled ones the newest is kept, and does the work of all."""
         self.reap()
         _announce(self.client, [run for run in due if run.auto_scheduled and run.state_name == "Scheduled"])
         for run in [run for run in due if run.auto_scheduled][:-1]:

@@ -189,7 +189,7 @@ def _key(name: str) -> str:
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """This pickler sends a large array once, as a task of its own, since it may list thousands of objects.
+    """This pickler sends a large array once, as a task of its own, since it may list many objects.
 
     A small one is not worth that, because Dask prefers the workers that hold a task's inputs.
     """

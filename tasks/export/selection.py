@@ -1,4 +1,4 @@
-"""This module takes from each source what an export has chosen, and sees to it that no choice is passed over in silence."""
+"""This module takes from each source what an export has chosen, and passes over no choice in silence."""
 
 import collections
 from collections.abc import Mapping, Sequence

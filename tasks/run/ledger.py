@@ -36,7 +36,7 @@ class Ledger:
         return {}
 
     def save(self, if_due: bool = False) -> None:
-        """Save the new entries on top of what other runs have saved. A long ledger is saved less often, to stay cheap."""
+        """Save the new entries on top of those of other runs. A long ledger is saved less often, to stay cheap."""
         started = time.monotonic()
         if not self.unsaved or (if_due and started < self.due):
             return

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,6 +107,7 @@ DATA = "nodes/lif/observables/x/data"
 
 def run_job(source, target, engine=None, progress=None, job="nightly", verify=True, settle=0, **options):
     """Convert as a job does, but without Prefect."""
+    from nirflow.storage.options import spelling_for_job
     from nirflow.tasks.call import read_call
     from nirflow.tasks.convert import convert
     from nirflow.tasks.driver import Driver
@@ -114,7 +116,8 @@ def run_job(source, target, engine=None, progress=None, job="nightly", verify=Tr
     own = {name: options.pop(name) for name in ("only", "retry_failed") if name in options}
     places, given, _ = read_call("convert", options, source, target)
     run = Run.start(replace(given, job=job, verify=verify, settle=settle, **own), places, progress)
-    return convert(places[:1], places[1], Driver(replace(run, engine=engine or run.engine)))
+    with spelling_for_job() if job else nullcontext():
+        return convert(places[:1], places[1], Driver(replace(run, engine=engine or run.engine)))
 
 
 def work_on(path, progress=None, **overrides):

@@ -118,7 +118,7 @@ def test_every_function_takes_storage_options(s3, moto, recording_file, graph_fi
     nirflow.export(store, f"{s3}/parts", part_samples=5, graph=f"{s3}/net.nir", **given)
     assert nirflow.open(f"{s3}/parts", **given)["lif1"]["v"][11].shape == (200, 40)
     assert nirflow.verify(store, recording_file, **given).ok and nirflow.validate(store, **given).ok
-    assert nirflow.diff(store, recording_file, **given) == [] and nirflow.compare(store, store, **given).ok
+    assert nirflow.diff(store, recording_file, **given) == [] and nirflow.compare(store, store, step="1ms", **given).ok
     assert nirflow.inspect(store, **given)["format"] == "zarr"
     assert nirflow.stage(f"delta:base={store}", **given).needs_base
     assert work_on({"source": store, "target": f"{s3}/b.h5", "settle": 0} | given).ok

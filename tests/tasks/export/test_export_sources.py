@@ -167,13 +167,13 @@ def test_a_value_that_no_source_has_gets_one_warning_in_each_run(tmp_path):
     labelled(tmp_path / "in/b.zarr", [2, 3])
     for _ in range(2):
         (found,) = nirflow.export(tmp_path / "in", tmp_path / "out.zarr", where="label!=3+9").findings
-        assert found.message == "--where: no source has the label 9; there are 1, 2, 3"
+        assert found.message == "`where`: no source has the label 9; there are 1, 2, 3"
 
 
 @pytest.mark.parametrize(
     ("choice", "message"),
     [
-        ({"samples": "0:1,5:9"}, "--samples 5:9 picks no sample of any source"),
+        ({"samples": "0:1,5:9"}, '`samples="5:9"` picks no sample of any source'),
         ({"nodes": ""}, "finds no '' among the nodes"),
         ({"observables": "x,z"}, "finds no 'z' among the observables"),
         ({"nodes": "lif", "observables": "y"}, "finds no y in the nodes lif"),
