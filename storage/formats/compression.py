@@ -1,4 +1,4 @@
-"""The choice of compression for an HDF5 target."""
+"""This module parses the choice of compression for an HDF5 target."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from nirflow.storage.errors import UsageError
 class Compression:
     name: str
     level: int | None = None
-    """For gzip. None picks, block by block, the fastest level that costs under 1% in size."""
+    """This is gzip's level. None picks, block by block, the fastest one that costs under 1% in size."""
 
     @classmethod
     def parse(cls, text: str | None) -> "Compression":

@@ -1,4 +1,4 @@
-"""Models that are folders of another library's files: drafted out of sight, then put in place whole."""
+"""This module writes models that are folders of another library's files: out of sight, and then put in place whole."""
 
 import ctypes
 import errno
@@ -22,14 +22,14 @@ from nirflow.storage.writing import Commit, Draft, Writing
 
 CHECKPOINT, SAVED_MODEL = "_CHECKPOINT_METADATA", "saved_model.pb"
 _UNFINISHED = ".nirflow-unfinished"
-"""In a folder on an object store, while that is being filled."""
+"""This file is in a folder on an object store while that is being filled."""
 _BODY = ".folder"
-_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # as Linux defines them
 
 
 class FolderFormat(Format):
     marker: ClassVar[str]
-    """The file without which no reader takes the folder."""
+    """No reader takes the folder without this file."""
 
     is_folder = True
 
@@ -39,7 +39,7 @@ class FolderFormat(Format):
     def occupies(self, target: Location) -> bool:
         if (stat := target.stat()) is None or not stat.is_folder:
             return stat is not None
-        names = content(target)
+        names = file_sizes(target)
         return self.marker in names or (bool(names) and _UNFINISHED not in names)
 
     def check_replaceable(self, target: Location) -> None:
@@ -48,7 +48,7 @@ class FolderFormat(Format):
 
     def recover_interrupted(self, target: Location, overwrite: bool) -> bool:
         if target.stat() and not target.volume.remote:
-            with _workplace(target.resolved()):
+            with _scratch_folder(target.resolved()):
                 pass
         elif target.volume.remote and (target / self.marker).stat():
             _remove(beside(target, NEW), self.marker)
@@ -56,12 +56,12 @@ class FolderFormat(Format):
         return True
 
 
-def content(folder: Location) -> dict[str, int]:
-    """The size of each file below a folder."""
+def file_sizes(folder: Location) -> dict[str, int]:
+    """Return the size of each file below a folder."""
     return {name: stat.size for name, stat in folder.volume.files(folder.path).items() if not is_temporary(name)}
 
 
-class FolderDraft(Draft):
+class ModelFolderDraft(Draft):
     marker: str
 
     @abstractmethod
@@ -69,13 +69,13 @@ class FolderDraft(Draft):
         """Make a local folder at `path`, and call `writing.approve`."""
 
     def size(self, target: Location) -> int:
-        return sum(content(target).values())
+        return sum(file_sizes(target).values())
 
     def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit:
         target = target.resolved()
-        with _workplace(target) as path:
+        with _scratch_folder(target) as path:
             self.write(path, writing)
-            names = list(content(Location(LocalVolume(), path)))
+            names = list(file_sizes(Location(LocalVolume(), path)))
             if target.volume.remote:
                 return self._upload(path, names, target, overwrite)
             yield [f"{path}/{name}" for name in names]
@@ -84,15 +84,15 @@ class FolderDraft(Draft):
         return published
 
     def _upload(self, path: str, names: list[str], target: Location, overwrite: bool) -> bool:
-        """Object stores cannot rename, so a second copy stands beside one that is being replaced."""
+        """Upload the files. Object stores cannot rename, so a second copy stands beside one that is being replaced."""
         if not overwrite and (target / self.marker).stat():
             return False
-        volume, staged = target.volume, beside(target, NEW)
+        volume, staged, sent = target.volume, beside(target, NEW), f"{path}/{_UNFINISHED}"
         for place in [staged, target] if overwrite else [target]:
             volume.create((place / _UNFINISHED).path, [b"unfinished"])
             _remove(place, self.marker, keep=_UNFINISHED)
             for name in sorted(names, key=self.marker.__eq__):
-                shutil.copyfile(f"{path}/{name}", sent := f"{path}/{_UNFINISHED}")
+                shutil.copyfile(f"{path}/{name}", sent)
                 volume.publish(sent, (place / name).path, True)
             volume.delete((place / _UNFINISHED).path)
         _remove(staged, self.marker)
@@ -100,13 +100,13 @@ class FolderDraft(Draft):
 
 
 def _remove(folder: Location, marker: str, keep: str = "") -> None:
-    for name in sorted(content(folder).keys() - {keep}, key=marker.__ne__):
+    for name in sorted(file_sizes(folder).keys() - {keep}, key=marker.__ne__):
         folder.volume.delete((folder / name).path)
 
 
 @contextmanager
-def _workplace(target: Location) -> Iterator[str]:
-    """A vacant local path. It is named after a draft file, which tells other runs whether it is still in use."""
+def _scratch_folder(target: Location) -> Iterator[str]:
+    """Yield a vacant local path. It is named after a draft file, which tells other runs whether it is still in use."""
     draft = new_draft(target)
     try:
         clear_drafts(target)
@@ -122,10 +122,10 @@ def _workplace(target: Location) -> Iterator[str]:
 
 
 def _move(new: str, target: str, overwrite: bool) -> bool:
-    """False if the target is taken and must stay. What it replaces ends up beside `new`."""
+    """Return False if the target is taken and must stay. What the move replaces ends up beside `new`."""
     if overwrite and os.path.exists(target):
         exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-        if exchange and not exchange(_HERE, os.fsencode(new), _HERE, os.fsencode(target), _EXCHANGE):
+        if exchange and not exchange(_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE):
             return True
         os.rename(target, f"{new}.replaced")
     try:

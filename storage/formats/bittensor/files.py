@@ -1,4 +1,4 @@
-"""Reads and writes JSON files of Bittensor tensors without ever holding a buffer whole."""
+"""This module reads and writes JSON files of Bittensor tensors without ever holding a buffer whole."""
 
 import io
 import json
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pybase64
+from attrs import evolve
 
 from nirflow.storage import limits
 from nirflow.storage.arrays import regions
@@ -15,9 +16,9 @@ from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.arrays.flat import FlatArray
 from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source, SourceFile
-from nirflow.storage.formats.bittensor.envelope import Envelope, decode_span, opened
+from nirflow.storage.formats.bittensor.envelope import DTYPES, Envelope, decode_span, parse_envelope
 from nirflow.storage.formats.tensors import sets
-from nirflow.storage.formats.tensors.stream import StreamDraft, Stretch, Write
+from nirflow.storage.formats.tensors.stream import FileSegment, StreamDraft, Write
 from nirflow.storage.limits import KIB, MIB
 from nirflow.storage.model.document import Document
 from nirflow.storage.writing import WriteOptions
@@ -43,16 +44,16 @@ def read(source: Source) -> Document:
             continue
         if not isinstance(buffer := member["buffer"], str):
             raise DataError(f"the buffer of {name} is {buffer!r:.40}; expected base64")
-        text = buffers.get(buffer) or _Text(buffer, 0, len(buffer))
-        found[name], start = opened(name, text, text.length, member.get("dtype"), member.get("shape"))
-        tree[name] = _Buffered(text, start, found[name], name)
+        text = buffers.get(buffer) or _BufferText(buffer, 0, len(buffer))
+        found[name], start = parse_envelope(name, text, text.length, member.get("dtype"), member.get("shape"))
+        tree[name] = _BufferArray(text, start, found[name], name)
         left_out += [f"{name}/{key}" for key in member if key not in _FIELDS]
-    return Document("tensors", tree, extras(found, mapping), FORMAT, left_out=left_out)
+    return Document("tensors", tree, _extras(found, mapping), FORMAT, left_out=left_out)
 
 
 @dataclass(frozen=True)
-class _Text:
-    """A buffer's characters: in the file, or in memory if JSON's escapes had to be undone."""
+class _BufferText:
+    """This reads a buffer's characters: from the file, or from memory if JSON's escapes had to be undone."""
 
     holder: Source | str
     offset: int
@@ -65,17 +66,18 @@ class _Text:
             return self.holder.read(self.offset + start, self.offset + stop)
 
 
-def _outline(source: Source) -> tuple[bytearray, dict[str, _Text]]:
-    """The file with a short mark in place of each buffer, and what the marks stand for."""
+def _outline(source: Source) -> tuple[bytearray, dict[str, _BufferText]]:
+    """Return the file with a short mark in place of each buffer, and what the marks stand for."""
     file = io.BufferedReader(SourceFile(source), MIB)
-    outline, buffers = bytearray(), dict[str, _Text]()
+    outline, buffers = bytearray(), dict[str, _BufferText]()
     while chunk := file.read(4 * KIB):
         found = _BUFFER.search(chunk)
         taken = found.end() if found else len(chunk) - 64 * (len(chunk) == 4 * KIB)  # a key may lie across the cut
         outline += chunk[:taken]
         start = file.seek(taken - len(chunk), io.SEEK_CUR)
         if found and (length := _plain_length(file)):
-            buffers[mark := f"{source.token}:{len(buffers)}"] = _Text(source, start, length)
+            mark = f"{source.token}:{len(buffers)}"
+            buffers[mark] = _BufferText(source, start, length)
             outline += mark.encode()
             start += length
         file.seek(start)
@@ -84,7 +86,7 @@ def _outline(source: Source) -> tuple[bytearray, dict[str, _Text]]:
 
 
 def _plain_length(file: io.BufferedIOBase) -> int:
-    """Of the string whose opening quote has just been read; 0 if it has escapes."""
+    """Return the length of the string whose opening quote has just been read, or 0 if it has escapes."""
     length = 0
     while chunk := file.read(min(max(length, 4 * KIB), 256 * KIB)):
         end = chunk.find(b'"')
@@ -96,8 +98,8 @@ def _plain_length(file: io.BufferedIOBase) -> int:
     raise DataError("the file is truncated: it ends within a buffer")
 
 
-class _Buffered(FlatArray):
-    def __init__(self, text: _Text, start: int, envelope: Envelope, name: str) -> None:
+class _BufferArray(FlatArray):
+    def __init__(self, text: _BufferText, start: int, envelope: Envelope, name: str) -> None:
         shape, dtype = envelope.shape, envelope.dtype
         super().__init__(shape, dtype, regions.grown((1,) * len(shape), shape, 64 * KIB // dtype.itemsize))
         self.text, self.start, self.name = text, start, name
@@ -109,8 +111,8 @@ class _Buffered(FlatArray):
             target[at:stop] = np.frombuffer(decode_span(self.text, first + at, first + stop, self.name), np.uint8)
 
 
-def extras(found: dict[str, Envelope], mapping: bool) -> dict[str, Any]:
-    """How these are written, where that is not the default."""
+def _extras(found: dict[str, Envelope], mapping: bool) -> dict[str, Any]:
+    """Return the extras that say how the tensors are written, where that is not the default."""
     notes = {
         "torch": [name for name, envelope in found.items() if envelope.is_torch],
         "scalars": [name for name, envelope in found.items() if envelope.is_scalar],
@@ -119,7 +121,14 @@ def extras(found: dict[str, Envelope], mapping: bool) -> dict[str, Any]:
     return {FORMAT: {key: note for key, note in notes.items() if note}} if any(notes.values()) else {}
 
 
-def envelopes(document: Document) -> dict[str, Envelope]:
+def adapt(document: Document) -> Document:
+    flat = sets.with_dtypes(sets.tensor_set(document, FORMAT), FORMAT, lambda dtype: dtype.name in DTYPES)
+    if not flat.tree:
+        raise DataError("there is no array to write")
+    return evolve(flat, extras=_extras(_envelopes(flat), _is_mapping(flat)))
+
+
+def _envelopes(document: Document) -> dict[str, Envelope]:
     torch, scalars = (set(document.extras.get(FORMAT, {}).get(key, ())) for key in ("torch", "scalars"))
     return {
         name: Envelope(array.dtype, array.shape, name in torch, name in scalars and not array.ndim)
@@ -127,26 +136,26 @@ def envelopes(document: Document) -> dict[str, Envelope]:
     }
 
 
-def is_mapping(document: Document) -> bool:
+def _is_mapping(document: Document) -> bool:
     return list(document.tree) != [ALONE] or bool(document.extras.get(FORMAT, {}).get("mapping"))
 
 
 def draft(document: Document, options: WriteOptions) -> StreamDraft:
-    mapping, stretches = is_mapping(document), list[Stretch]()
-    for name, envelope in envelopes(document).items():
-        array, key = document.tree[name], ("," if stretches else "{") + json.dumps(name) + ":"
-        before, after = (text.encode() for text in envelope.around())
+    mapping, segments = _is_mapping(document), list[FileSegment]()
+    for name, envelope in _envelopes(document).items():
+        array, key = document.tree[name], ("," if segments else "{") + json.dumps(name) + ":"
+        before, after = (text.encode() for text in envelope.json_around_buffer())
         head = envelope.head(array.nbytes)
-        stretches.append(_Base64(key.encode() * mapping + before, (name,), array, head, after))
-    return StreamDraft(stretches, b"}" * mapping, options)
+        segments.append(_Base64Segment(key.encode() * mapping + before, (name,), array, head, after))
+    return StreamDraft(segments, b"}" * mapping, options)
 
 
 @dataclass(frozen=True)
-class _Base64(Stretch):
+class _Base64Segment(FileSegment):
     head: bytes
     after: bytes
     waiting: bytearray = field(default_factory=bytearray)
-    """What does not yet make a group of three bytes."""
+    """These bytes do not yet make a group of three."""
 
     def open(self, write: Write) -> None:
         write(self.before)

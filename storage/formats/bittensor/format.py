@@ -1,10 +1,7 @@
-"""Bittensor's JSON tensor, `{"buffer", "dtype", "shape"}`: one, or a mapping of names to them."""
+"""This module is the format of Bittensor's JSON, `{"buffer", "dtype", "shape"}`, alone or in a mapping by name."""
 
 import re
 
-from attrs import evolve
-
-from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.tensors import sets
@@ -32,7 +29,8 @@ class Bittensor(Format):
     kinds = sets.KINDS
 
     def recognises(self, source: Source) -> bool:
-        opening = None if source.stat.is_folder else _OPENING.match(head := source.read(0, 4096))
+        head = b"" if source.stat.is_folder else source.read(0, 4096)
+        opening = _OPENING.match(head)
         return opening is not None and bool(opening["msgpack"] or (b'"dtype"' in head and b'"shape"' in head))
 
     def read(self, source: Source) -> Document:
@@ -41,14 +39,9 @@ class Bittensor(Format):
         return files.read(source)
 
     def adapt(self, document: Document) -> Document:
-        from nirflow.storage.formats.bittensor import envelope, files
+        from nirflow.storage.formats.bittensor import files
 
-        flat = sets.tensor_set(document, self.name)
-        flat = sets.with_dtypes(flat, self.name, lambda dtype: dtype.name in envelope.DTYPES)
-        if not flat.tree:
-            raise DataError("there is no array to write")
-        envelopes = files.envelopes(flat)
-        return evolve(flat, extras=files.extras(envelopes, files.is_mapping(flat)))
+        return files.adapt(document)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.bittensor import files

@@ -1,4 +1,4 @@
-"""Bittensor's tensor as a pydantic model."""
+"""This module has Bittensor's tensor as a pydantic model."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.formats.bittensor.envelope import DTYPES, TORCH, Envelope, decode_span, opened
+from nirflow.storage.formats.bittensor.envelope import DTYPES, TORCH, Envelope, decode_span, parse_envelope
 
 Spelling = Literal["numpy", "torch"]
 
@@ -19,7 +19,7 @@ _STEP = 3 * 2**16  # bytes decoded at a time, which stay in the processor's cach
 
 
 class BittensorTensor(BaseModel):
-    """A buffer, a dtype and a shape that are known to agree. Its JSON is that of `bittensor.Tensor`.
+    """This holds a buffer, a dtype and a shape that are known to agree. Its JSON is that of `bittensor.Tensor`.
 
     As the field of another model it also takes whatever `of` does.
     """
@@ -29,11 +29,11 @@ class BittensorTensor(BaseModel):
     buffer: str = Field(repr=False)
     dtype: str
     shape: list[StrictInt]
-    """As on the wire, where [0] also stands for no axes."""
+    """This is the shape on the wire, where [0] also stands for no axes."""
 
     @classmethod
     def of(cls, values: Any, spelling: Spelling | None = None) -> Self:
-        """From a NumPy array or scalar, a torch tensor or nested lists. By default dtypes are spelled as they came."""
+        """Pack a NumPy array or scalar, a torch tensor or nested lists. By default dtypes keep their spelling."""
         is_torch = "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor)
         array = _from_torch(values) if is_torch else _from_numbers(values)
         array = array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
@@ -42,12 +42,12 @@ class BittensorTensor(BaseModel):
         return cls.model_construct(buffer=pybase64.b64encode_as_string(packed.data), **envelope.fields())
 
     def spelled(self, spelling: Spelling) -> Self:
-        """With its dtype as `float32` or as `torch.float32`. A receiver takes only one of the two."""
+        """Return it with its dtype as `float32` or as `torch.float32`. A receiver takes only one of the two."""
         return self.model_copy(update={"dtype": TORCH * _is_torch(spelling, False) + self.dtype.removeprefix(TORCH)})
 
     def numpy(self) -> Values:
-        """A new array."""
-        envelope, start = self._opened()
+        """Decode the values into a new array."""
+        envelope, start = self._envelope()
         array = np.empty(envelope.shape, envelope.dtype)
         target = array.reshape(-1).view(np.uint8).data
         for at in range(0, len(target), _STEP):
@@ -65,15 +65,15 @@ class BittensorTensor(BaseModel):
         return self.numpy().tolist()
 
     def to_json(self) -> str:
-        """The same as `model_dump_json()`, but faster: base64 needs no escapes."""
-        before, after = self._opened()[0].around()
+        """Return the same as `model_dump_json()`, but faster, as base64 needs no escapes."""
+        before, after = self._envelope()[0].json_around_buffer()
         return "".join([before, self.buffer, after])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
         return np.asarray(self.numpy(), dtype)
 
-    def _opened(self) -> tuple[Envelope, int]:
-        return opened(_NAME, self._text, len(self.buffer), self.dtype, self.shape)
+    def _envelope(self) -> tuple[Envelope, int]:
+        return parse_envelope(_NAME, self._text, len(self.buffer), self.dtype, self.shape)
 
     def _text(self, start: int, stop: int) -> str:
         return self.buffer[start:stop]
@@ -84,7 +84,7 @@ class BittensorTensor(BaseModel):
     @field_validator("shape", mode="before")
     @classmethod
     def _shape_from_text(cls, shape: Any) -> Any:
-        """Bittensor's headers give it as "[2, 3]"."""
+        """Parse a shape that is text, as in Bittensor's headers: "[2, 3]"."""
         return json.loads(shape[:1000]) if isinstance(shape, str) else shape
 
     @model_validator(mode="wrap")
@@ -96,7 +96,7 @@ class BittensorTensor(BaseModel):
             if not isinstance(given, BaseModel) and (isinstance(given, list | tuple) or hasattr(given, "__array__")):
                 return cls.of(given)
             tensor = validate(dict(given) if isinstance(given, BaseModel) else given)
-            envelope, start = tensor._opened()
+            envelope, start = tensor._envelope()
             end = start + int(np.prod(envelope.shape)) * envelope.dtype.itemsize
             for at in range(0, end, _STEP):
                 tensor._bytes(at, min(at + _STEP, end))

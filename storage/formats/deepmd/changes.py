@@ -1,4 +1,4 @@
-"""What DeePMD-kit has changed in a model that it rebuilt."""
+"""This module finds what DeePMD-kit has changed in a model that it rebuilt."""
 
 import reprlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nirflow.storage.arrays.base import Array
+from nirflow.storage.model.deepmd_tree import walk
 from nirflow.storage.model.document import Path, show_path
 
 ABSENT = object()
@@ -25,22 +26,21 @@ class Change:
         return _has_arrays(self.before)
 
     def __str__(self) -> str:
-        before, after = _brief(self.before), _brief(self.after)
-        return f"{show_path(self.path)} " + (
-            "has other values" if before == after else f"goes from {before} to {after}"
-        )
+        before, after = _describe(self.before), _describe(self.after)
+        what = "has other values" if before == after else f"goes from {before} to {after}"
+        return f"{show_path(self.path)} {what}"
 
 
-def changes(before: Any, after: Any, path: Path = ()) -> Iterator[Change]:
-    """Other spellings of the same thing, and the versions of classes, do not count."""
+def find_changes(before: Any, after: Any, path: Path = ()) -> Iterator[Change]:
+    """Yield the differences. Other spellings of the same thing, and the versions of classes, do not count."""
     if isinstance(before, dict) and isinstance(after, dict):
         for key in before | after:
             if key != "@version":
-                yield from changes(before.get(key, ABSENT), after.get(key, ABSENT), (*path, key))
+                yield from find_changes(before.get(key, ABSENT), after.get(key, ABSENT), (*path, key))
     elif isinstance(before, list | tuple) and isinstance(after, list | tuple) and len(before) == len(after):
         for position, pair in enumerate(zip(before, after)):
-            yield from changes(*pair, (*path, position))
-    elif not _same(before, after, path[-1]):
+            yield from find_changes(*pair, (*path, position))
+    elif not _means_the_same(before, after, path[-1]):
         yield Change(path, before, after)
 
 
@@ -49,16 +49,14 @@ def _is_array(value: Any) -> bool:
 
 
 def _has_arrays(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
-    return _is_array(value)
+    return any(_is_array(item) for _, item in walk(value))
 
 
 def _is_nothing(value: Any) -> bool:
     return value is None or value is ABSENT or (isinstance(value, dict | list | tuple) and not value)
 
 
-def _same(before: Any, after: Any, key: Any) -> bool:
+def _means_the_same(before: Any, after: Any, key: Any) -> bool:
     if _is_nothing(before) or _is_nothing(after):
         return _is_nothing(before) and _is_nothing(after)
     if _is_array(before) and _is_array(after):
@@ -72,7 +70,7 @@ def _same(before: Any, after: Any, key: Any) -> bool:
     return bool(before == after)
 
 
-def _brief(value: Any) -> str:
+def _describe(value: Any) -> str:
     if _has_arrays(value):
         return f"an array of shape {value.shape}" if _is_array(value) else "arrays"
     return "nothing" if value is ABSENT else reprlib.repr(value)

@@ -1,4 +1,4 @@
-"""DeePMD-kit's five containers for a model. Only those conversions that need the model built call DeePMD-kit."""
+"""This module has DeePMD-kit's five containers. Only conversions that need the model built call DeePMD-kit."""
 
 import re
 from collections.abc import Collection
@@ -16,8 +16,8 @@ from nirflow.storage.writing import Draft, WriteOptions
 
 
 def _as_model(document: Document) -> Document:
-    """With a `model`, which for a checkpoint has to be rebuilt."""
-    document = model.plain(document)
+    """Return the document with a `model` in its tree. That of a checkpoint has to be rebuilt."""
+    document = model.as_plain_data(document)
     if not deepmd_tree.is_checkpoint(document.tree):
         return document
     from nirflow.storage.formats.deepmd.rebuild import from_checkpoint
@@ -25,49 +25,46 @@ def _as_model(document: Document) -> Document:
     return from_checkpoint(document)
 
 
-class Dp(Format):
-    name = "dp"
-    suffixes = (".dp",)
+class _Hdf5Model(Format):
+    """`.dp` and `.hlo` are the same container, which holds traced programs only in the latter."""
+
     kinds = ("model",)
+    is_traced = False
 
     def recognises(self, source: Source) -> bool:
-        return (found := hdf5_file.outline(source)) is not None and not deepmd_tree.is_traced(found)
+        found = hdf5_file.read_json(source)
+        return found is not None and deepmd_tree.is_traced(found) == self.is_traced
 
     def read(self, source: Source) -> Document:
         return hdf5_file.read(source, self.name)
+
+    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
+        return hdf5_file.draft(document, options)
+
+
+class Dp(_Hdf5Model):
+    name = "dp"
+    suffixes = (".dp",)
 
     def adapt(self, document: Document) -> Document:
         document = _as_model(document)
-        return hdf5_file.adapt(model.untraced(document) if deepmd_tree.is_traced(document.tree) else document)
-
-    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
-        return hdf5_file.draft(document, options)
+        return hdf5_file.adapt(model.without_programs(document) if deepmd_tree.is_traced(document.tree) else document)
 
 
-class Hlo(Format):
+class Hlo(_Hdf5Model):
     name = "hlo"
     suffixes = (".hlo",)
-    kinds = ("model",)
-
-    def recognises(self, source: Source) -> bool:
-        return (found := hdf5_file.outline(source)) is not None and deepmd_tree.is_traced(found)
-
-    def read(self, source: Source) -> Document:
-        return hdf5_file.read(source, self.name)
+    is_traced = True
 
     def adapt(self, document: Document) -> Document:
-        """Programs are kept only as long as no stage has changed the model that is built into them."""
+        """Trace the model, unless it has programs and no stage has changed the model that is built into them."""
         document = hdf5_file.adapt(_as_model(document))
-        if deepmd_tree.is_traced(document.tree) and document.extras.get(model.TRACED_FROM) == model.digest(
-            document.tree
-        ):
+        tree = document.tree
+        if deepmd_tree.is_traced(tree) and document.extras.get(model.TRACED_FROM) == model.digest(tree):
             return document
-        from nirflow.storage.formats.deepmd.rebuild import traced
+        from nirflow.storage.formats.deepmd.rebuild import with_new_programs
 
-        return hdf5_file.adapt(traced(document))
-
-    def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
-        return hdf5_file.draft(document, options)
+        return hdf5_file.adapt(with_new_programs(document))
 
 
 class Yaml(Format):
@@ -96,7 +93,7 @@ class Yaml(Format):
     def adapt(self, document: Document) -> Document:
         from nirflow.storage.formats.deepmd import yaml_write
 
-        return yaml_write.adapt(model.untraced(_as_model(document)))
+        return yaml_write.adapt(model.without_programs(_as_model(document)))
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.deepmd.yaml_write import YamlDraft
@@ -121,10 +118,10 @@ class Jax(folder_base.FolderFormat):
     def adapt(self, document: Document) -> Document:
         from nirflow.storage.formats.deepmd import orbax_write, rebuild
 
-        document = model.plain(document)
-        return orbax_write.adapt(
-            document if deepmd_tree.is_checkpoint(document.tree) else rebuild.to_checkpoint(document)
-        )
+        document = model.as_plain_data(document)
+        if not deepmd_tree.is_checkpoint(document.tree):
+            document = rebuild.to_checkpoint(document)
+        return orbax_write.adapt(document)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.deepmd.orbax_write import CheckpointDraft
@@ -149,7 +146,7 @@ class SavedModel(folder_base.FolderFormat):
     def adapt(self, document: Document) -> Document:
         from nirflow.storage.formats.deepmd.rebuild import check_traceable
 
-        document = model.keeping(model.untraced(_as_model(document)))
+        document = model.keep_extras(model.without_programs(_as_model(document)))
         check_traceable(document.tree, ".savedmodel")
         document.left_out.append("the weights in a form that can be read back")
         return document
@@ -162,6 +159,7 @@ class SavedModel(folder_base.FolderFormat):
     def difference(
         self, document: Document, target: Source, options: WriteOptions, executor: Executor, check_fits: CheckFits
     ) -> str | None:
-        from nirflow.storage.formats.deepmd.saved_model import holds
+        from nirflow.storage.formats.deepmd.saved_model import was_made_from
 
-        return None if holds(target.location, document.tree) else "it was made from another, or has changed since"
+        is_same = was_made_from(target.location, document.tree)
+        return None if is_same else "it was made from another, or has changed since"

@@ -1,4 +1,7 @@
-"""`.dp` and `.hlo`: HDF5 with the model as JSON in a root attribute, and a dataset's path in place of each variable."""
+"""This module reads and writes `.dp` and `.hlo`.
+
+They are HDF5 with the model as JSON in a root attribute, and a dataset's path in place of each variable.
+"""
 
 import itertools
 import json
@@ -13,8 +16,7 @@ from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.deepmd import strict_json
-from nirflow.storage.formats.deepmd.model import TRACED_FROM, digest, keeping
+from nirflow.storage.formats.deepmd.model import TRACED_FROM, digest, keep_extras, parse_json
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
@@ -25,24 +27,24 @@ from nirflow.storage.model.nir_nodes import as_text
 from nirflow.storage.writing import Draft, WriteOptions
 
 _INTEGER_KEYS = "integer_keys"
-"""A root attribute of ours, which DeePMD ignores: the paths of the keys that JSON has turned into text."""
+"""This root attribute of ours, which DeePMD ignores, has the paths of the keys that JSON has turned into text."""
 
 
-def outline(source: Source) -> Model | None:
-    """The JSON as it stands, or None if the file is no model."""
+def read_json(source: Source) -> Model | None:
+    """Return the JSON as it stands, or None if the file is no model."""
     file = read_tree(source)
     if file is None or not (text := as_text(file.attributes.get("/", {}).get("json"))):
         return None
     if "variable_0000" not in file.root and f'"{VARIABLES}"' not in text:
         return None
     if "deepmd" not in source.parsed:
-        source.parsed["deepmd"] = strict_json.parse(text, "the attribute json")
+        source.parsed["deepmd"] = parse_json(text, "the attribute json")
     found: Model = source.parsed["deepmd"]
     return found
 
 
 def read(source: Source, origin: str) -> Document:
-    file, found = read_tree(source), outline(source)
+    file, found = read_tree(source), read_json(source)
     assert file is not None and found is not None
     if not isinstance(found.get("model"), dict):
         raise DataError("the attribute json has no mapping named model")
@@ -58,19 +60,19 @@ def read(source: Source, origin: str) -> Document:
         used.append(name.strip("/"))
         return item if isinstance(item, Array) else InMemory(np.asarray(item))
 
-    tree = _with_integer_keys(_variables(found, variable), file.attributes["/"].get(_INTEGER_KEYS))
+    tree = _with_integer_keys(_map_variables(found, variable), file.attributes["/"].get(_INTEGER_KEYS))
     modelled = Tree({name: file.root[name] for name in used if name in file.root})
     modelled.attributes["/"] = dict.fromkeys(("json", _INTEGER_KEYS))
     document = Document("model", tree, extras.collect_extras(file, modelled), origin, left_out=list_unsupported(file))
     limits.check(document.nbytes, limits.most_bytes_in(source.stat.size), "bytes in the variables that it declares")
-    document.extras |= _noted(used, document)
+    document.extras |= _note_names(used, document)
     if is_traced(tree):
         document.extras[TRACED_FROM] = digest(tree)
     return document
 
 
 def adapt(document: Document) -> Document:
-    """Numbers among the variables become arrays, as they do when DeePMD writes them."""
+    """Refuse what the file cannot hold, and make arrays of the numbers among the variables, as DeePMD does."""
 
     def variable(path: Path, value: Any) -> Array:
         array = value if isinstance(value, Array) else InMemory(np.asarray(value))
@@ -82,29 +84,31 @@ def adapt(document: Document) -> Document:
         if isinstance(value, Array) and VARIABLES not in path:
             raise DataError(f"{show_path(path)} is an array outside {VARIABLES}, where this format has only JSON")
         if isinstance(value, dict) and (both := [key for key in value if type(key) is int and str(key) in value]):
-            cause = (
-                f"{show_path(path)} has the key {both[0]} both as a number and as text, which DeePMD's JSON would merge"
-            )
-            raise DataError(f"{cause}; a YAML or Zarr target keeps both")
-    document = keeping(document, *extras.PARTS, "datasets", TRACED_FROM)
-    document = evolve(document, tree=_variables(document.tree, variable))
-    names, kept = _names(document), dict(document.extras)
+            cause = f"{show_path(path)} has the key {both[0]} both as a number and as text"
+            raise DataError(f"{cause}, which DeePMD's JSON would merge; a YAML or Zarr target keeps both")
+    document = keep_extras(document, *extras.PARTS, "datasets", TRACED_FROM)
+    document = evolve(document, tree=_map_variables(document.tree, variable))
+    names, kept = _dataset_names(document), dict(document.extras)
     kept.pop("datasets", None)
-    if set(kept.get("order", {}).get("/", ())) != {*names, *_others(document)}:  # it is of other datasets
+    if set(kept.get("order", {}).get("/", ())) != {*names, *_other_members(document)}:  # it is of other datasets
         below = {path: order for path, order in kept.pop("order", {}).items() if path != "/"}
-        kept |= {"order": below} if below else {}
-    return evolve(document, extras=kept | _noted(names, document))
+        if below:
+            kept["order"] = below
+    return evolve(document, extras=kept | _note_names(names, document))
 
 
 def draft(document: Document, options: WriteOptions) -> Draft:
     from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
     variables = list(leaves(document.tree))
-    names = dict(zip((path for path, _ in variables), _names(document)))
-    described = _variables(document.tree, lambda path, _: f"/{names[path]}")
+    names = dict(zip((path for path, _ in variables), _dataset_names(document)))
+    described = _map_variables(document.tree, lambda path, _: f"/{names[path]}")
     attributes = {"json": json.dumps(described, separators=(",", ":"))}
-    mappings = ((path, value) for path, value in walk(described) if isinstance(value, dict))
-    if integers := [[*path, key] for path, value in mappings for key in value if type(key) is int]:
+    integers = []
+    for path, value in walk(described):
+        if isinstance(value, dict):
+            integers += [[*path, key] for key in value if type(key) is int]
+    if integers:
         attributes[_INTEGER_KEYS] = json.dumps({"paths": integers})
     file = Tree({names[path]: array for path, array in variables}, {"/": attributes})
     roles = {f"/{name}": (path, None, "") for path, name in names.items()}
@@ -113,30 +117,32 @@ def draft(document: Document, options: WriteOptions) -> Draft:
     return Hdf5Draft(extras.restore_extras(file, document.extras), roles, options)
 
 
-def _variables(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+def _map_variables(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     if isinstance(value, dict):
-        return {key: _variables(item, change, (*path, key)) for key, item in value.items()}
+        return {key: _map_variables(item, change, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_variables(item, change, (*path, i)) for i, item in enumerate(value)]
+        return [_map_variables(item, change, (*path, i)) for i, item in enumerate(value)]
     return change(path, value) if value is not None and VARIABLES in path else value
 
 
-def _others(document: Document) -> set[str]:
+def _other_members(document: Document) -> set[str]:
     return {path[1:] for path in document.extras.get("members", {})}
 
 
 def _usual_names(document: Document) -> list[str]:
-    taken, numbered = _others(document), map("variable_{:04}".format, itertools.count())
-    return [name for _, name in zip(leaves(document.tree), (name for name in numbered if name not in taken))]
+    taken, numbered = _other_members(document), map("variable_{:04}".format, itertools.count())
+    free = (name for name in numbered if name not in taken)
+    return [next(free) for _ in leaves(document.tree)]
 
 
-def _names(document: Document) -> list[str]:
-    """A dataset's name for each variable: those of the original file, as long as they fit."""
+def _dataset_names(document: Document) -> list[str]:
+    """Return a dataset's name for each variable. The original file's are used as long as they fit."""
     usual, original = _usual_names(document), document.extras.get("datasets", [])
     return original if len(original) == len(usual) else usual
 
 
-def _noted(names: list[str], document: Document) -> dict[str, Any]:
+def _note_names(names: list[str], document: Document) -> dict[str, Any]:
+    """Return the extras that keep the datasets' names, if those can be used again and are not the usual ones."""
     reusable = len(set(names)) == len(names) and not any("/" in name for name in names)
     return {"datasets": names} if reusable and names != _usual_names(document) else {}
 
@@ -147,7 +153,7 @@ def _with_integer_keys(tree: Model, attribute: Any) -> Model:
     what = f"the attribute {_INTEGER_KEYS}"
     try:
         wanted: dict[Path, dict[str, int]] = {}
-        for *path, key in strict_json.parse(as_text(attribute) or "", what)["paths"]:
+        for *path, key in parse_json(as_text(attribute) or "", what)["paths"]:
             wanted.setdefault(tuple(path), {})[str(key)] = int(key)
     except (LookupError, TypeError, ValueError, OverflowError):
         raise DataError(f"{what} is damaged") from None

@@ -1,7 +1,7 @@
-"""The calls into DeePMD-kit. They run in a process of their own, as JAX is large and has global settings.
+"""This module calls DeePMD-kit. It runs in a process of its own, as JAX is large and has global settings.
 
-`rebuild.py` has `main` called with a folder, which holds the request and gets the reply. Those pickles pass
-between our own two processes.
+`rebuild.py` has `main` called with a folder, which holds the request and gets the reply. Those pickles pass between our
+own two processes.
 """
 
 import copy
@@ -16,7 +16,7 @@ from nirflow.storage.model.deepmd_tree import SCRIPT, Model, walk
 
 
 class Refusal(Exception):
-    """A cause that is fit to show."""
+    """A Refusal has a cause that is fit to show."""
 
 
 def _deepmd(module: str) -> Any:
@@ -31,42 +31,42 @@ def _restore(path: str) -> Any:
     return _deepmd("jax.utils.serialization").serialize_from_file(path)
 
 
-def _built(model: Model) -> Any:
-    """The model as this version of DeePMD-kit understands it, with today's defaults."""
+def _build(model: Model) -> Any:
+    """Return the model as this version of DeePMD-kit understands it, with today's defaults."""
     if "model_dict" in model:
-        return {"model_dict": {name: _built(task) for name, task in model["model_dict"].items()}}
+        return {"model_dict": {name: _build(task) for name, task in model["model_dict"].items()}}
     return _deepmd("jax.model.model").BaseModel.deserialize(copy.deepcopy(model)).serialize()
 
 
 def to_checkpoint(folder: str, data: Model) -> tuple[Model, Model]:
-    """Writes out.jax. Gives the model as DeePMD built it, and as it reads it back."""
+    """Write out.jax. Return the model as DeePMD built it, and as it reads it back."""
     _save(f"{folder}/out.jax", data)
     try:
-        return _built(data["model"]), _restore(f"{folder}/out.jax")["model"]
+        return _build(data["model"]), _restore(f"{folder}/out.jax")["model"]
     except Exception as error:
         cause = f"DeePMD-kit rebuilds a .jax from {SCRIPT}, which does not describe this model"
         raise Refusal(f"{cause} ({_brief(error)})") from None
 
 
 def from_checkpoint(folder: str) -> Any:
-    """Reads in.jax, and writes what it has made of that as out.jax."""
+    """Read in.jax, and write what DeePMD has made of that as out.jax."""
     data = _restore(f"{folder}/in.jax")
     _save(f"{folder}/out.jax", data)
     return data
 
 
 def trace(folder: str, data: Model, suffix: str) -> tuple[Model, Any]:
-    """Writes out.hlo or out.savedmodel. Gives the model as DeePMD built it, and the content of the former."""
+    """Write out.hlo or out.savedmodel. Return the model as DeePMD built it, and the content of the former."""
     files, path = _deepmd("dpmodel.utils.serialization"), f"{folder}/out{suffix}"
     _save(path, data)
     files.save_dp_model(f"{folder}/in.dp", data)
     single = any(getattr(value, "dtype", None) in ("f4", "f2") for _, value in walk(data["model"]))
     compare_outputs(f"{folder}/in.dp", path, 1e-3 if single else 1e-8)
-    return _built(data["model"]), files.load_dp_model(path) if suffix == ".hlo" else None
+    return _build(data["model"]), files.load_dp_model(path) if suffix == ".hlo" else None
 
 
 def compare_outputs(source: str, traced: str, tolerance: float) -> None:
-    """A program's weights cannot be read, so it has to give what the source gives for a cluster of all atom types."""
+    """Refuse a program that differs from its source on a cluster of all atom types, as its weights cannot be read."""
     first, second = (_deepmd("infer").DeepEval(path).deep_eval for path in (source, traced))
     types = np.resize(np.arange(first.get_ntypes()), max(8, first.get_ntypes()))
     random, side = np.random.default_rng(0), int(np.ceil(len(types) ** (1 / 3)))
@@ -81,7 +81,8 @@ def compare_outputs(source: str, traced: str, tolerance: float) -> None:
     if not names:
         raise Refusal("the model gives no finite output, so its traced form cannot be checked")
     for name in names:
-        if not (error := np.abs(found[name] - expected[name]).max()) <= tolerance * (1 + np.abs(expected[name]).max()):
+        error = np.abs(found[name] - expected[name]).max()
+        if not error <= tolerance * (1 + np.abs(expected[name]).max()):
             raise Refusal(f"the traced model is not the source: its {name} is off by {error:.3g}")
 
 

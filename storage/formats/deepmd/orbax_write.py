@@ -1,4 +1,4 @@
-"""Writes an Orbax checkpoint as Orbax would, without it or JAX."""
+"""This module writes an Orbax checkpoint as Orbax would, without it or JAX."""
 
 import json
 from collections.abc import Iterator
@@ -7,24 +7,11 @@ from typing import Any
 
 from nirflow.storage.arrays.base import Array
 from nirflow.storage.errors import DataError, StorageError
-from nirflow.storage.formats.deepmd.orbax import (
-    EMPTY,
-    KEY,
-    POSITION,
-    SCRIPT_FILE,
-    SHARDING,
-    TREE,
-    USUAL,
-    brief,
-    coded,
-    dotted,
-    put,
-    spec_of,
-    tensorstore,
-)
-from nirflow.storage.formats.folder_base import CHECKPOINT, FolderDraft
+from nirflow.storage.formats.deepmd import orbax
+from nirflow.storage.formats.deepmd.model import arrays_in
+from nirflow.storage.formats.folder_base import CHECKPOINT, ModelFolderDraft
 from nirflow.storage.model.deepmd_tree import SCRIPT, Model, walk
-from nirflow.storage.model.document import Document, Path, leaves, show_path
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.writing import OutputArray, WriteOptions, Writing, bundle_blocks
 
@@ -35,8 +22,8 @@ _HANDLERS = {
 
 
 def adapt(document: Document) -> Document:
-    """Refuses what a stage or a caller has made of a checkpoint, if Orbax has no place for it."""
-    names = [dotted(path) for path, _ in _entries(document.tree["state"])]
+    """Refuse what a stage or a caller has made of a checkpoint, if Orbax has no place for it."""
+    names = [orbax.dotted(path) for path, _ in _entries(document.tree["state"])]
     if len(set(names)) < len(names):
         raise DataError("two paths in the state are the same once they are joined with dots, as Orbax joins them")
     for path, value in walk(document.tree):
@@ -52,17 +39,16 @@ def _entries(state: Model) -> Iterator[tuple[Path, Any]]:
     return ((path, item) for path, item in walk(state) if path and not (isinstance(item, dict | list) and item))
 
 
-class CheckpointDraft(FolderDraft):
+class CheckpointDraft(ModelFolderDraft):
     marker = CHECKPOINT
 
     def __init__(self, document: Document, options: WriteOptions) -> None:
         self.document = document
-        arrays = ((path, array) for path, array in leaves(document.tree) if isinstance(array, Array))
-        self.pieces = [OutputArray.of(path, array, options.largest_block) for path, array in arrays]
+        self.pieces = [OutputArray.of(path, array, options.largest_block) for path, array in arrays_in(document.tree)]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
-        stores = self.lay_out(path)
+        stores = self._lay_out(path)
         for bundle in bundle_blocks(writing.blocks(self.pieces)):
             with _transaction() as transaction:
                 for block in bundle:
@@ -74,55 +60,63 @@ class CheckpointDraft(FolderDraft):
         writing.approve(findings)
 
     def save(self, path: str) -> None:
-        """All at once, for a copy that DeePMD-kit is to read."""
-        stores = self.lay_out(path)
+        """Write everything at once, for a copy that DeePMD-kit is to read."""
+        stores = self._lay_out(path)
         with _transaction() as transaction:
-            for store, piece in zip(stores, self.pieces):
-                store.with_transaction(transaction).write(piece.array.read()).result()
+            for store, output in zip(stores, self.pieces):
+                store.with_transaction(transaction).write(output.array.read()).result()
 
-    def lay_out(self, folder: str) -> list[Any]:
-        """Writes all but the values, and gives each piece's array."""
+    def _lay_out(self, folder: str) -> list[Any]:
+        """Write all but the values, and return TensorStore's handle for each array."""
         tree, extras = self.document.tree, self.document.extras
         entries, shardings = {}, dict[str, str]()
         for path, item in _entries(tree["state"]):
             if isinstance(item, Array):
-                place = extras.get("placed", {}).get(dotted(path), USUAL)
+                place = extras.get("placed", {}).get(orbax.dotted(path), orbax.USUAL_PLACEMENT)
                 value = {"value_type": place["type"], "skip_deserialize": False, "write_shape": item.shape}
-                shardings |= {coded(dotted(path)): place["sharding"]} if place["sharding"] else {}
+                if place["sharding"]:
+                    shardings[orbax.sharding_key(orbax.dotted(path))] = place["sharding"]
             else:
-                value = {"value_type": next(k for k, make in EMPTY.items() if make() == item), "skip_deserialize": True}
-            keys = [{"key": str(key), "key_type": POSITION if isinstance(key, int) else KEY} for key in path]
+                value = {
+                    "value_type": next(k for k, make in orbax.EMPTY.items() if make() == item),
+                    "skip_deserialize": True,
+                }
+            keys = [
+                {"key": str(key), "key_type": orbax.POSITION if isinstance(key, int) else orbax.KEY} for key in path
+            ]
             entries[repr(tuple(map(str, path)))] = {"key_metadata": keys, "value_metadata": value}
         layout = {"use_ocdbt": True, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
-        files: dict[str, Model] = {TREE: {"tree_metadata": entries} | layout, CHECKPOINT: {"item_handlers": _HANDLERS}}
+        files: dict[str, Model] = {
+            orbax.TREE: {"tree_metadata": entries} | layout,
+            CHECKPOINT: {"item_handlers": _HANDLERS},
+        }
         for name, described in files.items():
             custom = {"custom_metadata": extras.get("custom", {}).get(f"custom_metadata in {name}")}
-            put(folder, name, json.dumps(described | custom).encode())
-        put(folder, SCRIPT_FILE, json.dumps(tree[SCRIPT]).encode())
-        put(folder, SHARDING, json.dumps(shardings).encode())
+            orbax.write_file(folder, name, json.dumps(described | custom).encode())
+        orbax.write_file(folder, orbax.SCRIPT_FILE, json.dumps(tree[SCRIPT]).encode())
+        orbax.write_file(folder, orbax.SHARDING, json.dumps(shardings).encode())
         for part in ("", "state/", f"{SCRIPT}/"):
-            put(folder, f"{part}commit_success.txt", b"Checkpoint commit was successful")
+            orbax.write_file(folder, f"{part}commit_success.txt", b"Checkpoint commit was successful")
         return self._create(folder)
 
     def _create(self, folder: str) -> list[Any]:
-        library = tensorstore()
+        library = orbax.tensorstore()
         context, stores = library.Context(), []
         with _transaction() as transaction:
-            for piece in self.pieces:
-                spec = spec_of(folder, dotted(piece.path[1:]), "zarr")
-                spec["metadata"] = {"chunks": piece.tiling.chunk, "compressor": {"id": "zstd", "level": 1}}
-                schema = {"shape": piece.array.shape, "dtype": piece.array.dtype.name}
-                stores.append(
-                    library.open(spec, create=True, context=context, transaction=transaction, **schema).result()
-                )
+            for output in self.pieces:
+                spec = orbax.spec_of(folder, orbax.dotted(output.path[1:]), "zarr")
+                spec["metadata"] = {"chunks": output.tiling.chunk, "compressor": {"id": "zstd", "level": 1}}
+                schema = {"shape": output.array.shape, "dtype": output.array.dtype.name}
+                store = library.open(spec, create=True, context=context, transaction=transaction, **schema).result()
+                stores.append(store)
         return [store.with_transaction(None) for store in stores]
 
 
 @contextmanager
 def _transaction() -> Iterator[Any]:
-    """The database keeps every version of its index, so writes are committed together."""
+    """Commit writes together, because the database keeps every version of its index."""
     try:
-        with tensorstore().Transaction(atomic=True) as transaction:
+        with orbax.tensorstore().Transaction(atomic=True) as transaction:
             yield transaction
     except ValueError as error:
-        raise StorageError(f"TensorStore could not write the checkpoint: {brief(error)}") from None
+        raise StorageError(f"TensorStore could not write the checkpoint: {orbax.short_cause(error)}") from None

@@ -1,9 +1,8 @@
-"""Reads a model's YAML from the parser's events, so that limits apply as it goes and no tag is ever acted on."""
+"""This module reads a model's YAML from the parser's events, so limits apply as it goes and no tag is acted on."""
 
 import io
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,12 @@ from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source, SourceFile
+from nirflow.storage.formats.deepmd.model import arrays_in
 from nirflow.storage.model.deepmd_tree import Model
-from nirflow.storage.model.document import Path, leaves, show_path
+from nirflow.storage.model.document import Path, mapped, show_path
 
-DTYPES = (
-    "bool",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
-)
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+DTYPES = ("bool", "float16", "bfloat16", "float32", "float64", *_INTEGERS)
 
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
@@ -37,7 +31,7 @@ def read(source: Source) -> Model:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(io.BufferedReader(SourceFile(source), limits.MIB))
     try:
         with source.checking_unchanged():
-            tree = _Reader(loader, source.stat.size).document()
+            tree = _YamlReader(loader, source.stat.size).document()
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or getattr(error, "reason", None) or type(error).__name__
@@ -46,18 +40,18 @@ def read(source: Source) -> Model:
         loader.dispose()
     if not isinstance(tree, dict) or not isinstance(tree.get("model"), dict):
         raise DataError("this YAML file has no mapping named model, so it is no whole DeePMD-kit model")
-    arrays = [array for _, array in leaves(tree) if isinstance(array, Array)]
+    arrays = [array for _, array in arrays_in(tree)]
     held = sum(array.nbytes for array in arrays)
     for array in arrays:  # text has no random access, so all are held at once, and planning has to know
         array.min_read_bytes = held // 4
     return tree
 
 
-class _Reader:
+class _YamlReader:
     def __init__(self, loader: Any, size: int) -> None:
         self.loader = loader
         self.anchors: dict[str, tuple[Any, int, int]] = {}
-        """By name: the value, how many values it stands for, and how deep it is."""
+        """By name, these are the value, how many values it stands for, and how deep it is."""
         self.count = self.repeated = self.deepest = 0
         self.most_repeated = limits.OBJECTS + size // 8
 
@@ -98,7 +92,7 @@ class _Reader:
         self.deepest = max(self.deepest, len(path) + depth)
         limits.check(self.repeated, self.most_repeated, "values that YAML aliases repeat")
         limits.check(self.deepest, limits.DEPTH, "nesting in the YAML")
-        return _copied(value)
+        return mapped(value, lambda _, array: array)  # a copy of the lists and mappings
 
     def scalar(self, event: Any, path: Path) -> Any:
         text, tag = event.value, event.tag
@@ -144,16 +138,10 @@ class _Reader:
                 if not isinstance(other, dict):
                     raise DataError(f"<< in {show_path(path)} is given something else than mappings to merge")
                 own = other | own
-        return _array(own, path) if own.get("@class") == "np.ndarray" else own
+        return _parse_array(own, path) if own.get("@class") == "np.ndarray" else own
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
-
-
-def _array(entry: dict[Any, Any], path: Path) -> Array:
+def _parse_array(entry: dict[Any, Any], path: Path) -> Array:
     where, name = show_path(path), entry.get("dtype")
     if unknown := [key for key in entry if key not in _FIELDS]:
         raise DataError(f"the array {where} has the unknown field {str(unknown[0])[:40]!r}")
@@ -163,7 +151,7 @@ def _array(entry: dict[Any, Any], path: Path) -> Array:
         raise DataError(f"the array {where} has no value")
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401  (it gives NumPy the name)
-    shape, items = _flattened(entry["value"], where)
+    shape, items = _flatten(entry["value"], where)
     allowed = {bool} if name == "bool" else {int, float} if "float" in name else {int}
     if not set(map(type, items)) <= allowed:
         odd = next(item for item in items if type(item) not in allowed)
@@ -171,8 +159,9 @@ def _array(entry: dict[Any, Any], path: Path) -> Array:
             raise DataError(f"the array {where} has rows of different depths, so it has no shape")
         raise DataError(f"the array {where} holds {repr(odd)[:40]}, which is no {name}")
     declared = entry.get("shape", shape)
-    sizes = isinstance(declared, list) and all(type(size) is int and 0 <= size < 2**31 for size in declared)
-    if not sizes or list(_shown(declared)) != shape:
+    is_shape = isinstance(declared, list) and all(type(size) is int and 0 <= size < 2**31 for size in declared)
+    # Nested lists show nothing after an empty axis.
+    if not is_shape or shape != (declared[: declared.index(0) + 1] if 0 in declared else declared):
         raise DataError(f"the array {where} declares the shape {str(declared)[:60]}, but its values have {shape}")
     limits.check(len(declared), 32, f"axes of {where}")
     limits.check(math.prod(filter(None, declared)), limits.DECLARED_BYTES, f"the declared size of {where}")
@@ -183,7 +172,7 @@ def _array(entry: dict[Any, Any], path: Path) -> Array:
         raise DataError(f"the array {where} holds a number that is out of the range of {name}") from None
 
 
-def _flattened(value: Any, where: str) -> tuple[list[int], list[Any]]:
+def _flatten(value: Any, where: str) -> tuple[list[int], list[Any]]:
     shape, items = [], [value]
     while items and isinstance(items[0], list):
         shape.append(len(items[0]))
@@ -191,11 +180,3 @@ def _flattened(value: Any, where: str) -> tuple[list[int], list[Any]]:
             raise DataError(f"the array {where} has rows of different lengths, so it has no shape")
         items = [item for row in items for item in row]
     return shape, items
-
-
-def _shown(shape: list[int]) -> Iterator[int]:
-    """What nested lists show of a shape: nothing after an empty axis."""
-    for size in shape:
-        yield size
-        if not size:
-            return

@@ -1,4 +1,4 @@
-"""Writes a model's YAML as a stream of events, a block of values at a time."""
+"""This module writes a model's YAML as a stream of events, a block of values at a time."""
 
 import itertools
 import math
@@ -12,11 +12,11 @@ from attrs import evolve
 from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
-from nirflow.storage.formats.deepmd.model import in_order, keeping
+from nirflow.storage.formats.deepmd.model import arrays_in, keep_extras, row_major_tiling
 from nirflow.storage.formats.deepmd.yaml_read import DTYPES
 from nirflow.storage.limits import KIB
 from nirflow.storage.model.deepmd_tree import walk
-from nirflow.storage.model.document import Document, Path, leaves, show_path
+from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.writing import Block, FileDraft, OutputArray, Writing
 
@@ -33,11 +33,11 @@ def adapt(document: Document) -> Document:
                 raise DataError(
                     f"YAML cannot hold {show_path(path)!a}, with text that is not Unicode; a Zarr target can"
                 )
-    return evolve(keeping(document), tree=document.mapped(lambda _, array: _Spelt(array)).tree)
+    return evolve(keep_extras(document), tree=document.mapped(lambda _, array: _AsWrittenInYaml(array)).tree)
 
 
-class _Spelt(Array):
-    """Values as text keeps them: without a byte order, and with one kind of NaN."""
+class _AsWrittenInYaml(Array):
+    """This has the values as text keeps them: without a byte order, and with one kind of NaN."""
 
     def __init__(self, inner: Array) -> None:
         super().__init__(inner.shape, inner.dtype.name, inner.block, inner.min_read_bytes)
@@ -52,11 +52,11 @@ class _Spelt(Array):
 class YamlDraft(FileDraft):
     def __init__(self, document: Document) -> None:
         self.tree = document.tree
-        arrays = ((path, array) for path, array in leaves(self.tree) if isinstance(array, Array) and array.size)
-        self.pieces = [OutputArray(path, array, in_order(array, _BLOCK)) for path, array in arrays]
+        arrays = arrays_in(self.tree)
+        self.pieces = [OutputArray(at, array, row_major_tiling(array, _BLOCK)) for at, array in arrays if array.size]
 
     def write(self, path: str, writing: Writing) -> None:
-        writer = _Writer(writing, writing.blocks(self.pieces))
+        writer = _YamlWriter(writing, writing.blocks(self.pieces))
         opening = (yaml.StreamStartEvent(), yaml.DocumentStartEvent())
         closing = (yaml.DocumentEndEvent(), yaml.StreamEndEvent())
         with open(path, "w", encoding="utf-8") as file:
@@ -65,7 +65,7 @@ class YamlDraft(FileDraft):
         writing.approve(writer.findings)
 
 
-class _Writer:
+class _YamlWriter:
     def __init__(self, writing: Writing, blocks: Iterator[Block]) -> None:
         self.writing, self.blocks = writing, blocks
         self.findings: list[Finding] = []
@@ -105,7 +105,7 @@ class _Writer:
         yield yaml.MappingEndEvent()
 
     def numbers(self) -> Iterator[yaml.Event]:
-        """From the next block on. Each array takes exactly as many as its blocks have."""
+        """Yield the numbers from the next block on. Each array takes exactly as many as its blocks have."""
         for block in self.blocks:
             with block.loaded() as (values, findings):
                 items = values.reshape(-1).tolist()

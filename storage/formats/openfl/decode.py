@@ -1,4 +1,4 @@
-"""From an OpenFL tensor's metadata and bytes to its pipeline and its values."""
+"""This module finds the pipeline and the values of an OpenFL tensor from its metadata and bytes."""
 
 import functools
 import io
@@ -15,58 +15,59 @@ from nirflow.storage.arrays.flat import FlatArray, copy_overlap
 from nirflow.storage.arrays.regions import Shape
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.openfl import protos
-from nirflow.storage.formats.openfl.eden_layout import Rotated
+from nirflow.storage.formats.openfl.eden_layout import EdenTensor
 from nirflow.storage.formats.tensors import sets
 from nirflow.storage.limits import KIB, MIB
 
 FLOAT = np.dtype("<f4")
 RAW, SHIFT, KC, SPARSE, EDEN = "none", "random-shift", "kc", "skc or stc", "eden"
-"""The layouts. Nothing in a file tells SKC from STC, and each of the two decodes the other's."""
+"""These are the layouts. Nothing in a file tells SKC from STC, and each of the two decodes the other's."""
 
 
 @dataclass(frozen=True)
-class Packed:
-    """A tensor on the wire, as arrays of bytes: its metadata fields with their framing, and its `data_bytes`."""
+class WireTensor:
+    """A WireTensor has two arrays of bytes: a tensor's metadata fields with their framing, and its `data_bytes`."""
 
     metadata: Array
     data: Array
 
 
-def unpacked(name: str, packed: Packed) -> tuple[str, Array]:
-    """Its layout and its values, which are not read yet."""
+def unpack(name: str, packed: WireTensor) -> tuple[str, Array]:
+    """Return a tensor's layout and its values, which are not read yet."""
     entries, data = _entries(packed.metadata), packed.data
     if len(entries) == 2 and (last := entries[1]()).int_list:  # which spares parsing a shift for each value
-        return SHIFT, _Shifted(name, sets.declared_shape(list(last.int_list), name), packed)
+        return SHIFT, _ShiftedTensor(name, sets.declared_shape(list(last.int_list), name), packed)
     if not 1 <= len(entries) <= 3:
         raise DataError(f"{name} has {len(entries)} metadata entries, as none of OpenFL's pipelines has")
     first, *rest = (entry() for entry in entries)
     shape = sets.declared_shape(list(first.int_list), name)
     if len(rest) == 2:
-        return SPARSE, _Levelled(name, shape, data, dict(rest[0].int_to_float))
+        return SPARSE, _QuantisedTensor(name, shape, data, dict(rest[0].int_to_float))
     if rest and not shape and data.size == FLOAT.itemsize:
-        return SHIFT, _Shifted(name, shape, packed)
+        return SHIFT, _ShiftedTensor(name, shape, packed)
     if rest:
-        return KC, _Levelled(name, shape, data, dict(first.int_to_float))
+        return KC, _QuantisedTensor(name, shape, data, dict(first.int_to_float))
     if first.int_to_float:
-        return EDEN, Rotated(name, shape, data, dict(first.int_to_float))
-    return RAW, _Raw(name, shape, data)
+        return EDEN, EdenTensor(name, shape, data, dict(first.int_to_float))
+    return RAW, _RawTensor(name, shape, data)
 
 
 def _entries(metadata: Array) -> list[Callable[[], Any]]:
-    """For each, what parses it. A large one stays in the file until then."""
+    """Return a function for each metadata entry that parses it. A large one stays in the file until then."""
     held = metadata.read() if metadata.size <= MIB else metadata
     entries, at = list[Callable[[], Any]](), 0
     while at < metadata.size and len(entries) < 100:
-        field = next(protos.fields(io.BytesIO(held[at : at + 20].tobytes()), 0, metadata.size - at))
-        entries.append(functools.partial(_parsed, held, slice(at + field.body, at := at + field.stop)))
+        field = next(protos.scan_fields(io.BytesIO(held[at : at + 20].tobytes()), 0, metadata.size - at))
+        entries.append(functools.partial(_parse_entry, held, slice(at + field.body, at + field.stop)))
+        at += field.stop
     return entries
 
 
-def _parsed(metadata: Array | Values, span: slice) -> Any:
+def _parse_entry(metadata: Array | Values, span: slice) -> Any:
     return protos.parse("MetadataProto", metadata[span].tobytes())
 
 
-class _Raw(FlatArray):
+class _RawTensor(FlatArray):
     def __init__(self, name: str, shape: Shape, data: Array) -> None:
         sets.check_size(name, shape, FLOAT, data.size)
         super().__init__(shape, FLOAT, min_read_bytes=data.min_read_bytes)
@@ -76,8 +77,8 @@ class _Raw(FlatArray):
         self.data.read_into((slice(4 * start, 4 * (start + out.size)),), out.view(np.uint8))
 
 
-class _Shifted(_Raw):
-    def __init__(self, name: str, shape: Shape, packed: Packed) -> None:
+class _ShiftedTensor(_RawTensor):
+    def __init__(self, name: str, shape: Shape, packed: WireTensor) -> None:
         super().__init__(name, shape, packed.data)
         self.metadata = packed.metadata
         self.block = tuple(max(1, size) for size in shape)
@@ -93,8 +94,8 @@ class _Shifted(_Raw):
             np.subtract(out, shifts, out=out, where=shifts != 0)
 
 
-class _Levelled(FlatArray):
-    """One gzip stream of keys as float32, and the level for each key."""
+class _QuantisedTensor(FlatArray):
+    """This reads one gzip stream of keys as float32, and looks up the level of each."""
 
     def __init__(self, name: str, shape: Shape, data: Array, levels: dict[int, float]) -> None:
         super().__init__(shape, FLOAT, tuple(max(1, size) for size in shape), data.min_read_bytes + 4 * MIB)
@@ -118,7 +119,8 @@ class _Levelled(FlatArray):
                     if (unknown := self.keys[places] != keys).any():
                         raise DataError(f"{self.name} uses the level {keys[unknown][0]}, which its metadata lacks")
                 copy_overlap(out, start, self.levels[places], at)
-            if stop <= (at := at + keys.size) < self.size:  # the last read goes on, to the checksum
+            at += keys.size
+            if stop <= at < self.size:  # the last read goes on, to the checksum
                 return
 
     def _keys(self) -> Iterator[Values]:

@@ -1,4 +1,4 @@
-"""EDEN as OpenFL lays it out: its levels, its random signs, and one run of bit planes for all slices.
+"""This module has EDEN as OpenFL lays it out: its levels, its random signs, and one run of bit planes for all slices.
 
 The metadata maps 0 to the seed and 1 to the size, and then has a scale and a length for each slice.
 """
@@ -57,7 +57,7 @@ def _quantiser(bits: int) -> eden.Quantiser:
 
 
 def _signs(seed: int, size: int) -> list[Values]:
-    """For each of two rounds, a hash of each position in an eighth of the slice gives a sign for every eighth."""
+    """Return the signs of two rounds. A hash of each position in an eighth of the slice gives one for every eighth."""
     rounds = []
     for own in (seed, seed + 1):
         key = ((own * 1664525 + 1013904223) * 8121 + 28411) % 2**32
@@ -73,8 +73,8 @@ def _signs(seed: int, size: int) -> list[Values]:
     return rounds
 
 
-class Rotated(FlatArray):
-    """A tensor's values, from its planes and its metadata."""
+class EdenTensor(FlatArray):
+    """An EdenTensor decodes a tensor's values from its planes and its metadata."""
 
     def __init__(self, name: str, shape: Shape, planes: Array, noted: dict[int, float]) -> None:
         size, numbers = math.prod(shape), [noted.get(key, math.nan) for key in range(len(noted))]
@@ -106,8 +106,8 @@ class Rotated(FlatArray):
 
 
 @dataclass(frozen=True)
-class Rotation:
-    """An array on its way to planes and metadata."""
+class EdenEncoder:
+    """An EdenEncoder turns an array into planes and metadata."""
 
     name: str
     array: Array
@@ -115,14 +115,14 @@ class Rotation:
     seed: int
 
     @property
-    def padded(self) -> int:
-        """To whole bytes, unless the size is no float32: OpenFL would then cut the padding at the wrong place."""
+    def padded_size(self) -> int:
+        """This is the size in whole bytes, unless it is no float32: OpenFL would then cut the padding wrongly."""
         size = self.array.size
         return size + -size % 8 if int(np.float32(size)) == size else size
 
     @property
     def nbytes(self) -> int:
-        return -(-self.padded // 8) * self.bits
+        return -(-self.padded_size // 8) * self.bits
 
     def metadata(self) -> dict[int, float]:
         size = np.float32(self.array.size)
@@ -143,12 +143,12 @@ class Rotation:
         return zlib.crc32(f"{self.seed} {self.name}".encode()) % 2**16
 
     def _slices(self) -> Iterator[tuple[Values, float]]:
-        runs, held = sets.runs(self.array), np.empty(0, np.float32)
+        frames, held = sets.flat_frames(self.array), np.empty(0, np.float32)
         signs = functools.lru_cache(1)(functools.partial(_signs, self._seed))
-        for piece in eden.power_of_two_slices(self.padded):
-            length = piece.stop - piece.start
+        for span in eden.power_of_two_slices(self.padded_size):
+            length = span.stop - span.start
             while held.size < length:
-                held = np.concatenate([held, next(runs, np.zeros(8, np.float32))])
+                held = np.concatenate([held, next(frames, np.zeros(8, np.float32))])
             codes, peak, scale = _quantiser(self.bits).encode(held[:length], signs(length))
             held = held[length:]
             yield codes, peak * scale * length

@@ -1,5 +1,7 @@
-"""OpenFL's messages. protobuf parses and writes them, except for the framing around large fields, which it could
-neither skip nor stream."""
+"""This module parses and writes OpenFL's messages through protobuf.
+
+It does the framing around large fields itself, because protobuf could neither skip nor stream them.
+"""
 
 import functools
 import io
@@ -10,7 +12,7 @@ from typing import Any
 from nirflow.storage.errors import DataError
 
 TENSORS, METADATA, DATA = 1, 6, 7
-"""Field numbers: of ModelProto, and two of NamedTensor."""
+"""These are field numbers: one of ModelProto, and two of NamedTensor."""
 
 _SCHEMA = """
 name: "nirflow_openfl.proto" syntax: "proto3"
@@ -55,27 +57,27 @@ def parse(message: str, data: bytes) -> Any:
 
 
 def serialise(message: str, **fields: Any) -> bytes:
-    """Two of these, joined, are one message with the fields of both."""
+    """Serialise a message. Two of these, joined, are one message with the fields of both."""
     return bytes(_message(message)(**fields).SerializeToString(deterministic=True))
 
 
-def opening(number: int, length: int) -> bytes:
-    """What comes before the `length` bytes of a field."""
+def field_prefix(number: int, length: int) -> bytes:
+    """Return what comes before the `length` bytes of a field."""
     groups = [length >> shift & 0x7F for shift in range(0, max(1, length.bit_length()), 7)]
     return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 @dataclass(frozen=True)
-class Field:
+class ProtoField:
     number: int
     start: int
     body: int
-    """Where its bytes start; for a number, where it ends."""
+    """Its bytes start here. For a number, this is where it ends."""
     stop: int
 
 
-def fields(file: io.BufferedIOBase, start: int, stop: int) -> Iterator[Field]:
-    """Those of the message that lies between two positions."""
+def scan_fields(file: io.BufferedIOBase, start: int, stop: int) -> Iterator[ProtoField]:
+    """Yield the fields of the message that lies between two positions."""
     while start < stop:
         file.seek(start)
         number, wire = divmod(_varint(file), 8)
@@ -85,7 +87,7 @@ def fields(file: io.BufferedIOBase, start: int, stop: int) -> Iterator[Field]:
         end = file.tell() + {0: 0, 1: 8, 2: value, 5: 4}[wire]
         if end > stop:
             raise DataError(f"the file is truncated or damaged: the field at byte {start:,} runs past byte {stop:,}")
-        yield Field(number, start, file.tell() if wire == 2 else end, end)
+        yield ProtoField(number, start, file.tell() if wire == 2 else end, end)
         start = end
 
 

@@ -1,4 +1,4 @@
-"""The last column of an exported CSV, which says in each observable's first row what its rows cannot."""
+"""This module writes and parses the last column of an exported CSV, which says what an observable's rows cannot."""
 
 import math
 from dataclasses import dataclass
@@ -11,32 +11,36 @@ from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.time import seconds
 
 COLUMN, SAME = "about", "same"
-"""Its name, and what the other rows have. With empty cells there, pandas would warn of mixed types."""
+"""The first row of an observable has its description, and the others `SAME`. Empty cells would make pandas warn."""
 TEXT = "text"
 _TIMES = ("t0", "t_max", "dt", "time_unit")
 
 
 @dataclass(frozen=True)
-class About:
+class Description:
+    """A Description holds what the first row of an observable says of it."""
+
     samples: int
     steps: int | None
-    """Of a grid."""
+    """This is the length of a grid, and None for events."""
     neurons: tuple[int, ...]
     dtypes: dict[str, np.dtype[Any]]
-    """Of its arrays, by the name of their field."""
+    """These are the types of its arrays, by the name of their field."""
     fields: dict[str, Any]
-    """Its other fields."""
+    """These are its other fields."""
     labels: list[str]
-    """The type of each sample column."""
+    """These are the types of the sample columns."""
 
 
 def describe(item: Grid | Events, labels: dict[str, Values]) -> str:
-    """Gives words such as `samples=3 steps=100 neurons=2x34x34 data=uint8 t0=0.0 dt=0.001 kind=spikes`."""
+    """Return words such as `samples=3 steps=100 neurons=2x34x34 data=uint8 t0=0.0 dt=0.001 kind=spikes`."""
     words: dict[str, Any] = {"samples": item.n_samples, "steps": getattr(item, "n_steps", None)}
     words["neurons"] = "x".join(map(str, item.neuron_shape))
     for name, array in (item.columns if isinstance(item, Grid) else item.per_event).items():
         words[name] = array.dtype.name if array.dtype.kind in "biuf" and array.dtype.isbuiltin != 2 else "float32"
-    words |= {name: seconds(time) for name in _TIMES if (time := getattr(item, name, None)) is not None}
+    for name in _TIMES:
+        if (time := getattr(item, name, None)) is not None:
+            words[name] = seconds(time)
     words["kind"] = item.kind
     if isinstance(item, Events) and item.value is not None:  # these say that a signal is 0 between its events
         words |= {"cells": "true" if item.grid_dtype else None, "width": item.width}
@@ -44,15 +48,18 @@ def describe(item: Grid | Events, labels: dict[str, Values]) -> str:
     return " ".join(f"{name}={value}" for name, value in words.items() if value is not None)
 
 
-def parse(text: str) -> About:
-    """Raises what Python does on a text that `describe` has not given."""
+def parse(text: str) -> Description:
+    """Parse what `describe` has written. Any other text raises one of Python's own errors."""
     words = dict(word.split("=") for word in text.split())
     steps = int(words["steps"]) if "steps" in words else None
-    arrays = ["data"] if steps is not None else ["idx", "time", *["value"] * ("value" in words)]
+    event_arrays = ["idx", "time", "value"] if "value" in words else ["idx", "time"]
+    arrays = event_arrays if steps is None else ["data"]
     fields = {name: float(words[name]) for name in _TIMES if name in words} | {"kind": words.get("kind")}
-    fields |= {"grid_dtype": words["value"]} if "cells" in words else {}
-    fields |= {"width": int(words["width"])} if "width" in words else {}
-    about = About(
+    if "cells" in words:
+        fields["grid_dtype"] = words["value"]
+    if "width" in words:
+        fields["width"] = int(words["width"])
+    about = Description(
         int(words["samples"]),
         steps,
         tuple(map(int, words["neurons"].split("x"))),

@@ -1,4 +1,7 @@
-"""Between NumPy and Arrow, by their buffers. Arrow's own conversions load pandas, for which --memory has no room."""
+"""This module converts between NumPy and Arrow by their buffers.
+
+Arrow's own conversions load pandas, for which --memory has no room.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,35 +14,33 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.limits import KIB, MIB
 
-LIBRARY = 64 * MIB
-"""What pyarrow holds: itself, and the rows that it is working on."""
-ATOM = LIBRARY // 4
-"""Of arrays that are read through it. A plan leaves room for four atoms, and so for the library."""
+PYARROW_BYTES = 64 * MIB
+"""pyarrow holds this many bytes, for itself and for the rows that it is working on."""
+MIN_READ_BYTES = PYARROW_BYTES // 4
+"""Arrays that are read through pyarrow declare this. A plan leaves room for four times as much."""
 
 
-def arrow(values: Values, missing: Values | None = None) -> Any:
-    """Of flat numbers in this machine's byte order, which are null where `missing`, or of text."""
+def to_arrow(values: Values, missing: Values | None = None) -> Any:
+    """Convert text, or flat numbers in this machine's byte order, which become null where `missing`."""
     import pyarrow as pa
 
     if values.dtype.kind == "O":
         texts = [text.encode() for text in values]
         offsets = np.cumsum([0, *map(len, texts)]).astype(np.int32)
-        return pa.Array.from_buffers(
-            pa.string(), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
-        )
+        return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(b"".join(texts)))
     data = np.packbits(values, bitorder="little") if values.dtype.kind == "b" else np.ascontiguousarray(values)
     valid = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [valid, pa.py_buffer(data)])
 
 
-def numpy(column: Any) -> Values:
-    """Of Arrow's integers or floats. Nulls are NaN, which makes floats of integers."""
-    values, missing = masked(column)
+def to_numpy(column: Any) -> Values:
+    """Convert Arrow's integers or floats. Nulls become NaN, which makes floats of integers."""
+    values, missing = values_and_nulls(column)
     return np.where(missing, np.nan, values) if column.null_count else values
 
 
-def masked(column: Any) -> tuple[Values, Values]:
-    """Gives Arrow's integers or floats in their own type, and tells which are null. Those are NaN, or 0."""
+def values_and_nulls(column: Any) -> tuple[Values, Values]:
+    """Return Arrow's integers or floats in their own type, and which are null. Those are NaN, or 0."""
     import pyarrow as pa
 
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
@@ -54,8 +55,8 @@ def masked(column: Any) -> tuple[Values, Values]:
 
 
 @contextmanager
-def opened(source: Source, metadata: Any = None) -> Iterator[Any]:
-    """As a `ParquetFile` that holds a page at a time, and checks it."""
+def open_parquet(source: Source, metadata: Any = None) -> Iterator[Any]:
+    """Open a `ParquetFile` that holds one page at a time, and checks each."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

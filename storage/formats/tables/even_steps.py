@@ -1,4 +1,4 @@
-"""The start and the step of traces, from their column of times. Times that say more than those two are kept."""
+"""This module finds the start and the step of traces from their times. Times that say more than that are kept."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.tables.spill import Tape
 from nirflow.storage.formats.tables.table import is_large
-from nirflow.storage.formats.tables.times import Times
+from nirflow.storage.formats.tables.times import TimeReader
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.hints import Hints
 
 TIMES, TIME_UNIT = "times", "time_unit"
-"""Keys of `Document.extras`: by node, the times of the rows; and the seconds in a tick, if those are integers."""
+"""Under these keys, `Document.extras` has the rows' times by node, and the seconds in a tick if they are integers."""
 _GAPS = 1000
-"""How many gaps between rows show the usual one."""
+"""This many gaps between rows show the usual one."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Timing:
     t0: float
     dt: float
     deviation: float | None = None
-    """How far the times lie from t0 + k·dt at most, in seconds, unless those give them back."""
+    """The times lie at most this many seconds from t0 + k·dt. It is None if that gives them back."""
 
-    def keep(self, document: Document, arrays: dict[str, Array], tick: float | None) -> None:
-        """Adds the times of the rows to a document, and tells the user of them."""
+    def keep_times(self, document: Document, arrays: dict[str, Array], tick: float | None) -> None:
+        """Add the times of the rows to a document, and tell the user of them."""
         document.extras |= {TIMES: arrays} | ({TIME_UNIT: tick} if tick else {})
         document.assumed.append(
             f"the rows are {self.dt} s apart from {self.t0} s on, which is within {self.deviation:.2g} s of their "
@@ -36,19 +36,19 @@ class Timing:
         )
 
 
-class Clock:
-    """The parts of `tape` have each row's `series` (its trace), `step` in that, `time` and `place` in the file."""
+class StepFitter:
+    """The parts of its `tape` have each row's `series` (its trace), `step` in that, `time` and `place` in the file."""
 
-    def __init__(self, tape: Tape, times: Times, place_name: str, advice: str) -> None:
+    def __init__(self, tape: Tape, times: TimeReader, place_name: str, advice: str) -> None:
         self.tape, self.times, self.place_name, self.advice = tape, times, place_name, advice
         self.first = _widened(times.stored(next(iter(tape))["time"][:1]))
         self.t0 = float(times.seconds(self.first)[0])
 
-    def timing(self, steps: int, hints: Hints) -> Timing:
-        """Rounded or measured times may be off by a sixteenth of a step."""
+    def fit(self, steps: int, hints: Hints) -> Timing:
+        """Find the start and the step. Rounded or measured times may be off by a sixteenth of a step."""
         if steps == 1 and not hints.dt:
             raise self._uneven(None) or DataError("a trace of one row does not say its dt; give --dt (such as 1ms)")
-        span, slack = next((s[at][0], r[at][0]) for p, s, r in self._parts() if (at := p["step"] == steps - 1).any())
+        span, slack = self._time_of_step(steps - 1)
         if hints.dt and abs(hints.dt * (steps - 1) - span) <= hints.dt / 16:
             dt = hints.dt
         else:
@@ -69,18 +69,26 @@ class Clock:
         return Timing(self.t0, dt, None if is_exact else deviation)
 
     def _parts(self) -> Iterator[tuple[dict[str, Values], Values, Values]]:
-        """Gives each part, the seconds since the first time, and how much of those may be the rounding of floats."""
+        """Yield each part, the seconds since the first time, and how much of those may be the rounding of floats."""
         for part in self.tape:
             stored = self.times.stored(part["time"])
             if self.times.tick:
                 since = self.times.seconds(stored.astype(np.int64) - self.first.astype(np.int64))
                 yield part, since, 2 * np.spacing(np.abs(since))
             else:
-                wide, own = _widened(stored), np.float32 if part["time"].dtype == np.float32 else np.float64
-                yield part, wide - self.t0, 2 * np.spacing(np.maximum(np.abs(wide), abs(self.t0)).astype(own))
+                wide = _widened(stored)
+                precision = np.float32 if part["time"].dtype == np.float32 else np.float64
+                yield part, wide - self.t0, 2 * np.spacing(np.maximum(np.abs(wide), abs(self.t0)).astype(precision))
+
+    def _time_of_step(self, step: int) -> tuple[float, float]:
+        """Return the seconds since the first time, and their rounding, of the first row that is this step."""
+        for part, since, rounding in self._parts():
+            if (rows := np.flatnonzero(part["step"] == step)).size:
+                return since[rows[0]], rounding[rows[0]]
+        raise AssertionError("the longest trace has every step")
 
     def _gaps(self) -> Iterator[tuple[int, float, float | None]]:
-        """Gives each row's place, its time, and that of the row before it in its trace."""
+        """Yield each row's place, its time, and that of the row before it in its trace."""
         latest: dict[int, float] = {}
         for part, since, _ in self._parts():
             for series, place, time in zip(part["series"].tolist(), part["place"].tolist(), since.tolist()):
@@ -93,7 +101,7 @@ class Clock:
         return found[(len(found) - 1) // 2] if found else None
 
     def _uneven(self, gap: float | None) -> DataError | None:
-        """Names the first row that does not follow the one before it as most rows do."""
+        """Return an error for the first row that does not follow the one before it as most rows do."""
         for place, time, before in self._gaps():
             if before is not None and time <= before:
                 return self._fault(place, time, None)
@@ -109,5 +117,5 @@ class Clock:
 
 
 def _widened(times: Values) -> Values:
-    """A narrow float stands for the shortest decimal that gives it."""
+    """Widen each narrow float to the shortest decimal that gives it."""
     return times.astype(str).astype(np.float64) if times.dtype.kind == "f" and times.itemsize < 8 else times

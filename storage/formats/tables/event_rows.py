@@ -1,4 +1,4 @@
-"""The events in each layout of a table that lists times: long, ragged, or with a column for each neuron."""
+"""This module finds the events in a table that lists times: long, ragged, or with a column for each neuron."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,41 +7,40 @@ import numpy as np
 
 from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.errors import DataError
-from nirflow.storage.formats.tables.neurons import Neurons
 from nirflow.storage.formats.tables.roles import SKIP, Roles
-from nirflow.storage.formats.tables.row_counts import Tally
-from nirflow.storage.formats.tables.table import Codes, Rows, Table
-from nirflow.storage.formats.tables.times import Times
+from nirflow.storage.formats.tables.row_keys import GroupCounter, NeuronKeys
+from nirflow.storage.formats.tables.table import Numbering, Table, TableRows
+from nirflow.storage.formats.tables.times import TimeReader
 from nirflow.storage.model.hints import Hints
 
 _BY_ROW, _BY_COLUMN = ("neuron", "time"), ("time", "neuron")
 
 
 @dataclass(frozen=True)
-class Found:
+class EventEntries:
     """Each entry is an event, a silent neuron (which is not `timed`) or a silent sample (nor `named`)."""
 
-    rows: Rows
+    rows: TableRows
     key: Values
-    """Of the neuron, as `Neurons` gives it."""
+    """This is the neuron's key, as `NeuronKeys` gives it."""
     time: Values
     timed: Values
     named: Values
     origin: Values | slice
-    """The row of each entry."""
+    """This is the row of each entry."""
 
 
-class LongRows:
-    """A row is an event."""
+class LongLayout:
+    """In this layout, a row is an event."""
 
-    def __init__(self, table: Table, roles: Roles, times: Times, neurons: Neurons) -> None:
+    def __init__(self, table: Table, roles: Roles, times: TimeReader, neurons: NeuronKeys) -> None:
         self.table, self.roles, self.times, self.neurons = table, roles, times, neurons
         self.is_complete = neurons.column is None
-        """Whether the table shows all its neurons, the silent ones too."""
-        self.least = len(roles.rest_columns) or int(table.listed is None)
-        """How many that is if it has no rows."""
+        """If true, the table shows all its neurons, the silent ones too."""
+        self.fewest_neurons = len(roles.rest_columns) or int(table.listed is None)
+        """A complete table without rows has this many neurons."""
 
-    def __iter__(self) -> Iterator[Found]:
+    def __iter__(self) -> Iterator[EventEntries]:
         for rows in self.table.rows():
             time, missing = self.times.read(rows)
             named = np.ones(len(rows), bool)
@@ -49,36 +48,37 @@ class LongRows:
                 named = self.neurons.are_named(rows)
                 rows.refuse(missing & named, self.times.column, "a time")
             named |= ~missing
-            yield Found(rows, self.neurons.of(rows, named), time, ~missing, named, slice(None))
+            yield EventEntries(rows, self.neurons.of(rows, named), time, ~missing, named, slice(None))
 
     def neuron_columns(self) -> dict[str, Array]:
         return {}
 
 
-class RaggedRows(LongRows):
+class RaggedLayout(LongLayout):
     """A row has all times of a neuron. If no column names it, it is the next neuron of its sample and node."""
 
-    def __init__(self, table: Table, roles: Roles, times: Times, neurons: Neurons) -> None:
+    def __init__(self, table: Table, roles: Roles, times: TimeReader, neurons: NeuronKeys) -> None:
         super().__init__(table, roles, times, neurons)
         self.is_complete = self.is_complete and table.listed is not None
         self.owners = [roles.at[role] for role in ("sample", "node", "observable") if role in roles.at]
         self.labels: dict[int, list[str]] = {}
-        """The cells of the other columns, if each row is another neuron."""
+        """These are the cells of the other columns, if each row is another neuron."""
         if self.is_complete and not self.owners:
             unnamed = [column for column in table.index if not roles.names[column]]
             self.labels = {column: [] for column in (*roles.others, *unnamed) if roles.names[column] != SKIP}
-            roles.left_out = [what for what in roles.left_out if what not in [f"column {at + 1}" for at in unnamed]]
+            kept = {f"column {at + 1}" for at in unnamed}
+            roles.left_out = [what for what in roles.left_out if what not in kept]
             roles.others = {}
 
-    def __iter__(self) -> Iterator[Found]:
-        is_numbered, counter = self.neurons.column is None, self.table.width
-        counter = counter if self.table.listed is not None else self.times.column + 1
-        owners, tally, last, last_key = Codes(), Tally(), -1, 0
+    def __iter__(self) -> Iterator[EventEntries]:
+        is_numbered = self.neurons.column is None
+        counter = self.table.width if self.table.listed is not None else self.times.column + 1
+        owners, neurons_by_owner, last, last_key = Numbering(), GroupCounter(), -1, 0
         for rows in self.table.unrolled(self.times.column, is_numbered):
             time, missing = self.times.read(rows)
             named = self.neurons.are_named(rows) | ~missing if missing.any() else ~missing
             if not is_numbered:
-                yield Found(rows, self.neurons.of(rows, named), time, ~missing, named, slice(None))
+                yield EventEntries(rows, self.neurons.of(rows, named), time, ~missing, named, slice(None))
                 continue
             key = rows.numbers(counter).astype(np.int64)
             is_new, last = np.diff(key, prepend=last) > 0, key[-1]
@@ -87,46 +87,46 @@ class RaggedRows(LongRows):
                 for column, cells in self.labels.items():
                     cells += new.texts(column)
                 if self.owners:
-                    key = np.append(last_key, tally.add(owners.of(zip(*map(new.texts, self.owners))))[1])
+                    key = np.append(last_key, neurons_by_owner.add(owners.of(zip(*map(new.texts, self.owners))))[1])
                     key = key[is_new.cumsum()]
             last_key = key[-1]
-            yield Found(rows, key.astype(np.uint64), time, ~missing, named, slice(None))
+            yield EventEntries(rows, key.astype(np.uint64), time, ~missing, named, slice(None))
 
     def neuron_columns(self) -> dict[str, Array]:
         names = self.roles.names
         return {names[at] or "index": InMemory(self.table.typed(at, cells)) for at, cells in self.labels.items()}
 
 
-class TimeColumns(LongRows):
+class ColumnLayout(LongLayout):
     """A column has all times of a neuron, and is empty below its last."""
 
-    def __iter__(self) -> Iterator[Found]:
+    def __iter__(self) -> Iterator[EventEntries]:
         columns = self.roles.rest_columns
         for rows in self.table.rows():
             values, missing = zip(*(self.times.read(rows, column) for column in columns))
             time = np.stack([self.times.stored(one) for one in values] if self.times.has_large else values, 1).ravel()
             origin, key = np.divmod(np.arange(len(time)), len(columns))
             timed = ~np.stack(missing, 1).ravel()
-            yield Found(rows, key.astype(np.uint64), time, timed, np.ones(len(time), bool), origin)
+            yield EventEntries(rows, key.astype(np.uint64), time, timed, np.ones(len(time), bool), origin)
 
     def neuron_columns(self) -> dict[str, Array]:
         names = [self.roles.names[column] for column in self.roles.rest_columns]
         return {"name": InMemory(np.array(names, object))} if self.table.header else {}
 
 
-def event_rows(table: Table, roles: Roles, hints: Hints, times: Times, neurons: Neurons) -> LongRows:
-    """Chooses the layout. Under `--columns time...`, --axes says whether the rows or the columns are the neurons."""
+def choose_layout(table: Table, roles: Roles, hints: Hints, times: TimeReader, neurons: NeuronKeys) -> LongLayout:
+    """Choose the layout. Under `--columns time...`, --axes says whether the rows or the columns are the neurons."""
     if table.listed is not None:
-        return RaggedRows(table, roles, times, neurons)
+        return RaggedLayout(table, roles, times, neurons)
     if roles.rest != "time":
-        return LongRows(table, roles, times, neurons)
+        return LongLayout(table, roles, times, neurons)
     if neurons.column is None and hints.axes == _BY_COLUMN:
         hints.use("axes")
-        return TimeColumns(table, roles, times, neurons)
+        return ColumnLayout(table, roles, times, neurons)
     if neurons.column is None and table.header and hints.axes is None:
         raise DataError(
             "this table of spike times has a header, so its columns may be the neurons; give --axes time,neuron if "
             "they are, or --axes neuron,time if its rows are"
         )
     hints.use("axes", _BY_ROW)
-    return RaggedRows(table, roles, times, neurons)
+    return RaggedLayout(table, roles, times, neurons)

@@ -1,20 +1,20 @@
-"""What the rows of a long table stand for, by the names of its further columns. Without any, they are spikes."""
+"""This module tells what the rows of a long table are, by its further columns. Without any, they are spikes."""
 
 import re
 from dataclasses import dataclass, field
 
-from nirflow.storage.formats.tables.names import counts_spikes, plain
-from nirflow.storage.formats.tables.roles import Roles
+from nirflow.storage.formats.tables.roles import Roles, normalise_name
 from nirflow.storage.formats.tables.table import NODE, Table
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.kinds import ObservableKind, kind_by_name
 
 _SYNAPSE = ("target", "receptor", "port", "rport")
 """With the sender, these tell the synapses of NEST's weight recorder apart."""
+_SPIKE_COUNT = re.compile(r"((n|num|is|has|out|output)_?)?(spike[sd]?|spks?)|(spike_?)?counts?|fired")
 _TOTAL = re.compile(r"^(n|num)_?s|count")
 """Of the names that count spikes, these may also be a whole trial's."""
 _STIMULUS = re.compile(r"^i(_|$)|curr|rate")
-"""Of the signals, these are also what a trial is set to."""
+"""Of the signals, these may also be what a trial is set to."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class EventRows:
     name: str = "spikes"
     kind: ObservableKind | None = "spikes"
     value: int | None = None
-    """The column of their values."""
+    """This is the column of their values."""
     synapse: dict[int, str] = field(default_factory=dict)
-    """The columns that say, with that of the neurons, whose value it is."""
+    """These columns say, with that of the neurons, whose value it is."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class TraceRows:
     """Each row is a step of one neuron."""
 
     columns: dict[int, tuple[str, ObservableKind | None]]
-    """The name and the kind of the observable in each column."""
+    """These are the name and the kind of the observable in each column."""
 
 
-def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
+def classify_rows(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
     value = roles.at.get("value")
     usual = EventRows() if value is None else EventRows("values", "unknown", value)
     if "observable" in roles.at:  # the other columns of an exported table are labels
@@ -50,7 +50,7 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
     }
     if roles.rest or table.listed is not None or not numeric:
         return usual
-    singular = {plain(name).removesuffix("s"): column for column, name in numeric.items()}
+    singular = {normalise_name(name).removesuffix("s"): column for column, name in numeric.items()}
     if {"weight", "target"} <= singular.keys():
         synapse = {singular[name]: name for name in _SYNAPSE if name in singular}
         return EventRows(numeric[singular["weight"]], "signal", singular["weight"], synapse)
@@ -65,8 +65,9 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
             kinds[column] = said
         elif are_spikes or (may_label and _labels_samples(table, roles.at["sample"], column, name)):
             continue
-        elif counts_spikes(name):
-            _refuse_serial_numbers(table, column, name)
+        elif _counts_spikes(name):
+            if normalise_name(name) == "spike":
+                _refuse_serial_numbers(table, column, name)
             kinds[column] = "spikes"
         elif is_nest or _is_signal(name):
             kinds[column] = "signal"
@@ -82,9 +83,9 @@ def meaning(table: Table, roles: Roles, hints: Hints) -> EventRows | TraceRows:
 
 
 def _labels_samples(table: Table, samples: int, column: int, name: str) -> bool:
-    """Tells whether a column such as `current` or `spike_count` describes each sample, by having one value in it."""
-    is_total = counts_spikes(name) and bool(_TOTAL.search(plain(name)))
-    if not (is_total or (_is_signal(name) and _STIMULUS.search(plain(name)))):
+    """Tell whether a column such as `current` or `spike_count` describes each sample, by having one value in it."""
+    is_total = _counts_spikes(name) and bool(_TOTAL.search(normalise_name(name)))
+    if not (is_total or (_is_signal(name) and _STIMULUS.search(normalise_name(name)))):
         return False
     first: dict[str, float] = {}
     for rows in table.rows():
@@ -96,11 +97,11 @@ def _labels_samples(table: Table, samples: int, column: int, name: str) -> bool:
 
 
 def _refuse_serial_numbers(table: Table, column: int, name: str) -> None:
-    """A column `spike` may say whether a row is one, or number them."""
-    for rows in table.rows() if plain(name) == "spike" else ():
+    """Refuse a column `spike` with values above 1, as it may count the spikes or number them."""
+    for rows in table.rows():
         if (wrong := rows.numbers(column) > 1).any():
             remedy = f"give `--spikes {name}` if it counts them, or `--spikes spikes` if each row is one"
-            raise rows.fault(int(wrong.argmax()), column, f"{name} may count the spikes or number them; {remedy}")
+            raise rows.error_at(int(wrong.argmax()), column, f"{name} may count the spikes or number them; {remedy}")
 
 
 def _is_signal(name: str) -> bool:
@@ -108,12 +109,17 @@ def _is_signal(name: str) -> bool:
 
 
 def _is_nest(table: Table, roles: Roles) -> bool:
-    """Tells whether the header is that of NEST's ASCII backend, whose further columns are what a device recorded."""
-    names = [plain(name) for name in (table.header or ())[:2]]
+    """Tell whether the header is that of NEST's ASCII backend, whose further columns are what a device recorded."""
+    names = [normalise_name(name) for name in (table.header or ())[:2]]
     return names in (["sender", "time_ms"], ["sender", "time_step"]) and "sample" not in roles.at
 
 
 def _are_spikes(roles: Roles, hints: Hints) -> bool:
-    """Tells whether the name of the times, or `--spikes spikes`, says that the rows are spikes in any case."""
+    """Tell whether the name of the times, or `--spikes spikes`, says that the rows are spikes in any case."""
     is_said = hints.kind_of(f"{NODE}/spikes") == "spikes" and "spikes" not in roles.others.values()
-    return is_said or ("time" in roles.at and "spike" in plain(roles.names[roles.at["time"]]))
+    return is_said or ("time" in roles.at and "spike" in normalise_name(roles.names[roles.at["time"]]))
+
+
+def _counts_spikes(name: str) -> bool:
+    """Tell whether a column says how many spikes its row stands for, unlike `spike_width` or `spike_id`."""
+    return bool(_SPIKE_COUNT.fullmatch(normalise_name(name)))

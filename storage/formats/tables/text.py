@@ -1,4 +1,4 @@
-"""A table in a text file, read a bounded number of cells at a time."""
+"""This module reads a table from a text file, a bounded number of cells at a time."""
 
 import collections
 import functools
@@ -10,9 +10,9 @@ import numpy as np
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.tables import first_row
 from nirflow.storage.formats.tables.cells import (
-    Decimals,
+    DecimalReader,
+    TextRows,
     is_integer,
     is_meant_as_value,
     is_missing,
@@ -20,22 +20,32 @@ from nirflow.storage.formats.tables.cells import (
     unguarded,
     value_of,
 )
-from nirflow.storage.formats.tables.dialect import Line, dialect, is_comment, is_filled, lines, split, trimmed
+from nirflow.storage.formats.tables.dialect import (
+    Line,
+    detect_dialect,
+    is_comment,
+    is_filled,
+    is_numbered_header,
+    read_lines,
+    split_rows,
+    steps_given,
+    t_max_for,
+    trimmed,
+)
 from nirflow.storage.formats.tables.roles import REST
-from nirflow.storage.formats.tables.table import CELLS, Rows, Table, is_large
-from nirflow.storage.formats.tables.text_rows import TextRows
+from nirflow.storage.formats.tables.table import CELLS, Table, TableRows, is_large
 
 
 class TextTable(Table):
     place_name = "line"
 
     def __init__(self, source: Source) -> None:
-        self.source, self.dialect = source, dialect(source)
+        super().__init__()
+        self.source, self.dialect = source, detect_dialect(source)
         self.header, self.body, self.above = self.dialect.header, self.dialect.body, self.dialect.above
         self.left_out = [f"line {number}, above the table" for number in list(self.dialect.titles)[:20]]
-        self.assumed, self.extras, self.index = [], {}, []
         self.comments, self.has_names_first = 0, False
-        self.decimals = Decimals("." if self.dialect.separator == ";" else ",")
+        self.decimals = DecimalReader("." if self.dialect.separator == ";" else ",")
         self._refuse_pynn()
         if not self.body and not self.header:
             if not source.hints.columns or not all(title[0] == "#" for title in self.dialect.titles.values()):
@@ -43,21 +53,21 @@ class TextTable(Table):
             self.width = len(source.hints.columns)
             self.assumed.append("the file has no rows because its run had no spikes")
             return
-        self.width = len(self.header) if self.header else self._widest()
+        self.width = len(self.header) if self.header else self._count_columns()
         if self.header:
             self._fit_header()
-        elif first_row.is_header(self.dialect, source.hints, lambda: self._count()[0], self.assumed):
+        elif is_numbered_header(self.dialect, source.hints, lambda: self._count_steps()[0], self.assumed):
             self.above, self.header, self.body = next(self._lines())[0], self.body[0], self.body[1:]
             self.width = len(self.header)
         self.has_names_first = bool(self.header) and self.width > 1 and not (self.body and self.is_numeric(0))
         if not self.body:
-            rows = split(self.dialect.raw, self.dialect.separator, strict=False)
+            rows = split_rows(self.dialect.raw, self.dialect.separator, strict=False)
             self.body = [cells for _, cells in rows if self._is_named_row(cells)]
 
-    def _widest(self) -> int:
-        """A separator at the end of each line starts no column, unless the options count one there."""
+    def _count_columns(self) -> int:
+        """Count the columns. A separator at the end of each line starts none, unless the options count one."""
         filled, named = max(map(len, self.body)), self.source.hints.columns or ()
-        rows = split(self.dialect.raw, self.dialect.separator, strict=False)
+        rows = split_rows(self.dialect.raw, self.dialect.separator, strict=False)
         written = {len(cells) for _, cells in rows if is_filled(cells) and not is_comment(cells)}
         has_rest = bool(named) and named[-1].endswith(REST)
         counted = len(named) - 1 + (self.source.hints.neurons or 0) if has_rest else len(named)
@@ -68,16 +78,17 @@ class TextTable(Table):
         return max(filled, min(written) - 1)
 
     def _fit_header(self) -> None:
-        """Finds the index. R writes no cell above it, and neither does pandas if blanks separate the cells."""
+        """Find the index. R writes no cell above it, and neither does pandas if blanks separate the cells."""
         header, raw = list(map(unguarded, self.header or ())), [line for line in self.dialect.raw if line.strip()]
         if {len(row) for row in self.body} == {len(header) + 1}:
             has_row_names = all(line.startswith('"') and not line.rstrip().endswith('"') for line in raw)
             if has_row_names or self.dialect.is_indented or len(self.source.hints.columns or ()) == len(header) + 1:
                 header = ["", *header]
-        self.header, self.width, self.index = header, len(header), [0] * (header[0] == "" and len(header) > 1)
+        self.header, self.width = header, len(header)
+        self.index = [0] if header[0] == "" and len(header) > 1 else []
 
     def _refuse_pynn(self) -> None:
-        """Its rows are a value and a neuron, without a time, and would pass for spikes or for two signals."""
+        """Refuse PyNN's rows of a value and a neuron, without a time, which would pass for spikes or two signals."""
         settings = dict(re.findall(r"^# *(\w+) = (.*)", "\n".join(self.dialect.titles.values()), re.MULTILINE))
         usual = "v" if self.source.location.name.endswith((".v", ".gsyn")) else "spikes"
         if "dt" in settings and settings.get("variable", usual).strip("'\"") != "spikes" and not self.header:
@@ -99,19 +110,22 @@ class TextTable(Table):
         return None if any(is_integer(cells[row]) for row in np.flatnonzero(is_large(values)).tolist()) else values
 
     def rows(self) -> Iterator[TextRows]:
-        return self._grouped(self._lines(), self.width)
+        return self._batched(self._lines(), self.width)
 
-    def steps(self) -> Iterator[Rows]:
+    def steps(self) -> Iterator[TableRows]:
         def each() -> Iterator[Line]:
-            counts = functools.cache(self._count)
+            counts = functools.cache(self._count_steps)
             for number, cells, is_doubtful in self._possible_steps():
                 if not is_doubtful or self._are_steps(number, *counts()):
                     yield number, cells if is_filled(cells) else [""] * self.width
 
-        return self._grouped(each(), self.width)
+        return self._batched(each(), self.width)
 
     def _possible_steps(self) -> Iterator[tuple[int, list[str], bool]]:
-        """A row of empty cells is a step without values. An empty line is doubtful where such a row looks like it."""
+        """Yield each line that may be a step, and whether that is in doubt.
+
+        A row of empty cells is a step without values. An empty line is doubtful where such a row looks like it.
+        """
         is_under_title, doubtful = bool(self.dialect.titles) and not self.header, list[int]()
         for number, cells in self._lines(empty=True):
             if not is_filled(cells):
@@ -126,8 +140,8 @@ class TextTable(Table):
             yield number, cells, False
         yield from ((line, [], True) for line in doubtful if self.width > 1)
 
-    def _count(self) -> tuple[int, int]:
-        """Counts the rows that are steps, and the empty lines that may be."""
+    def _count_steps(self) -> tuple[int, int]:
+        """Count the rows that are steps, and the empty lines that may be."""
         counts = [0, 0]
         for _, _, is_doubtful in self._possible_steps():
             counts[is_doubtful] += 1
@@ -135,15 +149,15 @@ class TextTable(Table):
 
     def _are_steps(self, line: int, rows: int, empty: int) -> bool:
         hints = self.source.hints
-        if (steps := first_row.steps_given(hints)) not in (rows, rows + empty):
+        if (steps := steps_given(hints)) not in (rows, rows + empty):
             raise DataError(
                 f"line {line} is empty, and may be a step without a value; write NaN there, or give --t-max "
-                f"{first_row.end_of(rows + empty, hints)} if empty lines are steps, or --t-max "
-                f"{first_row.end_of(rows, hints)} if they are not"
+                f"{t_max_for(rows + empty, hints)} if empty lines are steps, or --t-max "
+                f"{t_max_for(rows, hints)} if they are not"
             )
         return steps != rows
 
-    def unrolled(self, column: int, numbered: bool) -> Iterator[Rows]:
+    def unrolled(self, column: int, numbered: bool) -> Iterator[TableRows]:
         skip_empty = not numbered or self._skips_empty_lines()
 
         def each() -> Iterator[Line]:
@@ -153,10 +167,10 @@ class TextTable(Table):
                 for cell in [cell for cell in cells[column:] if cell.strip()] or [""]:
                     yield number, [*before, cell, *after]
 
-        return self._grouped(each(), column + 1 + numbered)
+        return self._batched(each(), column + 1 + numbered)
 
     def _skips_empty_lines(self) -> bool:
-        """Where only its place says whose row it is, an empty line may be a silent neuron."""
+        """Tell whether to skip empty lines. Where only its place says whose a row is, they may be silent neurons."""
         rows, empty, gap = 0, 0, None
         for rows, (number, _) in enumerate(self._lines(), 1):
             empty = number - self.above - self.comments - rows
@@ -170,9 +184,9 @@ class TextTable(Table):
         return neurons == rows
 
     def _lines(self, empty: bool = False) -> Iterator[Line]:
-        """Gives the rows below the header that are no comments. A name in the first column may start with #."""
+        """Yield the rows below the header that are no comments. A name in the first column may start with #."""
         self.comments = 0
-        for line in split(lines(self.source), self.dialect.separator, padded=self.width > 1):
+        for line in split_rows(read_lines(self.source), self.dialect.separator, padded=self.width > 1):
             number, cells = line
             if number <= self.above or not (empty or is_filled(cells)):
                 continue
@@ -184,27 +198,29 @@ class TextTable(Table):
     def _is_named_row(self, cells: list[str]) -> bool:
         return self.has_names_first and len(cells) == self.width and any(map(is_number, cells[1:]))
 
-    def _grouped(self, rows: Iterable[Line], width: int) -> Iterator[TextRows]:
-        numbers, held, size, number, short = list[int](), list[str](), 0, 0, list[int]()
+    def _batched(self, rows: Iterable[Line], width: int) -> Iterator[TextRows]:
+        numbers, held = list[int](), list[str]()
+        number = first_short = last_short = 0
         for number, cells in rows:
             if len(cells) != width:
-                short = [*short[:1], number] if len(cells) < width else short
-                cells = self._fitted(number, cells, width)
+                if len(cells) < width:
+                    first_short, last_short = first_short or number, number
+                cells = self._fit_row(number, cells, width)
             numbers.append(number)
             held += cells
-            if (size := size + width) >= CELLS:
+            if len(held) >= CELLS:
                 yield TextRows(np.array(numbers), held, width, self.decimals)
-                numbers, held, size = [], [], 0
-        if short:
-            self._note_short(short[0], number if short[-1] == number else None)
+                numbers, held = [], []
+        if first_short:
+            self._note_short(first_short, number if last_short == number else None)
         if numbers:
             yield TextRows(np.array(numbers), held, width, self.decimals)
         self.decimals.finish()
         if self.comments:
             self.left_out.append("the lines that start with #")
 
-    def _fitted(self, number: int, cells: list[str], width: int) -> list[str]:
-        """Under a header, a row may end early, as in pandas. Among blanks, nothing shows which cells it lacks."""
+    def _fit_row(self, number: int, cells: list[str], width: int) -> list[str]:
+        """Pad or cut a row. Under a header it may end early, as in pandas, but among blanks nothing shows the gap."""
         least = self.needed if self.header and self.needed and self.dialect.separator != " " else width
         if len(cells) < least or len(trimmed(cells)) > width:
             found = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
@@ -212,7 +228,7 @@ class TextTable(Table):
         return cells[:width] + [""] * (width - len(cells))
 
     def _note_short(self, first: int, last: int | None) -> None:
-        """Tells of rows that end early. If the `last` of all does, and has no line end, the file was cut off."""
-        if last and not collections.deque(lines(self.source), 1)[0].endswith(("\n", "\r")):
+        """Tell of rows that end early. If the `last` of all does, and has no line end, the file was cut off."""
+        if last and not collections.deque(read_lines(self.source), 1)[0].endswith(("\n", "\r")):
             raise DataError(f"line {last} has too few cells and no end, so the file seems to be cut short")
         self.assumed.append(f"the last cells of line {first}, and of any other that ends early, are empty")

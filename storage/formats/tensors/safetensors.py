@@ -1,4 +1,4 @@
-"""safetensors: the length of a JSON header, the header, and then every tensor's bytes with no gap."""
+"""This module reads and writes safetensors: a JSON header's length, the header, and the tensors with no gap."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.tensors import sets
-from nirflow.storage.formats.tensors.stream import StreamDraft, Stretch
+from nirflow.storage.formats.tensors.stream import FileSegment, StreamDraft
 from nirflow.storage.model.document import ORDER, Document
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
@@ -57,7 +57,7 @@ class Safetensors(Format):
             header = source.read(8, 8 + length).decode()
         except UnicodeDecodeError:
             raise DataError("the header is not UTF-8") from None
-        entries, metadata = _parse(header)
+        entries, metadata = _parse_header(header)
         tree = {name: Contiguous(source, 8 + length + e.start, e.shape, e.dtype) for name, e in entries.items()}
         if spare := source.stat.size - 8 - length - sum(array.nbytes for array in tree.values()):
             raise DataError(f"the file has {spare:,} bytes after its last tensor")
@@ -68,40 +68,42 @@ class Safetensors(Format):
         flat = sets.with_dtypes(sets.tensor_set(document, self.name), self.name, lambda dtype: dtype.name in _CODES)
         if _METADATA in flat.tree:
             raise DataError(f"safetensors cannot hold a tensor named {_METADATA}")
-        _check_metadata(metadata := flat.extras.get(self.name))
+        metadata = flat.extras.get(self.name)
+        _check_metadata(metadata)
         with suppress(DataError, LookupError, TypeError):  # no header was kept, or none that is sound
-            entries, noted = _parse(header := document.extras[ORDER][self.name])
-            forms = [[(name, x.shape, x.dtype) for name, x in side.items()] for side in (entries, flat.tree)]
-            if forms[0] == forms[1] and noted == metadata:
+            header = document.extras[ORDER][self.name]
+            entries, noted = _parse_header(header)
+            if _outline(entries) == _outline(flat.tree) and noted == metadata:
                 return _with_header(flat, header)
         return flat
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
-        header = document.extras[ORDER][self.name] if ORDER in document.extras else _header(document)
-        entries, text = _parse(header)[0], header.encode()
+        header = document.extras[ORDER][self.name] if ORDER in document.extras else _make_header(document)
+        entries, text = _parse_header(header)[0], header.encode()
         limits.check(len(text), limits.TEXT_BYTES, "the length of the header")
         start = len(text).to_bytes(8, "little") + text
         names = sorted(entries, key=lambda name: entries[name].start)
-        stretches = [Stretch(b"" if i else start, (name,), document.tree[name]) for i, name in enumerate(names)]
-        return StreamDraft(stretches, b"" if names else start, options)
+        segments = [FileSegment(b"" if i else start, (name,), document.tree[name]) for i, name in enumerate(names)]
+        return StreamDraft(segments, b"" if names else start, options)
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _HeaderEntry:
     dtype: np.dtype[Any]
     shape: Shape
     start: int
     stop: int
 
 
-def _parse(header: str) -> tuple[dict[str, _Entry], dict[str, str] | None]:
+def _parse_header(header: str) -> tuple[dict[str, _HeaderEntry], dict[str, str] | None]:
     try:
         members = dict(json.loads(header, object_pairs_hook=sets.unique_keys))
     except (ValueError, RecursionError) as error:
         raise DataError(f"the header is not valid JSON: {error}") from None
     limits.check(len(members), limits.OBJECTS, "the number of tensors")
-    _check_metadata(metadata := members.pop(_METADATA, None))
-    entries, end = {name: _entry(name, member) for name, member in members.items()}, 0
+    metadata = members.pop(_METADATA, None)
+    _check_metadata(metadata)
+    entries, end = {name: _parse_entry(name, member) for name, member in members.items()}, 0
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
         if entry.start != end:
             raise DataError(f"{name} starts at byte {entry.start:,}, but the tensors before it end at {end:,}")
@@ -109,12 +111,12 @@ def _parse(header: str) -> tuple[dict[str, _Entry], dict[str, str] | None]:
     return entries, metadata
 
 
-def _entry(name: str, member: Any) -> _Entry:
+def _parse_entry(name: str, member: Any) -> _HeaderEntry:
     match member:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
             if code not in _DTYPES:
                 raise DataError(f"{name} has the dtype {code!r:.40}; the known ones are {', '.join(_DTYPES)}")
-            entry = _Entry(_dtype(code), sets.declared_shape(shape, name), start, stop)
+            entry = _HeaderEntry(_dtype(code), sets.declared_shape(shape, name), start, stop)
             sets.check_size(name, entry.shape, entry.dtype, stop - start)
             return entry
     raise DataError(f"the header's entry for {name} lacks a dtype, a shape or two data_offsets")
@@ -133,19 +135,24 @@ def _check_metadata(metadata: Any) -> None:
         raise DataError(f"the metadata of safetensors maps text to text, found {metadata!r:.80}")
 
 
-def _header(document: Document) -> str:
-    """Names keep their order. The widest types lie first, so that every tensor is aligned."""
+def _make_header(document: Document) -> str:
+    """Make the header. Names keep their order, but the widest types lie first, so that every tensor is aligned."""
     members: dict[str, Any] = {_METADATA: document.extras["safetensors"]} if "safetensors" in document.extras else {}
     members |= dict.fromkeys(document.tree)
     at = 0
     for name, array in sorted(document.tree.items(), key=lambda item: -item[1].dtype.itemsize):
-        offsets = [at, at := at + array.nbytes]
+        offsets = [at, at + array.nbytes]
+        at += array.nbytes
         members[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
     text = json.dumps(members, separators=(",", ":"))
     return text + " " * (-len(text) % 8)
 
 
 def _with_header(document: Document, header: str) -> Document:
-    if header != _header(document):
+    if header != _make_header(document):
         document.extras[ORDER] = {"safetensors": header}
     return document
+
+
+def _outline(tensors: dict[str, Any]) -> list[tuple[str, Shape, np.dtype[Any]]]:
+    return [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]

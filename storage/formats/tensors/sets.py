@@ -1,4 +1,4 @@
-"""Tensor sets: any document's arrays under flat names, and what the formats that hold them share."""
+"""This module flattens any document into a set of named arrays, and has what the formats for such sets share."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,16 +16,14 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.model.document import ORDER, Document, Kind, Path, show_path
 
 KINDS: tuple[Kind, ...] = ("tensors", "graph", "model")
-"""Those whose arrays make sense without the rest. A recording's do not: they would lose their time axis."""
+"""The arrays of these kinds make sense without the rest. A recording's do not: they would lose their time axis."""
 FORMATS = ("safetensors", "bittensor", "openfl")
-"""Those that hold nothing but a tensor set."""
-
-
+"""These formats hold nothing but a tensor set."""
 _AXES = 32
 
 
 def tensor_set(document: Document, format: str) -> Document:
-    """Its arrays, each named by its path. Of the extras, only those under the name of the `format` stay."""
+    """Name each array by its path. Of the extras, only those under the name of the `format` stay."""
     tree: dict[str, Array] = {}
     others, nested = [], False
     for path, value in _members(document.tree, (), document.kind == "tensors"):
@@ -39,7 +37,7 @@ def tensor_set(document: Document, format: str) -> Document:
             tree[name] = value
             nested |= path != (name,)
     if document.kind == "tensors":
-        lost = others + ["the nesting and the types of keys, which the names now spell out"] * nested
+        lost = [*others, "the nesting and the types of keys, which the names now spell out"] if nested else others
         lost += [f"the source's {key} metadata" for key in document.extras if key not in (format, ORDER)]
     else:
         lost = [f"all of the {document.kind} but its arrays of numbers"]
@@ -48,7 +46,7 @@ def tensor_set(document: Document, format: str) -> Document:
 
 
 def _members(value: Any, path: Path, numbers: bool) -> Iterator[tuple[Path, Any]]:
-    """With `numbers`, plain numbers and lists of them count as arrays; elsewhere they are settings."""
+    """Yield the leaves. With `numbers`, plain numbers and lists of them count as arrays, and else as settings."""
     if isinstance(value, np.generic) or (numbers and _is_numbers(value)):
         try:
             values = np.asarray(value)
@@ -67,14 +65,14 @@ def _is_numbers(value: Any) -> bool:
 
 
 def with_dtypes(document: Document, format: str, holds: Callable[[np.dtype[Any]], bool]) -> Document:
-    """A tensor set in little-endian order, or a refusal if the `format` lacks one of its dtypes."""
+    """Return a tensor set in little-endian order, and refuse a dtype that the `format` lacks."""
     tree, swapped = dict(document.tree), []
     for name, array in document.tree.items():
         if array.dtype.byteorder == ">":
             tree[name] = Cast(array, array.dtype.newbyteorder("<"))
             swapped.append(f"the byte order of {name}")
         if not holds(tree[name].dtype):
-            remedy = f"; convert it, as with the stage cast:dtype=float32,on={name}" * is_real(array.dtype)
+            remedy = f"; convert it, as with the stage cast:dtype=float32,on={name}" if is_real(array.dtype) else ""
             raise DataError(f"{format} cannot hold {name}, which is {array.dtype}{remedy}")
     return evolve(document, tree=tree, left_out=document.left_out + swapped)
 
@@ -84,7 +82,7 @@ def is_real(dtype: np.dtype[Any]) -> bool:
 
 
 class Cast(Array):
-    """Another array's values in another dtype."""
+    """This has another array's values in another dtype."""
 
     def __init__(self, inner: Array, dtype: DTypeLike) -> None:
         super().__init__(inner.shape, dtype, inner.block, inner.min_read_bytes + 2 * SLAB)
@@ -96,7 +94,7 @@ class Cast(Array):
 
 
 def declared_shape(shape: Any, name: str) -> Shape:
-    """The shape that a file gives for a tensor, if it is one."""
+    """Return the shape that a file gives for a tensor, and refuse what is no shape."""
     if not isinstance(shape, list) or len(shape) > _AXES or not all(type(n) is int and n >= 0 for n in shape):
         raise DataError(f"{name} has the shape {shape!r:.60}; expected up to {_AXES} whole numbers of zero or more")
     if math.prod(filter(None, shape)) > limits.DECLARED_BYTES:
@@ -110,7 +108,7 @@ def check_size(name: str, shape: Shape, dtype: np.dtype[Any], nbytes: int) -> No
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep only the last of two members with one name."""
+    """Refuse two members with one name, of which `json.loads` would keep only the last."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:
@@ -119,8 +117,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def runs(array: Array) -> Iterator[Values]:
-    """All its values in row-major order, a frame at a time."""
+def flat_frames(array: Array) -> Iterator[Values]:
+    """Yield all values in row-major order, a frame at a time."""
     count = len(frames_of(array.shape))
     step = frames_per_read(array, 32 * limits.MIB)
     for start in range(0, count, step):

@@ -1,4 +1,4 @@
-"""Writes a file from front to back, out of fixed bytes and the values of arrays in row-major order."""
+"""This module writes a file from front to back, out of fixed bytes and the values of arrays in row-major order."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +19,8 @@ Write = Callable[[bytes], object]
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """An array's place in the file. Its bytes follow `before`."""
+class FileSegment:
+    """A FileSegment is an array's place in the file. Its bytes follow `before`."""
 
     before: bytes
     path: Path
@@ -33,15 +33,14 @@ class Stretch:
         write(data)
 
     def close(self, write: Write) -> None:
-        """Called after its last bytes."""
+        """Write whatever follows the array's last bytes."""
 
 
 class StreamDraft(FileDraft):
-    def __init__(self, stretches: Sequence[Stretch], end: bytes, options: WriteOptions) -> None:
-        self.stretches, self.end = stretches, end
-        self.pieces = [
-            OutputArray(item.path, item.array, _in_runs(item.array, options.largest_block)) for item in stretches
-        ]
+    def __init__(self, segments: Sequence[FileSegment], end: bytes, options: WriteOptions) -> None:
+        self.segments, self.end = segments, end
+        largest = options.largest_block
+        self.pieces = [OutputArray(one.path, one.array, _sequential_tiling(one.array, largest)) for one in segments]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
@@ -62,17 +61,17 @@ class StreamDraft(FileDraft):
             next(slots, None)
         writing.approve(findings)
 
-    def _slots(self, write: Write) -> Iterator[Stretch]:
-        """The stretch of each block in turn. On the way it writes all that lies between them."""
-        for stretch, piece in zip(self.stretches, self.pieces):
-            stretch.open(write)
-            yield from [stretch] * len(piece.tiling)
-            stretch.close(write)
+    def _slots(self, write: Write) -> Iterator[FileSegment]:
+        """Yield the segment of each block in turn, and on the way write all that lies between them."""
+        for segment, output in zip(self.segments, self.pieces):
+            segment.open(write)
+            yield from [segment] * len(output.tiling)
+            segment.close(write)
         write(self.end)
 
 
-def _in_runs(array: Array, largest: int) -> Tiling:
-    """Blocks that follow one another in row-major order, and span the source's own where memory allows."""
+def _sequential_tiling(array: Array, largest: int) -> Tiling:
+    """Cut an array into blocks that follow one another in row-major order, and span its own where memory allows."""
     sizes, itemsize = tuple(max(1, size) for size in array.shape), array.dtype.itemsize
     thick = next((axis for axis, size in enumerate(array.block) if size > 1), None)
     band = itemsize * (1 if thick is None else array.block[thick] * math.prod(sizes[thick + 1 :]))

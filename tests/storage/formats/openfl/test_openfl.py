@@ -21,7 +21,7 @@ LAYOUTS = {"kc": "kc", "skc": "skc or stc", "stc": "skc or stc", "eden": "eden",
 
 
 def field(number, body):
-    return protos.opening(number, len(body)) + body
+    return protos.field_prefix(number, len(body)) + body
 
 
 def tensor(data, *metadata, name="w", **header):
@@ -82,8 +82,8 @@ def test_a_stage_becomes_the_pipeline(stage, tmp_path):
 )
 def test_the_layouts_of_shifts_and_levels_lose_nothing(values, layout):
     values = np.where(np.isnan(values), np.float32("nan"), values)
-    packed = encode.packed("w", InMemory(values), encode.Pipeline(layout))
-    found, array = decode.unpacked("w", packed)
+    packed = encode.pack("w", InMemory(values), encode.OpenFLPipeline(layout))
+    found, array = decode.unpack("w", packed)
     assert found == layout and bits(array) == bits(values)
 
 
@@ -96,8 +96,8 @@ def test_no_key_is_also_a_level_and_shifts_do_shift(tmp_path):
 
 def test_eden_of_a_size_that_is_no_float32():
     values = np.resize(NOISE, 2**24 + 1)
-    packed = encode.packed("w", InMemory(values), encode.Pipeline("eden", bits=2))
-    array = decode.unpacked("w", packed)[1]
+    packed = encode.pack("w", InMemory(values), encode.OpenFLPipeline("eden", bits=2))
+    array = decode.unpack("w", packed)[1]
     assert array[-1] == pytest.approx(values[-1]) and array.lengths[-1] == 1
 
 

@@ -75,23 +75,23 @@ def test_every_step_of_a_trace_keeps_its_place(content, hints, expected, read):
 @pytest.mark.parametrize(
     ("content", "hints", "message"),
     [
-        ("v\n1\n\n2\n", {"dt": 1}, "line 3 is empty.*--t-max 3s.*--t-max 2s"),
+        ("v\n1\n\n2\n", {"dt": 1}, 'line 3 is empty.*`t_max="3s"`.*`t_max="2s"`'),
         ("v\n1\n  \n2\n", {"dt": 1}, "line 3 is empty"),
         ("v\n#DIV/0!\n2\n", {"dt": 1}, "line 2, column 1"),
         ("n0,n1\n(1.5),1\n(2.5),2\n", {"dt": 1}, "line 2, column 1"),
         ("time_s,neuron,v\n0,1,-70 mV\n", {}, "line 2, column 3"),
-        ("time,v\nms,mV\n0,1\n1,2\n", {"time_unit": "s"}, "--time-unit is not used"),
+        ("time,v\nms,mV\n0,1\n1,2\n", {"time_unit": "s"}, "`time_unit` is not used"),
         ("a,b\n1.5,2\n1.", {"dt": 1}, "line 3.*cut short"),
         ("a b\n1 2\n \n3 4\n", {"dt": 1}, "line 3 is empty"),
-        ("0,1,2\n0,1,1\n", {"dt": 1, "columns": "neuron..."}, r"--columns 0,1,\.\.\..*--t-max 2s"),
+        ("0,1,2\n0,1,1\n", {"dt": 1, "columns": "neuron..."}, r'`columns="0,1,\.\.\."`.*`t_max="2s"`'),
         ("0,1\n0.5,1.0\n", {"columns": "time_s,neuron"}, "may number the columns or be data"),
         ("time_s,v\n1,0\n2,0\n3,0\n1,0\n2,0\n", {}, "line 5 is at 1 s, no later than the row before"),
         ("time_s,v\n0,0\n1,0\n\n2,0\n4,0\n5,0\n", {}, "line 6 is at 4 s, not at 3 s"),
         ("time_s,v\n0,0\n5,0\n6,0\n7,0\n", {}, "line 3 is at 5 s"),
         ("trial,time_s,v\n0,0,0\n0,1,0\n1,2,0\n1,3,0\n", {}, "line 4 is at 2 s, not at 0 s"),
-        ("time_s,neuron,voltage\n0.1,0,-70\n0.2,1,-60\n0.4,1,-65\n", {}, "voltage is taken as a signal.*--spikes"),
+        ("time_s,neuron,voltage\n0.1,0,-70\n0.2,1,-60\n0.4,1,-65\n", {}, "voltage is taken as a signal.*`spikes="),
         ("time_s,neuron,voltage\n0.1,0,-70\n0.2,1,-60\n", {}, "line 3.*voltage is taken as a signal"),
-        ("a,b\n0.1,0.2\n", {"columns": "time_s..."}, "--axes time,neuron.*--axes neuron,time"),
+        ("a,b\n0.1,0.2\n", {"columns": "time_s..."}, 'axes="time,neuron".*axes="neuron,time"'),
         ("time_ns,neuron\n1700000000000000001,1\n" + "1,1\n" * 4 + "0.5,1\n", {}, "line 7.*too long"),
         (gzip.compress(b"time_s,neuron\n" + b"1,2\n" * 99)[:-9], {}, "cut short"),
         ("# dt = 0.1\n# variable = v\n-60\t0\n-61\t1\n", {"columns": "time_ms,neuron"}, "PyNN"),
@@ -125,7 +125,7 @@ SPIKES, TRACES = "time_ms,neuron\n0.55,2\n", "time_ms,n0,n1\n1,5,6\n2,7,8\n"
 )
 def test_an_option_agrees_with_the_table_or_is_refused(content, name, taken, refused, read):
     assert not read(content, **{name: taken}).unused
-    with pytest.raises(nirflow.DataError, match=f"--{name.replace('_', '-')} is not used"):
+    with pytest.raises(nirflow.DataError, match=f"`{name}` is not used"):
         read(content, **{name: refused})
 
 
@@ -318,8 +318,8 @@ def test_what_describes_a_trial_is_its_label(name, first, second, tmp_path):
 @pytest.mark.parametrize(
     ("text", "option", "given"),
     [
-        ("spike,time_ms,unit\n1,1,0\n2,2,1\n3,3,0\n", "--spikes spikes", {"spikes": "spikes"}),
-        ("t_ms,i\n1,0\n2,1\n3,0\n", "--columns time,neuron", {"columns": "time,neuron"}),
+        ("spike,time_ms,unit\n1,1,0\n2,2,1\n3,3,0\n", '`spikes="spikes"`', {"spikes": "spikes"}),
+        ("t_ms,i\n1,0\n2,1\n3,0\n", '`columns="time,neuron"`', {"columns": "time,neuron"}),
     ],
 )
 def test_a_name_with_two_meanings_is_asked_about(text, option, given, tmp_path):

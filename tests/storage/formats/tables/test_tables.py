@@ -20,7 +20,7 @@ from benchmarks.race import peak_memory
 from nirflow.storage.arrays.base import InMemory
 from nirflow.storage.files.location import locate
 from nirflow.storage.formats.open import open_location
-from nirflow.storage.formats.tables import cells, layout, parquet_write, text
+from nirflow.storage.formats.tables import cells, layout, parquet, text
 from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, leaves
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Events, Grid
@@ -46,7 +46,7 @@ def small_parts(monkeypatch):
     """So that a few rows cross every kind of boundary."""
     monkeypatch.setattr(text, "CELLS", 12)
     monkeypatch.setattr(layout, "ROWS", 7)
-    monkeypatch.setattr(parquet_write, "GROUP", 20)
+    monkeypatch.setattr(parquet, "GROUP", 20)
 
 
 def listed(events, sample=0):
@@ -111,14 +111,14 @@ def test_a_table_is_the_same_however_it_was_saved(content, name, read):
 @pytest.mark.parametrize(
     ("content", "hints", "message"),
     [
-        ("0.5,2\n1.5,3\n", {}, "--columns"),
-        ("0.5,2\n1.5,3\n", {"columns": "time,neuron"}, "--time-unit"),
-        ("0.5,2\n1.5,3\n", {"columns": "a,b"}, "--dt"),
+        ("0.5,2\n1.5,3\n", {}, "give `columns`"),
+        ("0.5,2\n1.5,3\n", {"columns": "time,neuron"}, "`time_unit`"),
+        ("0.5,2\n1.5,3\n", {"columns": "a,b"}, "`dt`"),
         ("0.5,2\n1.5,3\n", {"columns": "a,b,c"}, "names 3 columns, but this table has 2"),
-        ("step,neuron\n1,2\n", {}, "--dt"),
+        ("step,neuron\n1,2\n", {}, "`dt`"),
         ("when,neuron\n1,2\n", {"dt": 1}, "none of times"),
         ("time_s,unit,channel\n1,2,3\n", {}, "both 'unit' and 'channel'"),
-        ("time_s,ch\n0.1,2\n0.15,1\n0.7,2\n", {}, "even steps.*--columns"),
+        ("time_s,ch\n0.1,2\n0.15,1\n0.7,2\n", {}, "even steps.*`columns`"),
         ("time_ms\tneuron\n1,250\t2\n", {}, "line 2 has '1,250'.*decimals or thousands"),
         ("time_ms;neuron\n999;1\n1.250;2\n", {}, "line 3 has '1.250'.*decimals or thousands"),
         ("time_ms;neuron\n0,5;1\n1.250;2\n", {}, "one decimal mark"),
@@ -133,10 +133,10 @@ def test_a_table_is_the_same_however_it_was_saved(content, name, read):
         (SPIKES + "140,-1\n", {}, "line 5, column 2 has '-1'"),
         (SPIKES + "140,1.5\n", {}, "line 5, column 2 has '1.5'"),
         (SPIKES + '140,"1\n', {}, "line 5 cannot be split"),
-        (SPIKES, {"neurons": 11}, "line 4.*--neurons 11"),
+        (SPIKES, {"neurons": 11}, "line 4.*`neurons=11`"),
         ("time_s,neuron\n1700000000.000000001,1\n", {}, "line 2.*exactly"),
         (SPIKES.encode("utf-16"), {}, "not UTF-8"),
-        ("0.1,0.2\n\n0.3\n", {"columns": "time...", "time_unit": "s"}, "line 2 is empty.*--neurons 3.*--neurons 2"),
+        ("0.1,0.2\n\n0.3\n", {"columns": "time...", "time_unit": "s"}, "line 2 is empty.*`neurons=3`.*`neurons=2`"),
         ("trial,v\n0,1\n1,1\n0,2\n", {"dt": 1}, "line 4.*together"),
         ("trial,v\n0,1\n0,1\n1,2\n", {"dt": 1}, "from 1 to 2 rows"),
     ],
@@ -374,7 +374,7 @@ def test_an_exported_table_states_its_kinds_and_shapes_and_refuses_other_options
     assert (node["a"].kind, node["a"].neuron_shape, node["a"].time.dtype) == ("spikes", (2, 2, 3), "f4")
     assert node["b"].kind == "signal" and node["b"].data.read().tolist() == [[[2**60 + 1] * 3] * 2]
     for name, value in {"neurons": 20, "t_max": 3, "t0": 0.1, "time_unit": "ms", "columns": "time,neuron"}.items():
-        with pytest.raises(nirflow.DataError, match=f"--{name.replace('_', '-')} is not used"):
+        with pytest.raises(nirflow.DataError, match=f"`{name}` is not used"):
             nirflow.open(path, **{name: value})
 
 
