@@ -17,6 +17,7 @@ from benchmarks import (
     jobs,
     object_store,
     reading,
+    shortcuts,
     startup,
     tensors,
     untuned,
@@ -49,6 +50,7 @@ ROWS = {
         reading.to_events,
         reading.window,
         encodings.encodings,
+        shortcuts.shortcuts,
     )
 }
 

@@ -223,7 +223,7 @@ class _Unpacker(pickle.Unpickler):
 
 @functools.lru_cache(64)
 def _worker_problem(terms: WorkerRequirements) -> str | None:
-    """Say why this worker cannot serve the run. One that joins later is asked too, or it might write to its own disk."""
+    """Say why this worker cannot serve the run. One that joins later is asked too, lest it write to its own disk."""
     if version("nirflow") != terms.version:
         return f"has nirflow {version('nirflow')}, but this is {terms.version}"
     remedy = "use a shared disk with the same path everywhere, or an object store"

@@ -58,6 +58,20 @@ def commands(language, text):
     return [(line, shown) for line, shown in found if line.startswith("nirflow ") and not ELSEWHERE.search(line)]
 
 
+def test_the_flow_that_is_shown_is_the_example():
+    shown = re.search(r"```py\n(.*?)```", (ROOT / "docs/flows.md").read_text(), re.DOTALL)[1]
+    assert "@prefect.flow" in shown and shown in (ROOT / "examples/own_flow.py").read_text()
+
+
+def test_the_architecture_names_only_files_and_functions_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`((?:nirflow|flows|tasks|storage|tests)/[\w/.]*)(?::(\w+))?`", page)
+    assert len(named) > 40
+    for path, name in named:
+        assert (ROOT / path).exists(), path
+        assert not name or re.search(rf"(def|class) {name}\b|^{name}\b", (ROOT / path).read_text(), re.MULTILINE), name
+
+
 def untimed(output):
     return re.sub(r" in [\d.]+ s$", "", output, flags=re.MULTILINE).split()
 

@@ -15,7 +15,7 @@ from nirflow.flows.jobfile.model import Job
 from nirflow.storage.files.location import locate
 from nirflow.storage.files.storage_options import using_storage_options
 from nirflow.storage.options import spell, spelling_for
-from support import ROOT, cli, work_on
+from support import cli, work_on
 
 # It adds one field to the source of the options as that is imported, and then uses it in all three interfaces.
 NEW_OPTION = """
@@ -45,8 +45,8 @@ nirflow.cli.main(["convert", "a", "b", "--rig-id", "6"])
 """
 
 
-def test_a_new_option_is_one_line():
-    run = subprocess.run([sys.executable, "-c", NEW_OPTION], capture_output=True, text=True, cwd=ROOT / "tests")
+def test_a_new_option_is_one_line(tmp_path):
+    run = subprocess.run([sys.executable, "-c", NEW_OPTION], capture_output=True, text=True, cwd=tmp_path)
     assert (run.stdout, run.stderr) == ("3\ngive `rig_id=5`\n", "error: give --rig-id 7\n")
 
 
@@ -128,7 +128,7 @@ def test_every_function_takes_storage_options(s3, moto, recording_file, graph_fi
         raise KeyError
     assert nirflow.recover(f"{s3}/live.zarr", **given).ok
     assert str(nirflow.DataError("sent AKIAEXAMPLE:hunter2-hunter2")) == "sent ***:***"
-    with pytest.raises(nirflow.UsageError, match="storage_options.*unexpected keyword"):
+    with pytest.raises(nirflow.NirflowError, match="unexpected keyword argument .secrte"):
         nirflow.open(store, storage_options=given["storage_options"] | {"secrte": "x"})
 
 

@@ -5,11 +5,11 @@ import signal
 import sqlite3
 import subprocess
 import time
-from dataclasses import replace
 
 import nir
 import numpy as np
 import pytest
+from attrs import evolve
 from hypothesis import given, settings, strategies as st
 
 import nirflow
@@ -172,7 +172,7 @@ def test_neuron_columns_follow_a_selection_and_must_agree(tmp_path):
     for name, ids in (("a", [7, 8, 9]), ("b", [7, 8, 10])):
         document = nirflow.Document("recording", {"lif": {"x": grid}})
         extras = {"neuron_columns": {"lif": {"id": InMemory(np.array(ids))}}}
-        nirflow.write(replace(document, extras=extras), tmp_path / f"in/{name}.h5")
+        nirflow.write(evolve(document, extras=extras), tmp_path / f"in/{name}.h5")
     with pytest.raises(nirflow.DataError, match="b.h5: its neurons differ from those of .*a.h5 in the column lif/id"):
         nirflow.export(tmp_path / "in", tmp_path / "out.zarr")
     nirflow.export(tmp_path / "in", tmp_path / "out.zarr", stages=["select:neurons=1+0"])
@@ -245,4 +245,4 @@ def test_too_many_sources_are_refused_with_the_memory_that_all_of_them_need(runs
     monkeypatch.setattr("nirflow.tasks.export.run._PER_ARRAY", 2 * 2**20)
     with pytest.raises(nirflow.DataError, match="the list of 4 sources cannot be split") as raised:
         nirflow.export(runs, tmp_path / "t.zarr", memory="144MiB")
-    assert nirflow.export(runs, tmp_path / "t.zarr", memory=str(raised.value).rpartition(" ")[2]).ok
+    assert nirflow.export(runs, tmp_path / "t.zarr", memory=str(raised.value).split('"')[-2]).ok
