@@ -1,1 +1,1 @@
-"""The Zarr store. docs/store-format.md is its specification."""
+"""This package reads and writes the Zarr store. docs/store-format.md is its specification."""

@@ -1,4 +1,4 @@
-"""Checks a store against its own record."""
+"""This module checks a store against its own manifest."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,20 +14,21 @@ from nirflow.storage.model.encoded import Encoded
 from nirflow.storage.model.observables import Events, Observable
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store.keys import METADATA, is_temporary
-from nirflow.storage.store.reader import Store, StoredArray
+from nirflow.storage.store.reader import Store
+from nirflow.storage.store.stored_array import StoredArray
 
 STRAY, EDITED = "is not part of the store", "is not as nirflow wrote it"
-_NAMED = 5
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Damage:
     key: str
-    """The object."""
+    """This names the object."""
     problem: str
     array: str = ""
     span: tuple[int, int] | None = None
-    """The samples of an observable that are affected, or the rows of any other array."""
+    """This gives the samples of an observable that are affected, or the rows of any other array."""
     unit: str = "rows"
 
     def __str__(self) -> str:
@@ -36,12 +37,12 @@ class Damage:
 
 
 @dataclass(frozen=True)
-class _Column:
+class _AuditedArray:
     array: StoredArray
     name: str
     observable: Observable | None
     encoded: Encoded | None
-    """What the array holds the codes of."""
+    """This is the array whose codes `array` holds, if it holds codes."""
 
     def damage(self, number: int, problem: str, rows: tuple[int, int] | None = None) -> Damage:
         if rows is None and self.array.shape:
@@ -64,7 +65,7 @@ class _Column:
 
 
 def check_listing(store: Store) -> list[Damage]:
-    """Whatever shows without reading chunks: objects missing, added or of the wrong size, and all metadata."""
+    """Find what shows without reading chunks: objects missing, added or of the wrong size, and wrong metadata."""
     found = [Damage("the zip file", flaw)] if (flaw := store.objects.flaw()) else []
     if store.record.root != store.root:
         found.append(Damage(METADATA, EDITED))
@@ -78,7 +79,8 @@ def check_listing(store: Store) -> list[Damage]:
         return None if same else EDITED if key in sizes else "is missing"
 
     for key, wrong in zip(expected, store.objects.location.volume.each(problem, expected)):
-        found += [Damage(key, wrong, key.rpartition("/")[0])] if wrong else []
+        if wrong:
+            found.append(Damage(key, wrong, key.rpartition("/")[0]))
         sizes.pop(key, None)
     for column in _columns(store.document()):
         for number, (size, _) in enumerate(column.array.entry.objects):
@@ -89,14 +91,14 @@ def check_listing(store: Store) -> list[Damage]:
 
 
 def additions(store: Store) -> list[str]:
-    """Names what others have added to a store or edited in it, which its document does not have."""
+    """Name what others have added to a store or edited in it, which its document does not have."""
     found = [damage for damage in check_listing(store) if damage.problem in (STRAY, EDITED)]
-    more = [f"{len(found) - _NAMED:,} more objects of the store"] if len(found) > _NAMED else []
-    return [f"{damage.key}, which {damage.problem}" for damage in found[:_NAMED]] + more
+    more = [f"{len(found) - _MOST_NAMED:,} more objects of the store"] if len(found) > _MOST_NAMED else []
+    return [f"{damage.key}, which {damage.problem}" for damage in found[:_MOST_NAMED]] + more
 
 
 def check(store: Store, executor: Executor) -> list[Damage]:
-    """`check_listing`, and every byte of every chunk and shard."""
+    """Do what `check_listing` does, and check every byte of every chunk and shard."""
     found = {damage.key: damage for damage in check_listing(store)}
     columns = _columns(store.document())
     shards = [(i, column.array, n) for i, column in enumerate(columns) for n in range(len(column.array.entry.objects))]
@@ -110,7 +112,7 @@ class DamagedShard(NamedTuple):
     position: int
     number: int
     rows: tuple[int, int] | None
-    """The part of the first axis that its damaged chunks span, unless all of it is lost."""
+    """This is the part of the first axis that its damaged chunks span, unless all of it is lost."""
 
 
 def damaged_shards(shards: list[tuple[int, StoredArray, int]], executor: Executor) -> list[DamagedShard]:
@@ -128,13 +130,15 @@ def _check_shard(item: tuple[int, StoredArray, int]) -> list[DamagedShard]:
         bad = [index for index, data in zip(indices, array.chunks(indices)) if data is None]
     except DataError:
         return [DamagedShard(position, number, None)]
-    if not bad or not array.shape:
-        return [DamagedShard(position, number, None)] if bad else []
+    if not bad:
+        return []
+    if not array.shape:
+        return [DamagedShard(position, number, None)]
     step = array.block[0]
     return [DamagedShard(position, number, (bad[0][0] * step, min((bad[-1][0] + 1) * step, array.shape[0])))]
 
 
-def _columns(document: Document) -> list[_Column]:
+def _columns(document: Document) -> list[_AuditedArray]:
     columns = []
     for path, leaf in document.leaves():
         named = {"": leaf} if isinstance(leaf, Array) else leaf.columns
@@ -142,5 +146,5 @@ def _columns(document: Document) -> list[_Column]:
             encoded, array = (array, array.codes) if isinstance(array, Encoded) else (None, array)
             if isinstance(array, StoredArray):
                 shown = show_path((*path, name) if isinstance(leaf, Events) else path)
-                columns.append(_Column(array, shown, None if isinstance(leaf, Array) else leaf, encoded))
+                columns.append(_AuditedArray(array, shown, None if isinstance(leaf, Array) else leaf, encoded))
     return columns

@@ -1,4 +1,4 @@
-"""Who may write a store's folder.
+"""This module decides who may write a store's folder.
 
 Runs add tickets to a chain in the folder's work area. Each is created, if absent, under the name of the
 one before, so all runs agree on their order, and deleting the first voids them all. The last ticket's epoch
@@ -21,12 +21,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nirflow.storage.errors import NirflowError, TargetError
-from nirflow.storage.files import process_id as owner
+from nirflow.storage.files import process_id
 from nirflow.storage.files.location import Location
 from nirflow.storage.store.keys import FIRST_TICKET, WORK
 
 LEASE = 120.0
-"""Seconds of silence after which a run that may still be alive loses its claim."""
+"""After this many seconds of silence, a run that may still be alive loses its claim."""
 
 Action = Literal["write", "seal", "swap", "clear"]
 
@@ -50,7 +50,7 @@ class Ticket:
 
     @classmethod
     def decode(cls, data: bytes, name: str) -> "Ticket":
-        """A ticket that a power cut left unfinished belongs to nobody."""
+        """Read a ticket. One that a power cut left unfinished belongs to nobody."""
         line, _, root = data.partition(b"\n")
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             header = json.loads(line)
@@ -61,7 +61,7 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Log:
-    """The tickets of one folder."""
+    """A Log is the chain of tickets of one folder."""
 
     folder: Location
 
@@ -94,9 +94,9 @@ class Log:
         return place.read_if_there() == data  # a retried request may have met its own first attempt
 
     def is_live(self, ticket: Ticket) -> bool:
-        if ticket.owner == owner.me():
+        if ticket.owner == process_id.me():
             return ticket.id in _held
-        if not ticket.owner or owner.is_alive(ticket.owner) is False:
+        if not ticket.owner or process_id.is_alive(ticket.owner) is False:
             return False
         with suppress(ValueError):
             return time.time() < float((self.work / f"beat.{ticket.id}").read_if_there() or ticket.expires)
@@ -109,36 +109,33 @@ def seal_in(tickets: list[Ticket]) -> Ticket | None:
 
 @dataclass(frozen=True)
 class Claim:
-    """A ticket that this run acts under. It pickles, so that workers can too."""
+    """A Claim is a ticket that this run acts under. It pickles, so that workers can act under it too."""
 
     log: Log
     ticket: Ticket
     earlier: tuple[Ticket, ...] = ()
-    """The chain before the ticket."""
+    """This is the chain before the ticket."""
 
     @property
     def folder(self) -> Location:
-        """The folder, by way of the fence."""
+        """This is the folder, reached by way of the fence."""
         folder = self.log.folder
         return folder if folder.volume.remote else self._fence(self.ticket) / "../.."
 
     def check(self) -> list[Ticket]:
-        """The chain, if this claim still holds."""
+        """Return the chain, or raise Superseded if this claim no longer holds."""
         tickets = [*self.earlier, self.ticket]
-        first, later = self.log.folder.volume.each(
-            Location.read_if_there, [self.log.after(None), self.log.after(self.ticket)]
-        )
+        ends = [self.log.after(None), self.log.after(self.ticket)]
+        first, later = self.log.folder.volume.each(Location.read_if_there, ends)
         if first != tickets[0].encoded() or later is not None:
             tickets = self.log.tickets()
-        if self.ticket not in tickets or (tickets[-1].epoch, tickets[-1].action) != (
-            self.ticket.epoch,
-            self.ticket.action,
-        ):
+        holds = (self.ticket.epoch, self.ticket.action)
+        if self.ticket not in tickets or (tickets[-1].epoch, tickets[-1].action) != holds:
             raise Superseded
         return tickets
 
     def check_now_and_then(self) -> None:
-        """Lets a superseded run stop early. What keeps it harmless are the fence and the conditions."""
+        """Let a superseded run stop early. What keeps it harmless are the fence and the conditions."""
         if self.log.folder.volume.remote and time.monotonic() - _checked.get(self.ticket.id, -LEASE) > LEASE / 24:
             _checked[self.ticket.id] = time.monotonic()
             self.check()
@@ -162,7 +159,7 @@ class Claim:
             raise
 
     def sealed(self, root: bytes, tickets: list[Ticket]) -> "Claim":
-        """`tickets` are the chain as just checked."""
+        """Append a seal, and return its claim. `tickets` are the chain as just checked."""
         seal = replace(self.ticket, id=_new_id(), action="seal", root=root)
         while not self.log.append(seal, tickets[-1]):
             tickets = self.check()
@@ -180,7 +177,7 @@ class Claim:
 
 @contextmanager
 def claiming(folder: Location, fingerprint: str | None) -> Iterator[Claim]:
-    """The right to write objects, shared with other runs of the same plan; with no plan, to delete them."""
+    """Hold the right to write objects, shared with other runs of the same plan, or with no plan to delete them."""
     log = Log(folder)
     while not seal_in(tickets := log.tickets()):
         last = tickets[-1] if tickets else None
@@ -191,9 +188,8 @@ def claiming(folder: Location, fingerprint: str | None) -> Iterator[Claim]:
                 raise TargetError(f"another run is writing something else here; {remedy}", folder)
             time.sleep(0.1)
             continue
-        ticket = Ticket(
-            _new_id(), "write" if fingerprint else "clear", fingerprint or "", joined.epoch if joined else _new_id()
-        )
+        epoch = joined.epoch if joined else _new_id()
+        ticket = Ticket(_new_id(), "write" if fingerprint else "clear", fingerprint or "", epoch)
         with _holding(log, ticket, tickets) as claim:
             if claim:
                 yield claim
@@ -203,7 +199,7 @@ def claiming(folder: Location, fingerprint: str | None) -> Iterator[Claim]:
 
 @contextmanager
 def swapping(folder: Location) -> Iterator[tuple[Claim, Ticket]]:
-    """The sole right to move a sealed folder into place, after any run that has it, and the seal."""
+    """Hold the sole right to move a sealed folder into place, after any run that has it. Yield it with the seal."""
     log = Log(folder)
     while seal := seal_in(tickets := log.tickets()):
         if tickets[-1].action == "swap" and log.is_live(tickets[-1]):
@@ -218,7 +214,7 @@ def swapping(folder: Location) -> Iterator[tuple[Claim, Ticket]]:
 
 @contextmanager
 def _holding(log: Log, ticket: Ticket, earlier: list[Ticket]) -> Iterator[Claim | None]:
-    claim = Claim(log, replace(ticket, owner=owner.me(), expires=time.time() + LEASE), tuple(earlier))
+    claim = Claim(log, replace(ticket, owner=process_id.me(), expires=time.time() + LEASE), tuple(earlier))
     _keep_alive(claim)
     try:
         if not log.append(claim.ticket, earlier[-1] if earlier else None):

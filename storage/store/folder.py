@@ -1,4 +1,4 @@
-"""A store that is a folder: reading its objects, and taking it apart safely."""
+"""This module reads the objects of a store that is a folder, and takes such a store apart safely."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -67,7 +67,7 @@ def has_root(folder: Location) -> bool:
 
 
 def check_is_store(folder: Location) -> None:
-    """Only Zarr's own files are ever deleted."""
+    """Refuse a folder that holds anything but Zarr's own files, since only those are ever deleted."""
     stat = folder.stat()
     if stat and not stat.is_folder:
         raise TargetError("this is a file, and nirflow does not replace one with a store", folder)
@@ -109,7 +109,10 @@ def delete(folder: Location, found: dict[str, Stat], claim: Claim | None) -> Non
     def one(key: str) -> None:
         folder.volume.delete((folder / key).path, found[key])
 
-    in_rounds(one, list(found), claim) if claim else folder.volume.each(one, found)
+    if claim:
+        in_rounds(one, list(found), claim)
+    else:
+        folder.volume.each(one, found)
 
 
 def in_rounds(request: Callable[[str], object], keys: list[str], claim: Claim) -> None:

@@ -1,7 +1,7 @@
-"""The folder beside a target in which a live recording is kept until it ends.
+"""This module keeps a live recording in a folder beside its target until the recording ends.
 
-It holds a start file, whose creation claims the target, and numbered segments, each a zipped store that appears
-whole or not at all. A segment's name starts with the recording's id, so that two recordings never mix.
+The folder holds a start file, whose creation claims the target, and numbered segments, each a zipped store that
+appears whole or not at all. A segment's name starts with the recording's id, so that two recordings never mix.
 """
 
 import json
@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 
 from nirflow.storage.errors import DamageError, TargetError
-from nirflow.storage.files import process_id as owner
+from nirflow.storage.files import process_id
 from nirflow.storage.files.location import Location
 
 _START = "start.json"
@@ -17,7 +17,7 @@ _HOW = "nirflow.recover(url), or `nirflow recover`,"
 
 
 def explain_unfinished(target: Location) -> str | None:
-    """What to tell someone who finds no result at `target`, if a recording is the reason."""
+    """Say why there is no result at `target`, if a recording is the reason."""
     if target.volume.is_http or not (_folder(target) / _START).stat():
         return None
     return f"it is being recorded, or that was interrupted; {_HOW} then makes it from what was flushed"
@@ -31,7 +31,8 @@ class Journal:
 
     @classmethod
     def at(cls, target: Location) -> "Journal | None":
-        if (data := (start := _folder(target) / _START).read_if_there()) is None:
+        start = _folder(target) / _START
+        if (data := start.read_if_there()) is None:
             return None
         try:
             fields = json.loads(data)
@@ -47,7 +48,7 @@ class Journal:
             if not overwrite:
                 raise TargetError(f"a recording here is unfinished; {_HOW} saves it, and overwrite drops it", target)
             earlier.remove()
-        journal = cls(target, os.urandom(8).hex(), owner.me())
+        journal = cls(target, os.urandom(8).hex(), process_id.me())
         start, data = journal.folder / _START, json.dumps({"id": journal.id, "owner": journal.owner}).encode()
         target.volume.make_folder(journal.folder.path, parents=True)
         target.volume.create(start.path, [data], scratch=journal.folder.path)
@@ -64,8 +65,8 @@ class Journal:
             raise TargetError("another process has recovered or replaced this recording", self.target)
 
     def is_running(self) -> bool | None:
-        """None if its process is on another machine, where we cannot look."""
-        return False if self._stopped.stat() else owner.is_alive(self.owner)
+        """Tell whether it is being recorded. Return None if its process is on another machine, where we cannot look."""
+        return False if self._stopped.stat() else process_id.is_alive(self.owner)
 
     def stop(self) -> None:
         """Say that no more is coming, though the process may live on."""
@@ -82,7 +83,7 @@ class Journal:
         return found
 
     def remove(self) -> None:
-        """The start goes first, so that a part of the journal is never taken for all of it."""
+        """Delete the journal, and its start first, so that a part of it is never taken for all of it."""
         volume, folder = self.folder.volume, self.folder
         others = [(folder / name).path for name in volume.files(folder.path) if name != _START]
         volume.delete((folder / _START).path)
@@ -95,5 +96,5 @@ class Journal:
 
 
 def _folder(target: Location) -> Location:
-    """Hidden, so that a search for sources passes over it."""
+    """Return the journal's folder. It is hidden, so that a search for sources passes over it."""
     return target.parent / f".{target.name}.nirflow-live"

@@ -1,4 +1,4 @@
-"""The names that a store uses, inside its folder and beside it."""
+"""This module gives the names that a store uses, inside its folder and beside it."""
 
 import functools
 import re
@@ -11,10 +11,10 @@ from nirflow.storage.store.journal import explain_unfinished
 
 METADATA = "zarr.json"
 WORK = ".nirflow"
-"""Holds claims and receipts while the store is being written."""
+"""This folder holds claims and receipts while the store is being written."""
 FIRST_TICKET = "claim.first"
 NEW, OLD = ".nirflow-new", ".nirflow-old"
-"""Added to a store's name for its replacement, and for itself while that moves in."""
+"""These are added to a store's name for its replacement, and for itself while that moves in."""
 
 _CHUNK = re.compile(r"c(\.\d+)*")
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.draft-\w+")
@@ -26,7 +26,7 @@ def beside(store: Location, suffix: str) -> Location:
 
 
 def explain_missing(store: Location) -> str | None:
-    """Why a store without its root is so, if an interrupted overwrite or a live recording is the reason."""
+    """Say why a store lacks its root, if an interrupted overwrite or a live recording is the reason."""
     staged = beside(store, NEW)
     if not store.volume.is_http and (staged / METADATA).stat():
         return f"it is being replaced, or that was interrupted; the complete copy is {staged}, and a rerun finishes"
@@ -38,12 +38,12 @@ def is_metadata(key: str) -> bool:
 
 
 def is_object(key: str) -> bool:
-    """Whether a file is named as a store's own are."""
+    """Tell whether a file is named as a store's own are."""
     return is_metadata(key) or bool(_CHUNK.fullmatch(key.rpartition("/")[2]))
 
 
 def is_temporary(key: str) -> bool:
-    """Work in progress, or what file managers leave in any folder. Neither counts as content."""
+    """Tell whether a file is work in progress, or what file managers leave in any folder. Neither is content."""
     return key.partition("/")[0] == WORK or bool(_LITTER.fullmatch(key.rpartition("/")[2]))
 
 
@@ -52,7 +52,7 @@ def join(folder: str, name: str) -> str:
 
 
 def folder_names(keys: Iterable[Any]) -> list[str]:
-    """A folder name for each key of one mapping: as like it as is safe on any file system, and distinct."""
+    """Return a distinct folder name for each key of one mapping, as like the key as is safe on any file system."""
     wanted = [(_safe(text := str(key)), text) for key in keys]
     names = [""] * len(wanted)
     uses: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Lays a document out as a store, and encodes its blocks."""
+"""This module lays a document out as a store, and encodes its blocks."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,17 +17,17 @@ from nirflow.storage.model.padding import unpad_all
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store import blosc, shard
 from nirflow.storage.store.keys import folder_names
-from nirflow.storage.store.manifest import Entry, Manifest
+from nirflow.storage.store.manifest import ArrayEntry, Manifest
 from nirflow.storage.store.tree_json import Describer, Placed
 from nirflow.storage.views.event_batches import extremes
 from nirflow.storage.writing import Block, OutputArray, WriteOptions, Writing
 
-_LONG_SAMPLE = 4  # chunks
+_LONG_SAMPLE_CHUNKS = 4
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """What is known of one finished object."""
+    """A Receipt holds what is known of one finished object."""
 
     position: int
     number: int
@@ -38,7 +38,7 @@ class Receipt:
 
 
 class StoreLayout:
-    """Every array's place and shape in the store. `record` completes it once the objects are written."""
+    """A StoreLayout gives every array's place and shape. `record` makes the manifest once the objects are written."""
 
     def __init__(self, document: Document, options: WriteOptions, executor: Executor) -> None:
         document = unpad_all(document, executor)
@@ -51,16 +51,18 @@ class StoreLayout:
             "extras": describer.describe(document.extras, (EXTRAS,), extras),
         }
         self.pieces: list[OutputArray] = []
-        self.entries: list[Entry] = []
+        self.entries: list[ArrayEntry] = []
         self.groups: dict[str, dict[str, Any]] = {}
-        dimensions = _Dimensions()
+        dimensions = _DimensionNamer()
         for placed in describer.placed:
-            piece = OutputArray.of(placed.path, placed.array, options.largest_block, placed.observable, placed.column)
+            output = OutputArray.of(placed.path, placed.array, options.largest_block, placed.observable, placed.column)
             attributes = _attributes(placed.observable)
             own = attributes if isinstance(placed.observable, Grid) else {}
-            codec = next(reversed(_codecs(piece)), None)
-            self.pieces.append(piece)
-            self.entries.append(Entry(placed.key, piece.array.dtype, piece.tiling, codec, dimensions.name(placed), own))
+            codec = next(reversed(_codecs(output)), None)
+            self.pieces.append(output)
+            self.entries.append(
+                ArrayEntry(placed.key, output.array.dtype, output.tiling, codec, dimensions.name(placed), own)
+            )
             group = placed.key.rpartition("/")[0]
             if isinstance(placed.observable, Events):
                 self.groups[group] = attributes
@@ -88,31 +90,31 @@ class StoreLayout:
 
 
 def encode(block: Block) -> tuple[list[Bytes], Receipt]:
-    piece, tiling = block.piece, block.piece.tiling
-    typesize = dtypes.storage_type(piece.array.dtype)[0].itemsize
+    output, tiling = block.piece, block.piece.tiling
+    typesize = dtypes.storage_type(output.array.dtype)[0].itemsize
     with block.loaded() as (values, findings):
-        parts, digest = shard.encode(dtypes.to_stored(values), tiling.block, tiling.chunk, typesize, _codecs(piece))
-        bounds = _bounds(piece, values)
+        parts, digest = shard.encode(dtypes.to_stored(values), tiling.block, tiling.chunk, typesize, _codecs(output))
+        bounds = _bounds(output, values)
     return parts, Receipt(block.position, block.number, sum(map(len, parts)), digest, findings, bounds)
 
 
-def _codecs(piece: OutputArray) -> tuple[blosc.Codec, ...]:
-    dtype = piece.array.dtype
-    return blosc.codecs_for(piece.column, dtype, math.prod(piece.tiling.chunk) * dtype.itemsize)
+def _codecs(output: OutputArray) -> tuple[blosc.Codec, ...]:
+    dtype = output.array.dtype
+    return blosc.codecs_for(output.column, dtype, math.prod(output.tiling.chunk) * dtype.itemsize)
 
 
-def _bounds(piece: OutputArray, times: Values) -> list[Any]:
-    events = piece.observable
-    if piece.column != "time" or not isinstance(events, Events) or times.dtype.kind not in "iuf":
+def _bounds(output: OutputArray, times: Values) -> list[Any]:
+    events = output.observable
+    if output.column != "time" or not isinstance(events, Events) or times.dtype.kind not in "iuf":
         return []
-    (chunk,) = piece.tiling.chunk
-    if events.longest <= _LONG_SAMPLE * chunk:
+    (chunk,) = output.tiling.chunk
+    if events.longest <= _LONG_SAMPLE_CHUNKS * chunk:
         return []
     return [[low, high] if math.isfinite(low + high) else None for low, high in extremes(times, chunk).tolist()]
 
 
 def _attributes(observable: object) -> dict[str, Any]:
-    """What a reader without nirflow needs to make sense of an observable."""
+    """Return what a reader without nirflow needs to make sense of an observable."""
     if isinstance(observable, Grid):
         numbers = {"dt": observable.dt, "t0": observable.t0}
     elif isinstance(observable, Events):
@@ -125,11 +127,11 @@ def _attributes(observable: object) -> dict[str, Any]:
     return {name: number for name, number in plain.items() if math.isfinite(number)} | unit
 
 
-class _Dimensions:
-    """Names axes. xarray needs a name to have one size in a group and in the groups above and below it."""
+class _DimensionNamer:
+    """This names axes. xarray needs a name to have one size in a group and in the groups above and below it."""
 
     def __init__(self) -> None:
-        self.map_local: dict[tuple[str, str], int] = {}
+        self.in_group: dict[tuple[str, str], int] = {}
         self.below: dict[tuple[str, str], set[int]] = {}
 
     def name(self, placed: Placed) -> list[str]:
@@ -142,15 +144,15 @@ class _Dimensions:
             wanted = ["boundary" if placed.column == "offsets" else "event"]
         else:
             wanted = [f"{own}_{axis}" for axis in range(len(shape))]
-        line = ["/".join(groups[:depth]) for depth in range(len(groups) + 1)]
-        return [self._free(name, size, line) for name, size in zip(wanted, shape)]
+        ancestors = ["/".join(groups[:depth]) for depth in range(len(groups) + 1)]
+        return [self._free(name, size, ancestors) for name, size in zip(wanted, shape)]
 
-    def _free(self, name: str, size: int, line: list[str]) -> str:
-        while any(self.map_local.get((group, name), size) != size for group in line) or (
-            self.below.get((line[-1], name), set()) - {size}
+    def _free(self, name: str, size: int, ancestors: list[str]) -> str:
+        while any(self.in_group.get((group, name), size) != size for group in ancestors) or (
+            self.below.get((ancestors[-1], name), set()) - {size}
         ):
             name = f"{name}_{size}"
-        self.map_local[line[-1], name] = size
-        for group in line[:-1]:
+        self.in_group[ancestors[-1], name] = size
+        for group in ancestors[:-1]:
             self.below.setdefault((group, name), set()).add(size)
         return name

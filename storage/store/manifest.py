@@ -1,10 +1,10 @@
-"""A store's record of itself. It is kept in the root's attributes, and all other metadata follows from it."""
+"""This module holds a store's manifest. It is kept in the root's attributes, and all other metadata follows from it."""
 
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ from nirflow.storage.store.blosc import BLOCK, Codec
 from nirflow.storage.store.keys import METADATA, join
 
 VERSION = 1
+"""This is the format version that is written. `_READERS` has the versions that are read."""
 
 _SAFE_PATH = re.compile(r"[\w\-][\w.~\-]*(/[\w\-][\w.~\-]*)*")
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -26,8 +27,8 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circul
 
 
 @dataclass
-class Entry:
-    """One array. Its objects are its shards, row-major, each as its size and digest."""
+class ArrayEntry:
+    """An ArrayEntry describes one array. Its objects are its shards, row-major, each as its size and digest."""
 
     path: str
     dtype: dtypes.DType
@@ -37,7 +38,7 @@ class Entry:
     attributes: dict[str, Any]
     objects: list[tuple[int, str]] = field(default_factory=list)
     bounds: list[Any] = field(default_factory=list)
-    """For the times of long samples: each chunk's least and greatest, so that a window reads few."""
+    """For the times of long samples, these are each chunk's least and greatest, so that a window reads few chunks."""
 
     @property
     def held(self) -> tuple[dtypes.DType, tuple[int, ...]]:
@@ -87,10 +88,10 @@ class Entry:
         } | ({"bounds": self.bounds} if self.bounds else {})
 
     @classmethod
-    def from_json(cls, body: dict[str, Any]) -> "Entry":
+    def from_json(cls, body: dict[str, Any]) -> "ArrayEntry":
         shape, shard, chunk = (tuple(body[name]) for name in ("shape", "shard", "chunk"))
         entry = cls(
-            _checked(body["path"]),
+            _checked_path(body["path"]),
             dtypes.from_json(body["dtype"]),
             Tiling(shape, shard, chunk),
             Codec(*body["blosc"]) if body["blosc"] else None,
@@ -114,10 +115,10 @@ class Entry:
 @dataclass
 class Manifest:
     document: dict[str, Any]
-    """Its kind and origin, and the descriptions of its tree and extras."""
-    entries: list[Entry]
+    """This has the document's kind and origin, and the descriptions of its tree and extras."""
+    entries: list[ArrayEntry]
     groups: dict[str, dict[str, Any]]
-    """The attributes of every group but the root, by path."""
+    """These are the attributes of every group but the root, by path."""
     provenance: dict[str, Any]
 
     @cached_property
@@ -125,26 +126,26 @@ class Manifest:
         arrays = [entry.to_json() for entry in self.entries]
         body = {"version": VERSION, "document": self.document, "provenance": self.provenance}
         body |= {"groups": self.groups, "arrays": arrays}
-        data = _group({"nirflow": body | {"checksum": _checksum(body)}})
+        data = _group_metadata({"nirflow": body | {"checksum": _checksum(body)}})
         limits.check(len(data), limits.RECORD_BYTES, "bytes of names, scalars and text in the document")
         return data
 
     @cached_property
     def metadata(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
-        """The metadata of the arrays, and that of the groups from the deepest up, by key."""
+        """This is the metadata of the arrays, and that of the groups from the deepest up, by key."""
         deepest_first = sorted(self.groups, key=lambda path: -path.count("/"))
         return (
             {join(entry.path, METADATA): entry.metadata() for entry in self.entries},
-            {join(path, METADATA): _group(self.groups[path]) for path in deepest_first},
+            {join(path, METADATA): _group_metadata(self.groups[path]) for path in deepest_first},
         )
 
     def objects(self) -> dict[str, int]:
-        """The size of every chunk and shard, by key."""
+        """Return the size of every chunk and shard, by key."""
         return {entry.key(n): size for entry in self.entries for n, (size, _) in enumerate(entry.objects)}
 
     @property
     def nbytes(self) -> int:
-        """The size of the whole store."""
+        """This is the size of the whole store."""
         chunks = sum(size for entry in self.entries for size, _ in entry.objects)
         return len(self.root) + chunks + sum(len(data) for part in self.metadata for data in part.values())
 
@@ -157,30 +158,38 @@ class Manifest:
             body = dict(attributes["nirflow"])
             if body.pop("checksum") != _checksum(body):
                 raise ValueError("its checksum does not match")
-            if body["version"] != VERSION:
-                raise DataError(f"the store has format version {body['version']}; upgrade nirflow to read it")
-            limits.check(len(body["arrays"]) + len(body["groups"]), limits.OBJECTS, "arrays and groups")
-            groups = {_checked(path): attributes for path, attributes in body["groups"].items()}
-            entries = [Entry.from_json(entry) for entry in body["arrays"]]
-            return cls(dict(body["document"]), entries, groups, dict(body["provenance"]))
+            for version, read in _READERS.items():
+                if body["version"] == version:
+                    return read(body)
+            raise DataError(f"the store has format version {body['version']}; upgrade nirflow to read it")
+
+
+def _read_version_1(body: dict[str, Any]) -> Manifest:
+    limits.check(len(body["arrays"]) + len(body["groups"]), limits.OBJECTS, "arrays and groups")
+    groups = {_checked_path(path): attributes for path, attributes in body["groups"].items()}
+    entries = [ArrayEntry.from_json(entry) for entry in body["arrays"]]
+    return Manifest(dict(body["document"]), entries, groups, dict(body["provenance"]))
+
+
+_READERS: dict[int, Callable[[dict[str, Any]], Manifest]] = {1: _read_version_1}
 
 
 @contextmanager
 def trusting_manifest() -> Iterator[None]:
-    """Around code that takes a record at its word."""
+    """Report a damaged manifest if code that takes it at its word fails."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise DamageError(f"the store's record, {METADATA}, is damaged: {error}") from None
 
 
-def _checked(path: str) -> str:
+def _checked_path(path: str) -> str:
     if not _SAFE_PATH.fullmatch(path):
         raise ValueError(f"{path!r} is not a path inside the store")
     return path
 
 
-def _group(attributes: dict[str, Any]) -> bytes:
+def _group_metadata(attributes: dict[str, Any]) -> bytes:
     return _json({"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
 
@@ -189,5 +198,5 @@ def _json(value: Any) -> bytes:
 
 
 def _checksum(body: dict[str, Any]) -> str:
-    """Over a canonical form, so that the store still opens after another tool has rewritten the root."""
+    """Hash a canonical form, so that the store still opens after another tool has rewritten the root."""
     return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

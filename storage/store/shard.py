@@ -1,7 +1,7 @@
-"""The bytes of one stored object: a single chunk, or a Zarr shard of many.
+"""This module lays out the bytes of one stored object: a single chunk, or a Zarr shard of many.
 
 Blosc and CRC-32C come from libraries. The shard around them is laid out here, so that it can carry each
-chunk's checksum once more in its trailer. The record has the trailer's digest, and so a reader knows
+chunk's checksum once more in its trailer. The manifest has the trailer's digest, and so a reader knows
 of every chunk not only that it is intact, but that it is this store's.
 """
 
@@ -25,7 +25,7 @@ _ABSENT = 2**64 - 1
 
 
 class Trailer(NamedTuple):
-    """Per chunk, row-major: where it starts, its size, and its checksum."""
+    """A Trailer gives for each chunk, row-major, where it starts, its size, and its checksum."""
 
     offsets: Sequence[int]
     sizes: Sequence[int]
@@ -35,8 +35,7 @@ class Trailer(NamedTuple):
 def encode(
     block: Values, shard: Shape, chunk: Shape, typesize: int, codecs: Sequence[blosc.Codec]
 ) -> tuple[list[Bytes], str]:
-    """An object's bytes, in parts, and its digest."""
-
+    """Return an object's bytes, in parts, and its digest."""
     compress = functools.partial(blosc.compress, typesize=typesize)
     codec = fastest_adequate(codecs, compress, block, slack=0.03) if codecs else None
     parts: list[Bytes] = []

@@ -1,4 +1,4 @@
-"""Writes a store's objects to their final keys under a claim, leaving out what earlier runs finished."""
+"""This module writes a store's objects to their final keys under a claim, leaving out what earlier runs finished."""
 
 import functools
 import json
@@ -16,14 +16,14 @@ from nirflow.storage.store.claim import Claim
 from nirflow.storage.store.folder import FolderObjects, delete
 from nirflow.storage.store.keys import WORK, is_object
 from nirflow.storage.store.layout import Receipt, StoreLayout, encode
-from nirflow.storage.store.reader import StoredArray
+from nirflow.storage.store.stored_array import StoredArray
 from nirflow.storage.writing import Block, Writing, bundle_blocks
 
 _WORTH_A_RECEIPT = MIB // 4
 
 
 def fill(layout: StoreLayout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
-    earlier = _earlier(layout, claim, writing) if claim.earlier else {}
+    earlier = _earlier_receipts(layout, claim, writing) if claim.earlier else {}
     receipts = list(earlier.values())
     folder = claim.folder
     for path in [*sorted(layout.groups), *(entry.path for entry in layout.entries)]:
@@ -59,7 +59,7 @@ def put(folder: Location, key: str, parts: Sequence[Bytes], claim: Claim) -> Non
 
 
 def sweep(layout: StoreLayout, claim: Claim) -> dict[str, Stat]:
-    """Remove what other plans left in the folder, and give what remains, by key."""
+    """Remove what other plans left in the folder, and return what remains, by key."""
     folder = claim.folder
     planned = {entry.key(number) for entry in layout.entries for number in range(len(entry.tiling))}
     found = folder.volume.files(folder.path)
@@ -88,7 +88,7 @@ def _write(claim: Claim, blocks: list[tuple[Block, str]]) -> list[tuple[Receipt,
             parts[:] = [b"".join(parts)]
         put(folder, key, parts, claim)
         if nbytes >= _WORTH_A_RECEIPT:
-            place = folder / f"{_receipts(claim)}{receipt.position}.{receipt.number}"
+            place = folder / f"{_receipt_prefix(claim)}{receipt.position}.{receipt.number}"
             folder.volume.create(place.path, [json.dumps(asdict(receipt)).encode()])
         return receipt, nbytes
 
@@ -96,19 +96,20 @@ def _write(claim: Claim, blocks: list[tuple[Block, str]]) -> list[tuple[Receipt,
     return folder.volume.each(store, encoded)
 
 
-def _receipts(claim: Claim) -> str:
+def _receipt_prefix(claim: Claim) -> str:
     return f"{WORK}/receipt.{claim.ticket.epoch}."
 
 
 def _holds(place: Location, parts: Sequence[Bytes]) -> bool:
     spans, start = [], 0
     for part in parts:
-        spans.append((place.path, start, start := start + len(part)))
+        spans.append((place.path, start, start + len(part)))
+        start += len(part)
     return all(bytes(found) == bytes(part) for found, part in zip(place.volume.ranges(spans), parts))
 
 
-def _earlier(layout: StoreLayout, claim: Claim, writing: Writing) -> dict[tuple[int, int], Receipt]:
-    """The receipts of this epoch whose objects are still as they were written."""
+def _earlier_receipts(layout: StoreLayout, claim: Claim, writing: Writing) -> dict[tuple[int, int], Receipt]:
+    """Return the receipts of this epoch whose objects are still as they were written."""
     folder = claim.folder
     sizes = {key: stat.size for key, stat in sweep(layout, claim).items()}
 
@@ -120,7 +121,7 @@ def _earlier(layout: StoreLayout, claim: Claim, writing: Writing) -> dict[tuple[
         except (LookupError, TypeError, ValueError):  # cut short by a crash
             return None
 
-    found = folder.volume.each(load, [key for key in sizes if key.startswith(_receipts(claim))])
+    found = folder.volume.each(load, [key for key in sizes if key.startswith(_receipt_prefix(claim))])
     receipts = {(receipt.position, receipt.number): receipt for receipt in found if receipt}
     if not folder.volume.remote:  # after a power cut, a file may have its size and not its bytes
         entries = [replace(entry, objects=[(0, "")] * len(entry.tiling)) for entry in layout.entries]

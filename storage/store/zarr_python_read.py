@@ -1,4 +1,4 @@
-"""Reads a store's arrays with zarr-python, to check a copy of that store without our own decoder."""
+"""This module reads a store's arrays with zarr-python, to check a copy of that store without our own decoder."""
 
 import functools
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ from nirflow.storage.arrays.base import Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DamageError, naming
 from nirflow.storage.store.keys import METADATA, join
-from nirflow.storage.store.manifest import Entry
-from nirflow.storage.store.reader import Objects, StoredArray
+from nirflow.storage.store.manifest import ArrayEntry
+from nirflow.storage.store.stored_array import Objects, StoredArray
 
 
 class ZarrPythonArray(StoredArray):
-    def __init__(self, objects: Objects, entry: Entry) -> None:
+    def __init__(self, objects: Objects, entry: ArrayEntry) -> None:
         super().__init__(objects, entry)
         self.min_read_bytes *= 2  # the library holds a chunk both packed and decoded
 
@@ -28,7 +28,9 @@ class ZarrPythonArray(StoredArray):
 
     @functools.cached_property
     def opened(self) -> Any:
-        return zarr.open_array(_Objects(self.objects, self.entry), path=self.entry.path, mode="r", zarr_format=3)
+        return zarr.open_array(
+            _ZarrStoreAdapter(self.objects, self.entry), path=self.entry.path, mode="r", zarr_format=3
+        )
 
     def read_each(self, requests: Iterable[tuple[Region, Values]]) -> None:
         with naming(self.objects.location):
@@ -44,12 +46,12 @@ class ZarrPythonArray(StoredArray):
         return dtypes.from_stored(held.reshape(-1).view(np.uint8), self.dtype)
 
 
-class _Objects(ZarrStore):
-    """Lends zarr-python the bytes of one array, from any URL and from a zip file."""
+class _ZarrStoreAdapter(ZarrStore):
+    """This lends zarr-python the bytes of one array, from any URL and from a zip file."""
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, objects: Objects, entry: Entry) -> None:
+    def __init__(self, objects: Objects, entry: ArrayEntry) -> None:
         super().__init__(read_only=True)
         self.objects, self.metadata = objects, join(entry.path, METADATA)
         self.sizes = {entry.key(number): size for number, (size, _) in enumerate(entry.objects)}

@@ -1,1 +1,1 @@
-"""What validation looks for. docs/validation.md lists every code."""
+"""This package holds what validation looks for. docs/validation.md lists every code."""

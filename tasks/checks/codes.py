@@ -1,4 +1,4 @@
-"""Every finding's stable code, its severity and its remedy."""
+"""This module gives every finding's stable code, its severity and its remedy."""
 
 from nirflow.storage.model.document import Path, show_path
 from nirflow.storage.model.findings import Finding, Severity

@@ -1,10 +1,11 @@
-"""Compares two documents by structure and by value, bit for bit, a block at a time."""
+"""This module compares two documents by structure and by value, bit for bit, a block at a time."""
 
 import copy
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from nirflow.storage.writing import OutputArray
 from nirflow.tasks.execution.engine import Engine
 
 Pair = tuple[Path, Array, Array]
-_SMALL, _BUNDLE = MIB, 32
+_SMALL_BYTES, _PAIRS_PER_TASK = MIB, 32
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,20 @@ class Difference:
 
 
 def differences(a: Document, b: Document, engine: Engine, executor: Executor, order: bool = False) -> list[Difference]:
-    """All that differs. `order` counts the order of names too, which `nir.write` does not keep."""
-    found: list[Difference] = []
-    _Comparison(engine, executor, order, found.append, eager=False).run(a, b)
-    return found
+    """Return all that differs. `order` counts the order of names too, which `nir.write` does not keep."""
+    finder = _DifferenceFinder(engine, executor, order, stop_at_first=False)
+    finder.run(a, b)
+    return finder.found
 
 
 def first_difference(
     a: Document, b: Document, engine: Engine, executor: Executor, values: bool = True
 ) -> Difference | None:
-    """Stops at the first, and counts the order of names. Without `values`, no array's values are compared."""
-    return _first(engine, executor, lambda comparison: comparison.run(a, b, values))
+    """Return the first difference, counting the order of names. Without `values`, no array's values are compared."""
+    finder = _DifferenceFinder(engine, executor)
+    with suppress(_StopComparing):
+        finder.run(a, b, values)
+    return next(iter(finder.found), None)
 
 
 def is_same(a: Document, b: Document, engine: Engine, executor: Executor) -> bool:
@@ -53,110 +57,102 @@ def is_same(a: Document, b: Document, engine: Engine, executor: Executor) -> boo
 
 
 def first_unequal(pairs: Iterable[Pair], engine: Engine, executor: Executor) -> Difference | None:
-    """Compares arrays that are known to have the same shapes and dtypes."""
-    return _first(engine, executor, lambda comparison: comparison.all_values(pairs))
+    """Return the first difference among arrays that are known to have the same shapes and dtypes."""
+    finder = _DifferenceFinder(engine, executor)
+    with suppress(_StopComparing):
+        finder.compare_arrays(pairs)
+    return next(iter(finder.found), None)
 
 
-def _first(engine: Engine, executor: Executor, compare: Callable[["_Comparison"], None]) -> Difference | None:
-    def stop(difference: Difference) -> None:
-        raise _Differs(difference)
-
-    try:
-        compare(_Comparison(engine, executor, True, stop, eager=True))
-    except _Differs as differs:
-        return cast(Difference, differs.args[0])
-    return None
-
-
-class _Differs(Exception):
+class _StopComparing(Exception):
     pass
 
 
 @dataclass(frozen=True)
-class _Mismatch:
+class _UnequalValues:
     count: int
     index: tuple[int, ...]
     values: str
 
 
 @dataclass
-class _Comparison:
+class _DifferenceFinder:
     engine: Engine
     executor: Executor
-    order: bool
-    report: Callable[[Difference], None]
-    eager: bool
+    order: bool = True
+    stop_at_first: bool = True
+    found: list[Difference] = field(default_factory=list)
 
     def run(self, a: Document, b: Document, values: bool = True) -> None:
         if a.kind != b.kind:
-            self.differ((), f"a {a.kind} against a {b.kind}")
+            self.report_at((), f"a {a.kind} against a {b.kind}")
             return
         extras = [{name: part for name, part in x.extras.items() if self.order or name != "order"} for x in (a, b)]
-        pairs = [*self.structure(a.tree, b.tree, ()), *self.structure(extras[0], extras[1], (EXTRAS,))]
-        self.all_values(pairs if values else [])
+        pairs = [*self.compare_structure(a.tree, b.tree, ()), *self.compare_structure(extras[0], extras[1], (EXTRAS,))]
+        self.compare_arrays(pairs if values else [])
 
-    def all_values(self, pairs: Iterable[Pair]) -> None:
-        """Compares small arrays side by side, and then each large one by its blocks."""
+    def compare_arrays(self, pairs: Iterable[Pair]) -> None:
+        """Compare small arrays side by side, and then each large one by its blocks."""
         small, large = list[Pair](), list[Pair]()
         for pair in pairs:
-            is_small = max(pair[1].nbytes, pair[1].min_read_bytes, pair[2].min_read_bytes) <= _SMALL
+            is_small = max(pair[1].nbytes, pair[1].min_read_bytes, pair[2].min_read_bytes) <= _SMALL_BYTES
             (small if is_small else large).append(pair)
-        bundles = [small[start : start + _BUNDLE] for start in range(0, len(small), _BUNDLE)]
-
-        def take(found: list[Difference]) -> None:
-            for difference in found:
-                self.report(difference)
-
-        self.executor.each(_compare_whole, bundles, take, 6 * _SMALL)
+        bundles = [small[start : start + _PAIRS_PER_TASK] for start in range(0, len(small), _PAIRS_PER_TASK)]
+        self.executor.each(_compare_whole, bundles, self.report, 6 * _SMALL_BYTES)
         for pair in large:
-            self.values(*pair)
+            self.compare_blocks(*pair)
 
-    def differ(self, path: Path, message: str) -> None:
-        self.report(Difference(show_path(path), message))
+    def report(self, found: list[Difference]) -> None:
+        self.found += found
+        if found and self.stop_at_first:
+            raise _StopComparing
 
-    def structure(self, a: Any, b: Any, path: Path) -> Iterator[Pair]:
-        """Reports what differs without reading, and gives the arrays whose values are still to compare."""
+    def report_at(self, path: Path, message: str) -> None:
+        self.report([Difference(show_path(path), message)])
+
+    def compare_structure(self, a: Any, b: Any, path: Path) -> Iterator[Pair]:
+        """Report what differs without reading, and yield the arrays whose values are still to compare."""
         if isinstance(a, Observable) and isinstance(b, Observable):
-            self.kinds(a, b, path)
+            self.compare_kinds(a, b, path)
         if isinstance(a, dict) and isinstance(b, dict):
             for key in a | b:
                 if key in a and key in b:
-                    yield from self.structure(a[key], b[key], (*path, key))
+                    yield from self.compare_structure(a[key], b[key], (*path, key))
                 else:
-                    self.differ((*path, key), f"only in the {'first' if key in a else 'second'}")
+                    self.report_at((*path, key), f"only in the {'first' if key in a else 'second'}")
             if self.order and a.keys() == b.keys() and list(a) != list(b) and path[:1] != (EXTRAS,):
-                self.differ(path, f"the order {_brief(list(a))} against {_brief(list(b))}")
+                self.report_at(path, f"the order {_brief(list(a))} against {_brief(list(b))}")
         elif isinstance(a, list | tuple) and isinstance(b, list | tuple):
             if len(a) != len(b):
-                self.differ(path, f"{len(a)} items against {len(b)}")
+                self.report_at(path, f"{len(a)} items against {len(b)}")
             for position, (left, right) in enumerate(zip(a, b)):
-                yield from self.structure(left, right, (*path, position))
+                yield from self.compare_structure(left, right, (*path, position))
         elif isinstance(a, Grid) and isinstance(b, Grid):
-            yield from self.structure(a.data, b.data, path)
-            yield from self.structure({"dt": a.dt, "t0": float(a.t0)}, {"dt": b.dt, "t0": float(b.t0)}, path)
+            yield from self.compare_structure(a.data, b.data, path)
+            yield from self.compare_structure({"dt": a.dt, "t0": float(a.t0)}, {"dt": b.dt, "t0": float(b.t0)}, path)
         elif isinstance(a, Events | PaddedEvents) and isinstance(b, Events | PaddedEvents):
-            one, other = self.alike(a, b)
-            yield from self.structure(one, other, path)
+            one, other = self.in_one_layout(a, b)
+            yield from self.compare_structure(one, other, path)
         elif type(a) is type(b) and isinstance(a, str | bytes | int | None):
             if a != b:
-                self.differ(path, f"{_brief(a)} against {_brief(b)}")
+                self.report_at(path, f"{_brief(a)} against {_brief(b)}")
         elif (left := _as_array(a)) is None or (right := _as_array(b)) is None:
-            self.differ(path, f"{_brief(a)} against {_brief(b)}")
+            self.report_at(path, f"{_brief(a)} against {_brief(b)}")
         elif left.shape != right.shape:
-            self.differ(path, f"the shape {left.shape} against {right.shape}")
+            self.report_at(path, f"the shape {left.shape} against {right.shape}")
         elif left.dtype != right.dtype:
-            self.differ(path, f"the dtype {left.dtype} against {right.dtype}")
+            self.report_at(path, f"the dtype {left.dtype} against {right.dtype}")
         else:
             yield path, left, right
 
-    def kinds(self, a: Observable, b: Observable, path: Path) -> None:
-        """An unknown kind contradicts no other, but a copy has to keep one that is known."""
+    def compare_kinds(self, a: Observable, b: Observable, path: Path) -> None:
+        """Report kinds that differ. An unknown kind contradicts no other, but a copy has to keep one that is known."""
         first, second = (signature(item)["kind"] for item in (a, b))
         if first and first != second and (second or self.order):
-            self.differ(path, f"the kind {first} against {second or 'unknown'}")
+            self.report_at(path, f"the kind {first} against {second or 'unknown'}")
 
-    def alike(self, a: Events | PaddedEvents, b: Events | PaddedEvents) -> list[dict[str, Any]]:
-        """Two lists of events in one layout. Against padded rows, flat events are padded as an export would be."""
+    def in_one_layout(self, a: Events | PaddedEvents, b: Events | PaddedEvents) -> list[dict[str, Any]]:
+        """Return the fields of both. Against padded rows, flat events are padded as an export would be."""
         both: list[Events | PaddedEvents] = [a, b]
         if type(a) is not type(b):
             both = [pad(x) if isinstance(x, Events) else x for x in both]
@@ -167,25 +163,26 @@ class _Comparison:
             described = [{k: v for k, v in entry.items() if k not in ("width", "fills")} for entry in described]
         return described
 
-    def values(self, path: Path, a: Array, b: Array) -> None:
+    def compare_blocks(self, path: Path, a: Array, b: Array) -> None:
         common = copy.copy(a)  # blocks that suit both, so that neither's chunks are decoded over and over
         common.block, common.min_read_bytes = tuple(map(max, a.block, b.block)), max(a.min_read_bytes, b.min_read_bytes)
         tiling = tile(common, self.engine.largest_block)
         cost = OutputArray(path, common, tiling).cost * 5 // 4
         self.engine.check_fits(cost, f"comparing {show_path(path)}")
-        found: list[_Mismatch] = []
+        found: list[_UnequalValues] = []
 
-        def take(mismatch: _Mismatch | None) -> None:
-            found.extend([mismatch] if mismatch else [])
-            if mismatch and self.eager:
-                self.report(_difference(path, a, found))
+        def take(mismatch: _UnequalValues | None) -> None:
+            if mismatch:
+                found.append(mismatch)
+                if self.stop_at_first:
+                    self.report([_difference(path, a, found)])
 
-        self.executor.each(_compare, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
+        self.executor.each(_compare_region, ((a, b, tiling.region(n)) for n in range(len(tiling))), take, cost)
         if found:
-            self.report(_difference(path, a, found))
+            self.report([_difference(path, a, found)])
 
 
-def _difference(path: Path, array: Array, found: list[_Mismatch]) -> Difference:
+def _difference(path: Path, array: Array, found: list[_UnequalValues]) -> Difference:
     first, count = min(found, key=lambda item: item.index), sum(item.count for item in found)
     where = f"{count:,} of {array.size:,} values differ, first at {list(first.index)}: " if array.shape else ""
     return Difference(show_path(path), where + first.values)
@@ -196,7 +193,7 @@ def _compare_whole(pairs: list[Pair]) -> list[Difference]:
     return [_difference(path, a, [mismatch]) for path, a, mismatch in found if mismatch]
 
 
-def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:
+def _compare_region(item: tuple[Array, Array, Region]) -> _UnequalValues | None:
     a, b, region = item
     with borrowed(extent(region), a.dtype) as left, borrowed(extent(region), b.dtype) as right:
         a.read_into(region, left)
@@ -204,7 +201,7 @@ def _compare(item: tuple[Array, Array, Region]) -> _Mismatch | None:
         return _mismatch(left, right, region)
 
 
-def _mismatch(left: Values, right: Values, region: Region) -> _Mismatch | None:
+def _mismatch(left: Values, right: Values, region: Region) -> _UnequalValues | None:
     if left.dtype.kind != "O" and left.nbytes % 8 == 0:  # the usual case, eight bytes at a time
         words = [values.reshape(-1).view(np.uint8).view(np.uint64) for values in (left, right)]
         if np.array_equal(words[0], words[1]):
@@ -214,11 +211,13 @@ def _mismatch(left: Values, right: Values, region: Region) -> _Mismatch | None:
         return None
     at = np.unravel_index(same.argmin(), same.shape)
     index = tuple(int(i) + part.start for i, part in zip(at, region))
-    return _Mismatch(same.size - int(np.count_nonzero(same)), index, f"{_brief(left[at])} against {_brief(right[at])}")
+    return _UnequalValues(
+        same.size - int(np.count_nonzero(same)), index, f"{_brief(left[at])} against {_brief(right[at])}"
+    )
 
 
 def _as_array(value: Any) -> Array | None:
-    """A format may keep a scalar or a list as an array."""
+    """Return a value as an array if it can be one, since a format may keep a scalar or a list as an array."""
     if isinstance(value, Array):
         return value
     if isinstance(value, dict | Grid | EventList | None):

@@ -1,4 +1,4 @@
-"""Checks on a block of events' indices or times."""
+"""This module checks a block of events' indices or times."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,19 +20,21 @@ from nirflow.tasks.checks.codes import finding
 _AT_ONCE = 2**18
 
 
-def place(item: Observable | None, index: Shape) -> str:
-    """Where an element is, in the words that fit its array."""
+def describe_position(item: Observable | None, index: Shape) -> str:
+    """Say where an element is, in the words that fit its array."""
     if isinstance(item, Grid):
         return f" in sample {index[0]}, step {index[1]}, neuron {index[2] if len(index) == 3 else index[2:]}"
     if isinstance(item, Events):
         sample = int(np.searchsorted(item.starts, index[0], "right")) - 1
         index = sample, index[0] - int(item.starts[sample])
-    return f" in sample {index[0]}, position {index[1]}" if item is not None else f" at {list(index)}" if index else ""
+    if item is None:
+        return f" at {list(index)}" if index else ""
+    return f" in sample {index[0]}, position {index[1]}"
 
 
 @dataclass(frozen=True)
 class EventProbe:
-    """Reads the other column only where this one has padding or a fault, unless that is `loaded` already."""
+    """An EventProbe checks one column. It reads the other, if not `loaded`, only where there is padding or a fault."""
 
     events: Events | PaddedEvents
     path: Path
@@ -43,20 +45,19 @@ class EventProbe:
             return []
         findings, shape, events = [], regions.extent(region), self.events
         if isinstance(events, Events) and events.fills and self.column == "time" and region[0].start == 0:
-            fill, stripped = (
-                events.fills.get("time", math.inf),
-                events.n_samples * (events.width or 0) - events.idx.size,
-            )
+            fill = events.fills.get("time", math.inf)
+            stripped = events.n_samples * (events.width or 0) - events.idx.size
             if stripped > 0 and fill != math.inf:
                 findings.append(finding("padding-time", self.path, f"padding has the time {fill}", stripped))
         for _, _, within in regions.cells(regions.whole(shape), regions.grown((1,) * len(shape), shape, _AT_ONCE)):
-            part = _Part(self.events, region, within, {**(loaded or {}), self.column: values})
-            for code, wrong, problem in part.indices() if self.column == "idx" else part.times():
+            part = _EventChunk(self.events, region, within, {**(loaded or {}), self.column: values})
+            faults = part.index_faults() if self.column == "idx" else part.time_faults()
+            for code, wrong, problem in faults:
                 if wrong.any():
                     at = np.unravel_index(wrong.argmax(), wrong.shape)
-                    where = place(self.events, tuple(int(i) + axis.start for i, axis in zip(at, part.box)))
-                    name = "time" if "time" in code else "idx"
-                    message = f"the {name.replace('idx', 'index')} {part[name][at]}{where} {problem}"
+                    where = describe_position(self.events, tuple(int(i) + axis.start for i, axis in zip(at, part.box)))
+                    noun, column = ("time", "time") if "time" in code else ("index", "idx")
+                    message = f"the {noun} {part[column][at]}{where} {problem}"
                     findings.append(finding(code, self.path, message, int(np.count_nonzero(wrong))))
         return merge_findings(findings)
 
@@ -64,11 +65,11 @@ class EventProbe:
 _Faults = Iterator[tuple[str, NDArray[np.bool_], str]]
 
 
-class _Part:
-    def __init__(
-        self, events: Events | PaddedEvents, region: Region, within: Region, loaded: dict[str, Values]
-    ) -> None:
-        self.events, self.region, self.within, self.loaded = events, region, within, loaded
+class _EventChunk:
+    """An _EventChunk is the part of a block that is checked at once. It reads each column on first use."""
+
+    def __init__(self, events: Events | PaddedEvents, region: Region, within: Region, loaded: dict[str, Values]):
+        self.events, self.within, self.loaded = events, within, loaded
         self.box = regions.shifted(within, region)
         self.columns = {name: values[within] for name, values in loaded.items()}
 
@@ -77,18 +78,18 @@ class _Part:
             self.columns[name] = self.events.per_event[name].read(self.box)
         return self.columns[name]
 
-    def indices(self) -> _Faults:
+    def index_faults(self) -> _Faults:
         idx, count = self["idx"], self.events.n_neurons
         if idx.dtype.isnative and idx.view(f"u{idx.itemsize}").max() < min(count, 2 ** (8 * idx.itemsize - 1)):
             return
         padding = idx == self.events.no_event
         yield "index-range", ~padding & ((idx < 0) | (idx >= count)), f"is not among the {count} neurons"
-        if (unexplained := padding & ~self._trailing()).any():
+        if (unexplained := padding & ~self._is_own_padding()).any():
             yield "padding-time", unexplained & (self["time"] != np.inf), "belongs to padding, which has none"
         follows = self._before("idx", 0) == self.events.no_event
-        yield "padding-inside", ~padding & follows & ~self._firsts(), "comes after padding"
+        yield "padding-inside", ~padding & follows & ~self._starts_sample(), "comes after padding"
 
-    def times(self) -> _Faults:
+    def time_faults(self) -> _Faults:
         times, events = self["time"], self.events
         tick = events.time_unit or 1.0
         if isinstance(events, Events) and self._in_order(events, tick):
@@ -97,7 +98,7 @@ class _Part:
         if not inside and -math.inf < events.t0 <= events.t_max < math.inf:
             with np.errstate(over="ignore"):
                 wide = times.astype(np.float64) * tick
-            suspect = ~((wide >= events.t0) & (wide <= events.t_max)) & ~self._trailing()
+            suspect = ~((wide >= events.t0) & (wide <= events.t_max)) & ~self._is_own_padding()
             if suspect.any():
                 suspect &= self["idx"] != events.no_event
                 yield "time-not-finite", suspect & ~np.isfinite(times), "belongs to an event"
@@ -105,13 +106,14 @@ class _Part:
                 suspect[suspect] = outside(events, times[suspect])
                 yield "time-range", suspect, f"is outside the recording's {events.t0} to {events.t_max} s"
         earlier = self._before("time", times.flat[0])
-        if (backward := (times < earlier) & ~self._firsts()).any() and (
-            backward := backward & (earlier != np.inf) & ~self._trailing()
-        ).any():
+        backward = (times < earlier) & ~self._starts_sample()
+        if backward.any():
+            backward &= (earlier != np.inf) & ~self._is_own_padding()
+        if backward.any():
             yield "time-order", backward & (self["idx"] != events.no_event), "is earlier than the one before it"
 
     def _in_order(self, events: Events, tick: float) -> bool:
-        """The usual case, in one pass: times rise within each sample, so only its ends can be out of range."""
+        """Test the usual case in one pass: times rise within each sample, so only its ends can be out of range."""
         times, (along,) = self["time"], self.box
         keys = sortable(times)
         drops = np.flatnonzero(~(keys[1:] >= keys[:-1])) + 1
@@ -126,18 +128,17 @@ class _Part:
         return bool(before <= times[0])
 
     def _before(self, name: str, first: object) -> Values:
-        """The entry before each, across the edge of this part too."""
+        """Return the entry before each, across the edge of this chunk too."""
         values, (*rows, along) = self[name], self.box
         before = np.empty_like(values)
         before[..., 1:], before[..., 0] = values[..., :-1], first
         if (start := self.within[-1].start) and name in self.loaded:
             before[..., 0] = self.loaded[name][*self.within[:-1], start - 1]
-        elif along.start and not self._firsts()[..., 0].all():
+        elif along.start and not self._starts_sample()[..., 0].all():
             before[..., :1] = self.events.per_event[name].read((*rows, slice(along.start - 1, along.start)))
         return before
 
-    def _firsts(self) -> NDArray[np.bool_]:
-        """Which entries start a sample."""
+    def _starts_sample(self) -> NDArray[np.bool_]:
         firsts, along = np.zeros(regions.extent(self.box), bool), self.box[-1]
         if isinstance(self.events, Events):
             low, high = np.searchsorted(self.events.starts, [along.start, along.stop])
@@ -146,8 +147,8 @@ class _Part:
             firsts[:, 0] = along.start == 0
         return firsts
 
-    def _trailing(self) -> NDArray[np.bool_]:
-        """Which entries we know to be the padding that we added."""
+    def _is_own_padding(self) -> NDArray[np.bool_]:
+        """Tell which entries are known to be the padding that nirflow added."""
         if isinstance(self.events, Events) or self.events.lengths is None:
             return np.zeros(regions.extent(self.box), bool)
         return np.arange(self.box[1].start, self.box[1].stop) >= self.events.lengths[self.box[0], None]

@@ -1,4 +1,4 @@
-"""Checks a DeePMD-kit model's structure: that its parts are there, and that the shapes of its layers chain."""
+"""This module checks that a DeePMD-kit model's parts are there, and that the shapes of its layers chain."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ from nirflow.storage.model.document import Path
 from nirflow.storage.model.findings import Finding
 from nirflow.tasks.checks.codes import finding
 
-_TOGETHER = (
+_PAIRED_STATISTICS = (
     ("davg", "dstd"),
     ("out_bias", "out_std"),
     ("fparam_avg", "fparam_inv_std"),
@@ -35,47 +35,48 @@ def check_model(tree: Model) -> list[Finding]:
     for path, task in submodels(tree).items():
         if is_checkpoint(tree):
             script = tree[SCRIPT] if path == ("state",) else section(tree, SCRIPT, "model_dict", path[-1])
-            findings += _checkpoint(task, script, path)
+            findings += _check_checkpoint(task, script, path)
         else:
-            findings += _model(section(task), path)
-        findings += (found for where, node in walk(task, path) for found in _statistics(section(node), where))
+            findings += _check_serialised(section(task), path)
+        for where, node in walk(task, path):
+            findings += _check_statistics(section(node), where)
     return findings
 
 
-def _model(model: Model, path: Path) -> Iterator[Finding]:
+def _check_serialised(model: Model, path: Path) -> Iterator[Finding]:
     if model.get("type", "standard") == "standard":
         yield from (_missing((*path, part)) for part in ("descriptor", "fitting") if not section(model, part))
-        yield from _joint(section(model, "descriptor"), section(model, "fitting"), (*path, "fitting"))
+        yield from _check_fitting_inputs(section(model, "descriptor"), section(model, "fitting"), (*path, "fitting"))
     for where, node in walk(model, path):
-        if str(section(node).get("@class")) == "Layer":
+        kind, layers = section(node).get("@class", "Network"), section(node).get("layers")
+        if str(kind) == "Layer":
             needed = [name for name, flag in (("b", "bias"), ("idt", "use_timestep")) if node.get(flag) is True]
-            yield from _layer(section(node, VARIABLES), needed, (*where, VARIABLES))
-        elif isinstance(layers := section(node).get("layers"), list) and "Network" in str(
-            node.get("@class", "Network")
-        ):
+            yield from _check_layer(section(node, VARIABLES), needed, (*where, VARIABLES))
+        elif isinstance(layers, list) and "Network" in str(kind):
             weights = {(*where, "layers", i, VARIABLES): section(layer, VARIABLES) for i, layer in enumerate(layers)}
             widths = _widths(node, last=[node["out_dim"]] if "out_dim" in node else [])
-            yield from _chain(weights, node.get("in_dim"), widths, (*where, "layers"))
+            yield from _check_widths(weights, node.get("in_dim"), widths, (*where, "layers"))
 
 
-def _joint(descriptor: Model, fitting: Model, path: Path) -> Iterator[Finding]:
-    """What the descriptor gives, with the frame's and the atom's parameters, is what the fitting networks take."""
+def _check_fitting_inputs(descriptor: Model, fitting: Model, path: Path) -> Iterator[Finding]:
+    """Check that the fitting networks take what the descriptor gives, with the frame's and the atom's parameters."""
     if not isinstance(width := fitting.get("dim_descrpt"), int):
         return
     match descriptor:
         case {"type": "se_e2_a", "neuron": [*_, int(last)], "axis_neuron": int(axis)} if last * axis != width:
-            yield _misfit((*path, "dim_descrpt"), f"{width} inputs; expected {last * axis}, as the descriptor gives")
-    names = ["numb_fparam", "dim_case_embd", *["numb_aparam"] * (not fitting.get("use_aparam_as_mask"))]
+            yield _wrong_shape(
+                (*path, "dim_descrpt"), f"{width} inputs; expected {last * axis}, as the descriptor gives"
+            )
+    names = ["numb_fparam", "dim_case_embd"] + ([] if fitting.get("use_aparam_as_mask") else ["numb_aparam"])
     width += sum(size for name in names if isinstance(size := fitting.get(name), int))
     for where, node in walk(section(fitting, "nets"), (*path, "nets")):
         if not np.array_equal(section(node).get("in_dim", width), width):
-            yield _misfit(
-                (*where, "in_dim"), f"{node['in_dim']} inputs; expected {width}, as the fitting's settings say"
-            )
+            message = f"{node['in_dim']} inputs; expected {width}, as the fitting's settings say"
+            yield _wrong_shape((*where, "in_dim"), message)
 
 
-def _checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
-    """A checkpoint has no settings beside its weights, so those of the two main networks come from the script."""
+def _check_checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
+    """Check a checkpoint. It has no settings beside its weights, so those of its two main networks are the script's."""
     top = (*path, "atomic_model")
     if not section(state, "atomic_model"):
         yield _missing(top)
@@ -96,58 +97,60 @@ def _checkpoint(state: Model, script: Model, path: Path) -> Iterator[Finding]:
             widths, stepped = _widths(settings, last=[None] * fitting), settings.get("resnet_dt") is True
         weights = {(*where, "layers", str(i)): section(layers, str(i)) for i in range(len(layers))}
         for number, (place, layer) in enumerate(weights.items()):
-            output = fitting and number == len(weights) - 1
-            # A fitting network's first layer has a time step in some backends only.
-            needed = ["b", *["idt"] * (stepped and (number > 0 or not fitting))] if known and not output else []
-            yield from _layer(layer, needed, place)
-        yield from _chain(weights, None, widths, (*where, "layers"))
+            needed = []
+            if known and not (fitting and number == len(weights) - 1):
+                # A fitting network's first layer has a time step in some backends only.
+                needed = ["b", "idt"] if stepped and (number > 0 or not fitting) else ["b"]
+            yield from _check_layer(layer, needed, place)
+        yield from _check_widths(weights, None, widths, (*where, "layers"))
 
 
 def _widths(settings: Model, last: list[Any]) -> list[Any] | None:
     return settings["neuron"] + last if isinstance(settings.get("neuron"), list) else None
 
 
-def _layer(weights: Model, needed: list[str], path: Path) -> Iterator[Finding]:
+def _check_layer(weights: Model, needed: list[str], path: Path) -> Iterator[Finding]:
     yield from (_missing((*path, name)) for name in ("w", *needed) if not isinstance(weights.get(name), Array))
     if not isinstance(matrix := weights.get("w"), Array):
         return
     if matrix.ndim != 2:
-        yield _misfit((*path, "w"), f"the shape {matrix.shape}; expected (inputs, outputs)")
+        yield _wrong_shape((*path, "w"), f"the shape {matrix.shape}; expected (inputs, outputs)")
         return
     for name in ("b", "idt"):
         if isinstance(vector := weights.get(name), Array) and vector.size != matrix.shape[1]:
-            yield _misfit((*path, name), f"the shape {vector.shape}; expected ({matrix.shape[1]},), as w has outputs")
+            yield _wrong_shape(
+                (*path, name), f"the shape {vector.shape}; expected ({matrix.shape[1]},), as w has outputs"
+            )
 
 
-def _chain(layers: dict[Path, Model], inputs: Any, widths: list[Any] | None, path: Path) -> Iterator[Finding]:
+def _check_widths(layers: dict[Path, Model], inputs: Any, widths: list[Any] | None, path: Path) -> Iterator[Finding]:
     if widths is not None and len(widths) != len(layers):
-        yield _misfit(path, f"{len(layers)} layers; its settings give {len(widths)}")
+        yield _wrong_shape(path, f"{len(layers)} layers; its settings give {len(widths)}")
         widths = None
     reason = "in_dim says"
     for (where, weights), width in zip(layers.items(), widths or [None] * len(layers)):
         matrix = weights.get("w")
         rows, columns = matrix.shape if isinstance(matrix, Array) and matrix.ndim == 2 else (None, None)
         if None not in (rows, inputs) and rows != inputs:
-            yield _misfit((*where, "w"), f"{rows} inputs; expected {inputs}, as {reason}")
+            yield _wrong_shape((*where, "w"), f"{rows} inputs; expected {inputs}, as {reason}")
         if None not in (columns, width) and columns != width:
-            yield _misfit((*where, "w"), f"{columns} outputs; expected {width}, as the network's settings say")
+            yield _wrong_shape((*where, "w"), f"{columns} outputs; expected {width}, as the network's settings say")
         inputs, reason = columns, "the layer before it gives"
 
 
-def _statistics(node: Model, path: Path) -> Iterator[Finding]:
-    for names in _TOGETHER:
+def _check_statistics(node: Model, path: Path) -> Iterator[Finding]:
+    for names in _PAIRED_STATISTICS:
         present = [node[name] for name in names if isinstance(node.get(name), Array)]
         if len(present) == 1:
             yield from (_missing((*path, name)) for name in names if not isinstance(node.get(name), Array))
         elif present and present[0].shape != present[1].shape:
-            yield _misfit(
-                (*path, names[1]), f"the shape {present[1].shape}; expected {present[0].shape}, as {names[0]}"
-            )
+            message = f"the shape {present[1].shape}; expected {present[0].shape}, as {names[0]}"
+            yield _wrong_shape((*path, names[1]), message)
 
 
 def _missing(path: Path) -> Finding:
     return finding("missing-weight", path, "this is missing")
 
 
-def _misfit(path: Path, message: str) -> Finding:
+def _wrong_shape(path: Path, message: str) -> Finding:
     return finding("layer-shape", path, message)

@@ -1,4 +1,4 @@
-"""What can be said of a recording without reading its values."""
+"""This module checks what can be said of a recording without reading its values."""
 
 import collections
 import difflib
@@ -22,10 +22,9 @@ def check_recording(tree: dict[Any, Any], graph: Outline | None) -> list[Finding
         example = next(path for path, item in observables if item.n_samples == usual)
         for path, item in observables:
             if item.n_samples != usual:
-                findings.append(
-                    finding("sample-count", path, f"{item.n_samples} samples, but {show_path(example)} has {usual}")
-                )
-    return findings + (list(_fit(tree, graph, ())) if graph else [])
+                message = f"{item.n_samples} samples, but {show_path(example)} has {usual}"
+                findings.append(finding("sample-count", path, message))
+    return findings + (list(_check_against_graph(tree, graph, ())) if graph else [])
 
 
 def check_observable(item: Observable, path: Path) -> Iterator[Finding]:
@@ -44,36 +43,33 @@ def check_observable(item: Observable, path: Path) -> Iterator[Finding]:
             yield finding("bad-dtype", (*path, name), f"the dtype is {item.per_event[name].dtype}")
 
 
-def _fit(tree: dict[Any, Any], graph: Outline, path: Path) -> Iterator[Finding]:
+def _check_against_graph(tree: dict[Any, Any], graph: Outline, path: Path) -> Iterator[Finding]:
     nodes = graph.nodes or {}
     for name, recorded in tree.items():
         here = (*path, name)
         if not isinstance(recorded, dict):
             continue
         if name not in nodes:
-            near = "".join(
-                f"; the nearest is {match}" for match in difflib.get_close_matches(str(name), list(map(str, nodes)), 1)
-            )
+            matches = difflib.get_close_matches(str(name), list(map(str, nodes)), 1)
+            near = f"; the nearest is {matches[0]}" if matches else ""
             yield finding("not-in-graph", here, f"the graph has no node {name!r}{near}")
         elif not is_subrecording(recorded):
-            yield from _sizes(recorded, nodes[name], here)
+            yield from _check_neuron_counts(recorded, nodes[name], here)
         elif nodes[name].nodes is None:
-            yield finding(
-                "not-in-graph", here, f"this is the recording of a subgraph, but the node is a {nodes[name].kind}"
-            )
+            message = f"this is the recording of a subgraph, but the node is a {nodes[name].kind}"
+            yield finding("not-in-graph", here, message)
         else:
-            yield from _fit(recorded, nodes[name], here)
+            yield from _check_against_graph(recorded, nodes[name], here)
 
 
-def _sizes(observables: dict[Any, Any], node: Outline, path: Path) -> Iterator[Finding]:
+def _check_neuron_counts(observables: dict[Any, Any], node: Outline, path: Path) -> Iterator[Finding]:
     for name, item in observables.items():
         if node.gives is None or not isinstance(item, Observable):
             continue
-        shape = item.neuron_shape if isinstance(item, Grid) or len(item.neuron_shape) > 1 else None
-        if item.n_neurons != math.prod(node.gives) or (
-            shape and min(len(shape), len(node.gives)) > 1 and shape != node.gives
-        ):
-            found = shape if shape and len(shape) > 1 else item.n_neurons
+        shape = item.neuron_shape
+        axes_differ = min(len(shape), len(node.gives)) > 1 and shape != node.gives
+        if axes_differ or item.n_neurons != math.prod(node.gives):
+            found = shape if len(shape) > 1 else item.n_neurons
             yield finding("neuron-mismatch", (*path, name), f"{found} neurons, but the {node.kind} has {node.gives}")
 
 
@@ -84,9 +80,10 @@ def check_columns(document: Document) -> list[Finding]:
     for node, columns in document.neuron_columns.items():
         sizes = {int(item.n_neurons) for path, item in observables.items() if path[:-1] == (node,)}
         tables.append((("neuron_columns", node), columns, sizes))
-    return [
-        finding("column-length", (*path, name), f"it has the shape {column.shape}; expected {min(sizes)} rows")
-        for path, columns, sizes in tables
-        for name, column in columns.items()
-        if sizes and not (column.shape and column.shape[0] in sizes)
-    ]
+    findings = []
+    for path, columns, sizes in tables:
+        for name, column in columns.items():
+            if sizes and not (column.shape and column.shape[0] in sizes):
+                message = f"it has the shape {column.shape}; expected {min(sizes)} rows"
+                findings.append(finding("column-length", (*path, name), message))
+    return findings

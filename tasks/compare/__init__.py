@@ -1,1 +1,1 @@
-"""Where two recordings of one network differ."""
+"""This package finds where two recordings of one network differ."""

@@ -1,4 +1,4 @@
-"""Sorts any number of keys in bounded memory: past a limit, sorted runs go to a temporary file."""
+"""This module sorts any number of keys in bounded memory. Past a limit, sorted runs go to a temporary file."""
 
 import os
 import tempfile
@@ -10,16 +10,16 @@ import numpy as np
 
 from nirflow.tasks.compare.matching import Keys
 
-_FENCE = 512  # of a run on disk, every so-manieth key stays in memory
+_FENCE_SPACING = 512  # of a run on disk, one key in this many stays in memory, as a fence
 
 
-class Ordered:
-    """`stack` closes the file. `most` is how many keys may be held."""
+class SortedKeys:
+    """SortedKeys gives back any range of its keys in order. It holds up to `most` keys, and `stack` closes its file."""
 
     def __init__(self, parts: Iterable[Keys], dtype: np.dtype[Any], most: int, stack: ExitStack) -> None:
         self.dtype, self.file = dtype, None
         self.runs: list[tuple[int, int, Keys]] = []
-        """Each one's place in the file, its length and its fences."""
+        """Each run has its place in the file, its length and its fences."""
         held, count = [np.zeros(0, dtype)], 0
         for part in parts:
             if count and count + len(part) > most:
@@ -31,7 +31,7 @@ class Ordered:
         self.last = _sorted(held)
 
     def _spill(self, file: IO[bytes], keys: Keys) -> None:
-        self.runs.append((file.tell(), len(keys), keys[::_FENCE].copy()))
+        self.runs.append((file.tell(), len(keys), keys[::_FENCE_SPACING].copy()))
         file.write(keys.data)
         file.flush()
 
@@ -40,19 +40,19 @@ class Ordered:
         parts = [self.last[slice(*self.last.searchsorted(edges))]]
         for place, length, fences in self.runs:
             assert self.file is not None
-            low, high = ((fences.searchsorted(edges) - [1, 0]) * _FENCE).clip(0, length).tolist()
+            low, high = ((fences.searchsorted(edges) - [1, 0]) * _FENCE_SPACING).clip(0, length).tolist()
             size = self.dtype.itemsize
             keys = np.frombuffer(os.pread(self.file.fileno(), (high - low) * size, place + low * size), self.dtype)
             parts.append(keys[slice(*keys.searchsorted(edges))])
         return _sorted(parts) if self.runs else parts[0]
 
 
-def edges(a: Ordered, b: Ordered, most: int) -> list[int]:
-    """Keys that cut both into ranges which together have about `most`."""
+def cut_points(a: SortedKeys, b: SortedKeys, most: int) -> list[int]:
+    """Return keys that cut both into ranges which together have about `most` keys."""
     if not (a.runs or b.runs):
         return []
-    fences = _sorted([fences for x in (a, b) for fences in (x.last[::_FENCE], *(run[2] for run in x.runs))])
-    return list(np.unique(fences[:: max(1, most // _FENCE)]).tolist())
+    fences = [a.last[::_FENCE_SPACING], b.last[::_FENCE_SPACING], *(fences for _, _, fences in a.runs + b.runs)]
+    return list(np.unique(_sorted(fences)[:: max(1, most // _FENCE_SPACING)]).tolist())
 
 
 def _sorted(parts: list[Keys]) -> Keys:

@@ -1,4 +1,4 @@
-"""The largest one-to-one matching of two sorted lists of integers, where partners differ by at most a tolerance."""
+"""This module finds the largest one-to-one matching of two sorted lists of integers, within a tolerance."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Keys = NDArray[np.signedinteger[Any]]
 
 
 def partners(a: Keys, b: Keys, tolerance: int) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
-    """Which of `a` are matched, and for those the positions of their partners in `b`.
+    """Return which of `a` are matched, and for those the positions of their partners in `b`.
 
     On a line it is best to give each of `a`, in order, the first of `b` that is in reach and still free.
     """
@@ -26,14 +26,14 @@ def partners(a: Keys, b: Keys, tolerance: int) -> tuple[NDArray[np.bool_], NDArr
     np.greater(end[:-1], first[1:], out=rivals[1:-1])
     if (chained := np.flatnonzero(rivals[:-1] | rivals[1:])).size:
         contested = np.flatnonzero(rivals[chained])
-        passed = _passed(first[chained], end[chained], contested)
+        passed = _used_up(first[chained], end[chained], contested)
         first[chained[contested]] = np.maximum(first[chained[contested]], passed[contested - 1])
     matched = first < end
     return matched, first[matched]
 
 
 def _ranks(a: Keys, b: Keys) -> NDArray[np.int64]:
-    """`searchsorted(b, a)`, which one vectorised sort of both does faster. Keys leave a bit free for it."""
+    """Return `searchsorted(b, a)`, which one vectorised sort of both does faster. Keys leave a bit free for it."""
     merged = np.concatenate([a, b])
     merged *= 2
     merged[len(a) :] += 1
@@ -44,8 +44,8 @@ def _ranks(a: Keys, b: Keys) -> NDArray[np.int64]:
     return ranks
 
 
-def _passed(first: NDArray[np.int64], end: NDArray[np.int64], contested: NDArray[np.int64]) -> NDArray[np.int64]:
-    """How many of `b` are used up after each of `a`: p[i] = min(max(p[i-1], first[i]) + 1, end[i]).
+def _used_up(first: NDArray[np.int64], end: NDArray[np.int64], contested: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return how many of `b` are used up after each of `a`: p[i] = min(max(p[i-1], first[i]) + 1, end[i]).
 
     For p[i] - i that is a clamp of its predecessor. Clamps compose to clamps, so chains are resolved by doubling.
     """

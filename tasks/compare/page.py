@@ -1,4 +1,4 @@
-"""A comparison as one HTML file that needs no other, and runs no script."""
+"""This module writes a comparison as one HTML file that needs no other, and runs no script."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ The lag is the steps by which B is later. For a signal, B is about gain × A + o
 
 
 def check_place(target: Location) -> None:
-    """Only an earlier comparison is replaced."""
+    """Refuse a target that is no HTML file, or that holds anything but an earlier comparison."""
     if not target.name.lower().endswith((".html", ".htm")):
         raise UsageError("the page's name must end in .html", target)
     with naming(target):

@@ -1,15 +1,15 @@
-"""Which observable of one recording goes with which of the other, in what order, and whether they are spikes."""
+"""This module pairs the observables of two recordings, orders the pairs, and says whether they are spikes."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.kinds import ObservableKind
-from nirflow.storage.model.nir_nodes import as_text, edges_of
+from nirflow.storage.model.nir_nodes import edges_of
 from nirflow.storage.model.observables import Observable
 from nirflow.storage.views.infer_kind import UnknownKindError, kind_of, stated_kind
+from nirflow.tasks.checks.topology import children_of, depth_first, successors, type_of
 
 
 def observables(document: Document, name: str) -> dict[str, Observable]:
@@ -20,7 +20,10 @@ def observables(document: Document, name: str) -> dict[str, Observable]:
 
 
 def paired(a: Sequence[str], b: Sequence[str], given: Sequence[str]) -> dict[str, str]:
-    """By path. Two recordings of one node are paired whatever that is called, and so are two lone observables."""
+    """Pair observables by path.
+
+    Two recordings of one node are paired whatever its name, as are two lone observables.
+    """
     listing = f"A has {', '.join(a[:12]) or 'none'}; B has {', '.join(b[:12]) or 'none'}"
     pairs = {path: path for path in set(a) & set(b)}
     if not pairs and len(a) == len(b) == 1:
@@ -29,7 +32,8 @@ def paired(a: Sequence[str], b: Sequence[str], given: Sequence[str]) -> dict[str
         pairs = {x: y for x in a for y in b if x.rpartition("/")[2] == y.rpartition("/")[2]}
     for text in given:
         left, _, right = (part.strip() for part in text.partition("="))
-        found = {x: y for x in a if f"{x}/".startswith(f"{left}/") and (y := right + x.removeprefix(left)) in b}
+        renamed = {path: right + path.removeprefix(left) for path in a if f"{path}/".startswith(f"{left}/")}
+        found = {path: partner for path, partner in renamed.items() if partner in b}
         if not found:
             raise UsageError(f"the pair {text!r} names no two nodes or observables, as in lif1=core0; {listing}")
         pairs |= found
@@ -39,7 +43,7 @@ def paired(a: Sequence[str], b: Sequence[str], given: Sequence[str]) -> dict[str
 
 
 def common_kind(a: Observable, b: Observable) -> ObservableKind:
-    """What is stated of one serves for both. Failing that, it is enough that one is spikes by its form or values."""
+    """Return the kind of a pair. What is stated of one serves for both; else one that is evidently spikes is enough."""
     kinds = [stated_kind(a), stated_kind(b)]
     if {"spikes", "signal"} <= set(kinds):
         raise DataError(f"it is of kind {kinds[0]} in A and {kinds[1]} in B; --spikes or --signal says which is right")
@@ -51,26 +55,20 @@ def common_kind(a: Observable, b: Observable) -> ObservableKind:
 
 
 def in_graph_order(paths: Sequence[str], graph: Document) -> list[str]:
-    """Nodes that the graph lacks come last."""
-    ranks = {show_path(path): rank for rank, path in enumerate(_walk(graph.tree, ()))}
+    """Sort paths as the graph orders their nodes. Nodes that the graph lacks come last."""
+    ranks = {show_path(path): rank for rank, path in enumerate(_node_order(graph.tree, ()))}
     if not any(path.rpartition("/")[0] in ranks for path in paths):
         raise DataError(f"the graph has none of the recording's nodes; its own are {', '.join(list(ranks)[:12])}")
     return sorted(paths, key=lambda path: ranks.get(path.rpartition("/")[0], len(ranks)))
 
 
-def _walk(root: Any, above: Path) -> list[Path]:
-    """Each node after all that feed it, but for the edges that close a cycle."""
-    nodes = root["nodes"] if isinstance(root, dict) and isinstance(root.get("nodes"), dict) else {}
-    after: dict[Any, list[Any]] = collections.defaultdict(list)
-    for source, target in (nodes and edges_of(root)) or ():
-        after[source] += [target] if target in nodes else []
-    inputs = [name for name, node in nodes.items() if isinstance(node, dict) and as_text(node.get("type")) == "Input"]
-    finished, seen = list[Any](), set[Any]()
-    trail = [(None, iter([*inputs, *nodes]))]
-    while trail:
-        if (name := next((name for name in trail[-1][1] if name not in seen), None)) is None:
-            finished.append(trail.pop()[0])
-        else:
-            seen.add(name)
-            trail.append((name, iter(after[name])))
-    return [path for name in finished[-2::-1] for path in (*_walk(nodes[name], (*above, name)), (*above, name))]
+def _node_order(root: Any, above: Path) -> list[Path]:
+    """Return the path of each node after all that feed it, but for the edges that close a cycle."""
+    if not (nodes := children_of(root)):
+        return []
+    after = successors((source, target) for source, target in edges_of(root) or () if target in nodes)
+    inputs = [name for name, node in nodes.items() if type_of(node) == "Input"]
+    ranks, paths = depth_first([*inputs, *nodes], after), []
+    for name in sorted(ranks, key=lambda name: -ranks[name]):
+        paths += [*_node_order(nodes[name], (*above, name)), (*above, name)]
+    return paths

@@ -1,9 +1,12 @@
-"""What a comparison finds. A is the reference: a spike that only A has is missing, and one that only B has is extra."""
+"""This module holds what a comparison finds.
+
+A is the reference: a spike only in A is missing, and one only in B is extra.
+"""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-WORST = 5  # neurons
+WORST = 5  # this many of the neurons that differ most are named
 
 
 @dataclass(frozen=True)
@@ -14,13 +17,13 @@ class SpikeCounts:
 
     @property
     def score(self) -> float:
-        """matches / (n_a + n_b - matches). Two silent recordings agree."""
+        """The score is matches / (n_a + n_b - matches). Two silent recordings agree."""
         return self.matched / total if (total := self.matched + self.missing + self.extra) else 1.0
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """The earliest spike without a partner. `step` is on A's clock."""
+    """A Divergence is the earliest spike without a partner. `step` is on A's clock."""
 
     sample: int
     neuron: int
@@ -32,11 +35,11 @@ class Divergence:
 class SpikeAgreement:
     counts: SpikeCounts
     lag: int
-    """The steps by which B is later."""
+    """B is later by this many steps."""
     worst: dict[int, SpikeCounts]
     first: Divergence | None
     outside: tuple[int, int] = (0, 0)
-    """The unmatched spikes of A and of B that the lag puts outside the other recording. They are not in `counts`."""
+    """These unmatched spikes of A and of B are outside the other recording after the lag, and are not in `counts`."""
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,19 @@ class SignalAgreement:
 
     error: float
     fitted_error: float
-    """In A's unit, once the gain and the offset are undone."""
+    """This is in A's unit, once the gain and the offset are undone."""
     gain: float | None
     offset: float | None
     worst: dict[int, float]
     lag: int = 0
     largest: float = 0.0
     not_finite: int = 0
-    """Cells that are left out, because one of the two is NaN or infinite there."""
+    """This many cells are left out, because one of the two is NaN or infinite there."""
 
 
 @dataclass(frozen=True)
 class Compared:
-    """One observable of each recording. It has `spikes` or `signal`."""
+    """This is the result for one observable of each recording. It has `spikes` or `signal`."""
 
     a: str
     b: str
@@ -77,7 +80,7 @@ class Comparison:
     b: str
     tolerance: int
     observables: list[Compared]
-    """In the graph's order if `by_graph`, and else in A's."""
+    """They are in the graph's order if `by_graph`, and else in A's."""
     by_graph: bool
     fail_under: float | None = None
     notes: list[str] = field(default_factory=list)
@@ -87,7 +90,7 @@ class Comparison:
 
     @property
     def score(self) -> float | None:
-        """The lowest of any observable of spikes."""
+        """This is the lowest score of any observable of spikes."""
         return min((item.spikes.counts.score for item in self.observables if item.spikes), default=None)
 
     @property
@@ -96,7 +99,7 @@ class Comparison:
 
     @property
     def first_divergence(self) -> Compared | None:
-        """The first observable in the graph's order whose spikes differ, or without a graph the earliest."""
+        """This is the first observable in the graph's order whose spikes differ, or without a graph the earliest."""
         found = [(item, item.spikes.first) for item in self.observables if item.spikes and item.spikes.first]
         if not self.by_graph:
             found.sort(key=lambda pair: pair[0].t0 + pair[1].step * pair[0].dt)

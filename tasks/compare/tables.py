@@ -1,9 +1,9 @@
-"""A comparison in words and tables, the same for the terminal, the page and the dashboard."""
+"""This module puts a comparison in words and tables, the same for the terminal, the page and the dashboard."""
 
 from nirflow.tasks.compare.results import Compared, Comparison
 
 Table = list[list[str]]
-"""Its first row is the header, and its first column holds names from data."""
+"""A Table's first row is the header, and its first column holds names from data."""
 
 
 def tables(comparison: Comparison) -> list[Table]:
@@ -21,7 +21,7 @@ def tables(comparison: Comparison) -> list[Table]:
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    """The verdict first."""
+    """Return what there is to say about a comparison, beginning with the verdict."""
     lines = []
     if comparison.score is not None:
         within = f"within {comparison.tolerance} step{'s' * (comparison.tolerance != 1)}"
@@ -46,7 +46,7 @@ def divergence(item: Compared) -> str:
 
 
 def score(value: float) -> str:
-    """Only full agreement is shown as 1."""
+    """Format a score, so that only full agreement is shown as 1."""
     return f"{value if value == 1 else min(value, 0.999):.3f}"
 
 

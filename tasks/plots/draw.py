@@ -1,4 +1,4 @@
-"""A document's picture, as the bytes of an image file."""
+"""This module draws a document, as the bytes of an image file."""
 
 import io
 import os
@@ -28,7 +28,7 @@ STYLE: Any = {
 
 
 def picture(document: Document, name: str, format: str = "png", sample: int = 0) -> bytes:
-    """Reads a bounded part of the document, however large that is."""
+    """Draw a document. Only a bounded part of it is read, however large it is."""
     with matplotlib.rc_context(STYLE):
         figure = Figure(layout="constrained", dpi=100)
         if document.kind == "graph":
@@ -38,10 +38,10 @@ def picture(document: Document, name: str, format: str = "png", sample: int = 0)
         else:
             raise DataError(f"only graphs and recordings have a picture; this is of kind {document.kind}")
         figure.suptitle(f"{printable(name, 60)}: {remark}")
-        return encoded(figure, format)
+        return image_bytes(figure, format)
 
 
-def encoded(figure: Figure, format: str) -> bytes:
+def image_bytes(figure: Figure, format: str) -> bytes:
     with warnings.catch_warnings(), io.BytesIO() as file:
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(file, format=format, metadata={"Software" if format == "png" else "Creator": _MARK})
@@ -49,7 +49,7 @@ def encoded(figure: Figure, format: str) -> bytes:
 
 
 def save(document: Document, source: Location, target: Location, sample: int) -> None:
-    """It replaces only a picture that nirflow has drawn."""
+    """Save a document's picture. It replaces only a picture that nirflow has drawn."""
     if (format := os.path.splitext(target.name)[1][1:].lower()) not in _FORMATS:
         raise UsageError(f"a picture's suffix is one of {', '.join(f'.{known}' for known in _FORMATS)}", target)
     if target.address == source.address:

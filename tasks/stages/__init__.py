@@ -1,1 +1,1 @@
-"""One module per stage. All register under the entry point group `nirflow.stages`."""
+"""This package holds the stages. All register under the entry point group `nirflow.stages`."""

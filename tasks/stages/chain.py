@@ -1,4 +1,4 @@
-"""A pipeline of stages on one array."""
+"""This module runs a pipeline of stages on one array."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from nirflow.tasks.stages.specs import stage
 
 
 class Pipeline:
-    """Runs stages forward in order and backward in reverse. They are given as to `convert`."""
+    """A Pipeline runs stages forward in order and backward in reverse. They are given as to `convert`."""
 
     def __init__(self, stages: Any) -> None:
         given = [stage(spec) for spec in (stages if isinstance(stages, list | tuple) else [stages])]
@@ -32,7 +32,7 @@ class Pipeline:
         return any(item.lossy for item in self.stages)
 
     def forward(self, data: Any) -> tuple[Any, list[Any]]:
-        """The output, and each stage's metadata."""
+        """Return the output, and each stage's metadata."""
         return forward(self.stages, data if isinstance(data, bytes) else np.asarray(data), Frame())
 
     def backward(self, data: Any, metadata: Sequence[Any]) -> Any:
@@ -42,10 +42,11 @@ class Pipeline:
 
 
 def forward(stages: Sequence[ArrayStage], data: Any, frame: Frame) -> tuple[Any, list[Any]]:
-    """A stage that says it is lossless is held to that."""
+    """Run the stages on one frame. A stage that says that it is lossless is held to that."""
     metadata = []
     for item in stages:
-        output, noted = (here := item.at(frame)).forward(data)
+        here = item.at(frame)
+        output, noted = here.forward(data)
         if not item.lossy and not _same(data, here.backward(output, noted)):
             raise DataError(f"{item.name} says that it is lossless, but it does not give these values back")
         data = output

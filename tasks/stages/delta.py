@@ -1,4 +1,4 @@
-"""The stage `delta`."""
+"""This module holds the stage `delta`."""
 
 import os
 from dataclasses import dataclass, field
@@ -10,14 +10,15 @@ from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import Location, locate
 from nirflow.storage.formats.open import open_location
+from nirflow.storage.model import stage_registry
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.encoded import Base
 from nirflow.tasks.stages.base import INTERNAL, ArrayStage
-from nirflow.tasks.stages.numbers import form, formed, real
+from nirflow.tasks.stages.numbers import flat_floats, form_of, restore_form
 
 
 def as_base(given: Any, folder: str = "") -> Base:
-    """From a path or URL, anything that `write` takes, or for a pipeline on one array, an array."""
+    """Make a base from a path or URL, from anything that `write` takes, or for a pipeline on one array, an array."""
     if isinstance(given, Base):
         return given
     if isinstance(given, str | os.PathLike | Location):
@@ -31,7 +32,7 @@ def as_base(given: Any, folder: str = "") -> Base:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta(ArrayStage):
-    """The difference from the same array in a `base` document, which readers have to give again.
+    """Stores the difference from the same array in a `base` document, which readers have to give again.
 
     It is exact, as a difference of bit patterns. Before a lossy stage it is one of values.
     """
@@ -42,7 +43,7 @@ class Delta(ArrayStage):
     base: Any
     folder: str = field(default="", metadata=INTERNAL)
     pinned: bool = field(default=False, metadata=INTERNAL)
-    """Set if `base` is only the hash that a store names."""
+    """This is set if `base` is only the hash that a store names."""
 
     def __post_init__(self) -> None:
         if not self.pinned:
@@ -60,16 +61,17 @@ class Delta(ArrayStage):
         return super().options() | {"base": self.base if self.pinned else self.base.hash}
 
     def parts(self, before_loss: bool) -> list[ArrayStage]:
-        return [_Arithmetic(base=self.base, on=self.on) if before_loss else self]
+        return [_ValueDelta(base=self.base, on=self.on) if before_loss else self]
 
-    def array(self, path: str) -> Array | None:
-        return None if self.pinned else self.base.arrays.get(path)
+    @property
+    def registered_name(self) -> str | None:
+        return stage_registry.name_of(Delta)  # which undoes a difference of values too
 
-    def matches(self, path: str, values: Array) -> bool:
+    def accepts_array(self, path: str, values: Array) -> bool:
         if self.pinned:
             raise DataError(f"this store is a difference from a base document, {self.base[:16]}; give that as base")
-        other = self.array(path)
-        return other is not None and (other.shape, other.dtype) == (values.shape, values.dtype)
+        other = self.base.arrays.get(path)
+        return other is not None and (other.shape, other.dtype) == (values.shape, values.dtype) and other.dtype != bool
 
     def forward(self, data: Any) -> tuple[Values, Any]:
         change = _words(np.asarray(data)) - _words(self._base(data))
@@ -79,12 +81,14 @@ class Delta(ArrayStage):
     def backward(self, data: Any, metadata: Any) -> Values:
         base = self._base()
         if metadata:
-            return formed(real(base, finite=False) + data.reshape(-1), metadata)
+            return restore_form(flat_floats(base, finite=False) + data.reshape(-1), metadata)
         words = _words(base) + (data >> 1 ^ -(data & 1))
         return np.asarray(words).view(base.dtype).reshape(base.shape)
 
     def _base(self, like: Any = None) -> Values:
-        array = self.array(self.frame.path) if self.frame.base is None else self.frame.base
+        array = self.frame.base
+        if array is None and not self.pinned:
+            array = self.base.arrays.get(self.frame.path)
         if array is None:
             raise UsageError("on one array, delta takes an array as its base")
         values = array.read(self.frame.region)
@@ -94,11 +98,11 @@ class Delta(ArrayStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Arithmetic(Delta):
+class _ValueDelta(Delta):
     lossy = True
 
     def forward(self, data: Any) -> tuple[Values, Any]:
-        return (real(data, finite=False) - real(self._base(data))).reshape(np.shape(data)), form(data)
+        return (flat_floats(data, finite=False) - flat_floats(self._base(data))).reshape(np.shape(data)), form_of(data)
 
 
 def _words(values: Values) -> Values:

@@ -1,4 +1,4 @@
-"""A hash of what a function does, so that editing it invalidates its results."""
+"""This module hashes what a function does, so that editing it invalidates its results."""
 
 import functools
 import hashlib
@@ -21,7 +21,7 @@ def is_keras(value: Any) -> bool:
 
 
 def fingerprint(call: Any) -> str:
-    """Covers its code, defaults, closure and the globals that it uses, and so on through the user's own code.
+    """Hash a callable's code, defaults, closure and the globals that it uses, and so on through the user's own code.
 
     What cannot be pinned down hashes differently each time, which only costs a comparison of the values.
     """
@@ -33,7 +33,7 @@ def fingerprint(call: Any) -> str:
 
 @functools.cache
 def of_plug_in(kind: type) -> str | None:
-    """Covers the methods of a class that is not ours, even if it is installed as a library."""
+    """Hash the methods of a class that is not ours, even if it is installed as a library."""
     own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("nirflow", "abc", "builtins")]
     members = (member for base in own for name, member in vars(base).items() if not name.startswith("__"))
     return fingerprint([(member, member.__code__) for member in members if inspect.isfunction(member)]) if own else None
@@ -76,13 +76,13 @@ def _members(value: Any) -> list[Any]:
         return _by_origin(value)
     from dask.base import tokenize
 
-    return (
-        [type(value), vars(value)] if not _is_library(type(value)) and hasattr(value, "__dict__") else [tokenize(value)]
-    )
+    if not _is_library(type(value)) and hasattr(value, "__dict__"):
+        return [type(value), vars(value)]
+    return [tokenize(value)]
 
 
 def _by_origin(value: Any) -> list[Any]:
-    """A library's code counts by its name and version, and a user's class or module by its content."""
+    """Describe a library's code by its name and version, and a user's class or module by its content."""
     name = getattr(value, "__module__", None) or value.__name__
     if _is_library(value):
         version = getattr(sys.modules.get(name.partition(".")[0]), "__version__", None)
@@ -101,15 +101,18 @@ def _is_library(value: Any) -> bool:
 
 
 def _closure(function: Any) -> list[Any]:
+    if not isinstance(function, types.FunctionType):
+        return []
     contents = []
-    for cell in function.__closure__ or () if isinstance(function, types.FunctionType) else ():
+    for cell in function.__closure__ or ():
         with suppress(ValueError):
             contents.append(cell.cell_contents)
     return contents
 
 
 def _names(code: types.CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for item in code.co_consts if isinstance(item, types.CodeType) for name in _names(item)),
-    ]
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names += _names(constant)
+    return names

@@ -1,6 +1,5 @@
-"""The edits of graphs: `flatten` and `upgrade`."""
+"""This module holds the edits of graphs, `flatten` and `upgrade`."""
 
-import collections
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,24 +11,19 @@ from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.document import Document, Path, show_path
-from nirflow.storage.model.nir_nodes import NODE_TYPES, as_text, edges_of
+from nirflow.storage.model.nir_nodes import NODE_TYPES, edges_of
 from nirflow.tasks.checks.graph import Outline, check_graph
-from nirflow.tasks.checks.shapes import ELEMENTWISE
-from nirflow.tasks.stages.base import Applied, Context, Stage
-
-Node = dict[Any, Any]
-
-
-def _kind(node: Any) -> str | None:
-    return as_text(node.get("type")) if isinstance(node, dict) else None
+from nirflow.tasks.checks.shapes import ELEMENTWISE, Node
+from nirflow.tasks.checks.topology import children_of, successors, type_of
+from nirflow.tasks.stages.base import Applied, Context, DocumentStage
 
 
-def _children(node: Any) -> dict[Any, Any]:
-    return node["nodes"] if _kind(node) == "NIRGraph" and isinstance(node.get("nodes"), dict) else {}
+def _subnodes(node: Any) -> dict[Any, Any]:
+    return children_of(node) if type_of(node) == "NIRGraph" else {}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flatten(Stage):
+class Flatten(DocumentStage):
     """Inlines subgraphs: their nodes become `subgraph.node`, and their inputs, outputs and metadata go."""
 
     name = "flatten"
@@ -39,16 +33,15 @@ class Flatten(Stage):
         return evolve(document, tree=self._flat(document.tree, (), applied)) if document.kind == "graph" else document
 
     def _flat(self, graph: Node, path: Path, applied: Applied) -> Node:
-        inner = {
-            name: self._flat(node, (*path, "nodes", name), applied)
-            for name, node in _children(graph).items()
-            if _children(node)
-        }
+        inner = {}
+        for name, node in _subnodes(graph).items():
+            if _subnodes(node):
+                inner[name] = self._flat(node, (*path, "nodes", name), applied)
         chosen = {name: node for name, node in inner.items() if self.applies_to((*path, "nodes", name))}
         if not chosen:
             return graph | {"nodes": graph["nodes"] | inner} if inner else graph
         nodes: dict[Any, Any] = {}
-        edges, ports = _edges(graph, path), []
+        edges, ports = _edges(graph, path), set[str]()
         entries, exits = {}, {}
         for name, node in (graph["nodes"] | inner).items():
             members = {f"{name}.{key}": item for key, item in node["nodes"].items()} if name in chosen else {name: node}
@@ -57,17 +50,13 @@ class Flatten(Stage):
             nodes |= members
             if name in chosen:
                 edges += [(f"{name}.{a}", f"{name}.{b}") for a, b in _edges(node, (*path, "nodes", name))]
-                entries[name], exits[name] = (
-                    [key for key, item in members.items() if _kind(item) == kind] for kind in ("Input", "Output")
-                )
-                ports += entries[name] + exits[name]
+                entries[name] = [key for key, item in members.items() if type_of(item) == "Input"]
+                exits[name] = [key for key, item in members.items() if type_of(item) == "Output"]
+                ports.update(entries[name], exits[name])
                 applied[show_path((*path, "nodes", name))] = {"nodes": len(members) - len(entries[name] + exits[name])}
         edges = [(_port(exits, a, "outputs"), _port(entries, b, "inputs")) for a, b in edges]
-        gone = set(ports)
-        return graph | {
-            "nodes": {name: node for name, node in nodes.items() if name not in gone},
-            "edges": _bridged(edges, gone),
-        }
+        kept = {name: node for name, node in nodes.items() if name not in ports}
+        return graph | {"nodes": kept, "edges": _bridge_ports(edges, ports)}
 
 
 def _edges(graph: Node, path: Path) -> list[tuple[Any, Any]]:
@@ -82,12 +71,9 @@ def _port(ports: dict[Any, list[str]], name: Any, side: str) -> Any:
     return ports[name][0] if name in ports else name
 
 
-def _bridged(edges: list[tuple[Any, Any]], ports: set[str]) -> list[tuple[Any, Any]]:
-    """Each path through ports becomes one edge."""
-    after = collections.defaultdict(list)
-    for source, target in edges:
-        after[source].append(target)
-    bridged = []
+def _bridge_ports(edges: list[tuple[Any, Any]], ports: set[str]) -> list[tuple[Any, Any]]:
+    """Turn each path through ports into one edge."""
+    after, bridged = successors(edges), []
     for source, target in edges:
         waiting, passed = [] if source in ports else [target], set()
         while waiting:
@@ -105,7 +91,7 @@ def _bridged(edges: list[tuple[Any, Any]], ports: set[str]) -> list[tuple[Any, A
 
 
 @dataclass(frozen=True, kw_only=True)
-class Upgrade(Stage):
+class Upgrade(DocumentStage):
     """Fills in absent fields and broadcasts scalar parameters, so that today's `nir.read` accepts an old graph."""
 
     name = "upgrade"
@@ -117,25 +103,21 @@ class Upgrade(Stage):
         return evolve(document, tree=self._upgraded(document.tree, check_graph(document.tree)[0], (), applied))
 
     def _upgraded(self, node: Any, outline: Outline, path: Path, applied: Applied) -> Any:
-        if children := _children(node):
-            outlines = outline.nodes or {}
-            nodes = {
-                name: self._upgraded(item, outlines[name], (*path, "nodes", name), applied)
-                for name, item in children.items()
-            }
+        if children := _subnodes(node):
+            outlines, nodes = outline.nodes or {}, {}
+            for name, item in children.items():
+                nodes[name] = self._upgraded(item, outlines[name], (*path, "nodes", name), applied)
             return node | {"nodes": nodes}
         if outline.takes is None or not self.applies_to(path):
             return node
-        changed = _spelled_out(node, outline.kind or "", outline.takes)
+        changed = _explicit_fields(node, outline.kind or "", outline.takes)
         if changed:
-            applied[show_path(path)] = {
-                "filled": len(changed.keys() - node.keys()),
-                "broadcast": len(changed.keys() & node.keys()),
-            }
+            filled = len(changed.keys() - node.keys())
+            applied[show_path(path)] = {"filled": filled, "broadcast": len(changed) - filled}
         return node | changed
 
 
-def _spelled_out(node: Node, kind: str, shape: tuple[int, ...]) -> dict[str, Array]:
+def _explicit_fields(node: Node, kind: str, shape: tuple[int, ...]) -> dict[str, Array]:
     rules = NODE_TYPES[kind]
     if kind not in ELEMENTWISE:
         sizes = shape[1] if kind == "Conv1d" else shape[1:]

@@ -1,4 +1,4 @@
-"""The edit `hessian`, for DeePMD-kit's energy models."""
+"""This module holds the edit `hessian`, for DeePMD-kit's energy models."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from attrs import evolve
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.deepmd_tree import SCRIPT, is_model, section
 from nirflow.storage.model.document import Document
-from nirflow.tasks.stages.base import Applied, Context, Stage
+from nirflow.tasks.stages.base import Applied, Context, DocumentStage
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hessian(Stage):
+class Hessian(DocumentStage):
     """Has a DeePMD-kit energy model give its Hessian too, once it is traced to `.hlo` or `.savedmodel`."""
 
     name = "hessian"

@@ -1,4 +1,4 @@
-"""The stage `kmeans`."""
+"""This module holds the stage `kmeans`."""
 
 import functools
 import math
@@ -11,11 +11,11 @@ from nirflow.storage.arrays import dtypes
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
 from nirflow.tasks.stages.base import ArrayStage, Scan
-from nirflow.tasks.stages.numbers import form, narrowed, real
+from nirflow.tasks.stages.numbers import flat_floats, form_of, nearest_in
 
 _GROUPS = 2048
 _Points = tuple[Values, Values]
-"""Distinct values in order, and how many each stands for."""
+"""These are distinct values in order, and how many values each stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +37,14 @@ class KMeans(ArrayStage):
         def take(points: _Points) -> None:
             held.append(points)
             if len(held) == 64:
-                held[:] = [_grouped(_joined(held), 8 * _GROUPS)]
+                held[:] = [_group_points(_merge_points(held), 8 * _GROUPS)]
 
-        scan(functools.partial(_summary, self.zero), take)
-        levels = _levels(_joined(held), self.levels - self.zero)
+        scan(functools.partial(_summarise, self.zero), take)
+        levels = _best_levels(_merge_points(held), self.levels - self.zero)
         return np.unique(np.append(levels, 0.0)) if self.zero or not levels.size else levels
 
     def forward(self, data: Any) -> tuple[Values, Any]:
-        values, levels = real(data), narrowed(self.gathered(data), np.asarray(data).dtype)
+        values, levels = flat_floats(data), nearest_in(self.gathered(data), np.asarray(data).dtype)
         levels = levels[np.unique(levels.astype(np.float64), return_index=True)[1]]
         wide = levels.astype(np.float64)
         edges = (wide[:-1] / 2 + wide[1:] / 2).astype(values.dtype)
@@ -55,7 +55,7 @@ class KMeans(ArrayStage):
             codes = np.zeros(values.size, np.uint8)
             for edge in edges:
                 codes += (values > edge).view(np.uint8)
-        return codes, form(data) | {"levels": levels}
+        return codes, form_of(data) | {"levels": levels}
 
     def backward(self, data: Any, metadata: Any) -> Values:
         levels = np.asarray(metadata["levels"], dtypes.from_json(metadata["dtype"]))
@@ -63,23 +63,23 @@ class KMeans(ArrayStage):
 
 
 def _power_of_two(size: float) -> float:
-    """Dividing by it keeps sums and squares from overflowing, and changes no digit."""
+    """Return a scale such that dividing by it keeps sums and squares from overflowing, and changes no digit."""
     return math.ldexp(0.5, math.frexp(size)[1])
 
 
-def _summary(without_zeros: bool, data: Values) -> _Points:
-    values = real(data)
+def _summarise(without_zeros: bool, data: Values) -> _Points:
+    values = flat_floats(data)
     values = np.sort(values[values != 0] if without_zeros else values)
-    return _grouped((values, None), _GROUPS)
+    return _group_points((values, None), _GROUPS)
 
 
-def _joined(parts: list[_Points]) -> _Points:
+def _merge_points(parts: list[_Points]) -> _Points:
     values, places = np.unique(np.concatenate([values for values, _ in parts]), return_inverse=True)
     return values, np.bincount(places, np.concatenate([weights for _, weights in parts]), len(values))
 
 
-def _grouped(points: tuple[Values, Values | None], count: int) -> _Points:
-    """Sorted values as their distinct ones or, if those are too many, as the means of about `count` groups.
+def _group_points(points: tuple[Values, Values | None], count: int) -> _Points:
+    """Reduce sorted values to their distinct ones or, if those are too many, to the means of about `count` groups.
 
     Half the groups are equally full and half equally wide, so that both a dense middle and far outliers show.
     """
@@ -90,35 +90,34 @@ def _grouped(points: tuple[Values, Values | None], count: int) -> _Points:
         sizes = np.diff(starts, append=len(values)) if weights is None else np.add.reduceat(weights, starts)
         return values[starts].astype(np.float64), sizes.astype(np.float64)
     shares = np.linspace(0, 1, count // 2, endpoint=False)
-    full = (
-        (shares * len(values)).astype(int)
-        if weights is None
-        else np.searchsorted(weights.cumsum(), shares * weights.sum())
-    )
+    if weights is None:
+        full = (shares * len(values)).astype(int)
+    else:
+        full = np.searchsorted(weights.cumsum(), shares * weights.sum())
     wide = (float(values[0]) * (1 - shares) + float(values[-1]) * shares).astype(values.dtype)
-    starts = np.unique(
-        np.append(0, np.searchsorted(values, np.concatenate([values[full], wide])).clip(max=len(values) - 1))
-    )
+    cuts = np.searchsorted(values, np.concatenate([values[full], wide])).clip(max=len(values) - 1)
+    starts = np.unique(np.append(0, cuts))
     sizes = np.diff(starts, append=len(values)) if weights is None else np.add.reduceat(weights, starts)
     scale = _power_of_two(max(-values[0], values[-1], 1.0)) if values.itemsize == 8 else 1.0
     terms = values if weights is None and scale == 1 else values / scale * (1 if weights is None else weights)
     return np.add.reduceat(terms, starts, dtype=np.float64) / sizes * scale, sizes.astype(np.float64)
 
 
-def _levels(points: _Points, count: int) -> Values:
-    """The best partition of a coarse summary, by dynamic programming, refined by Lloyd's steps on the fine one."""
+def _best_levels(points: _Points, count: int) -> Values:
+    """Partition a coarse summary by dynamic programming, and refine that by Lloyd's steps on the fine one."""
     if len(points[0]) <= count:
         return points[0]
     centre, scale = points[0][len(points[0]) // 2], _power_of_two(np.abs(points[0]).max())
     fine = points[0] / scale - centre / scale, points[1]
-    values, weights = _grouped(fine, max(256, 4 * count))
+    values, weights = _group_points(fine, max(256, 4 * count))
     mass, moment, square = (np.append(0, (weights * values**power).cumsum()) for power in range(3))
     with np.errstate(divide="ignore", invalid="ignore"):
         cost = square[:, None] - square - (moment[:, None] - moment) ** 2 / (mass[:, None] - mass)
     cost[np.triu_indices_from(cost)] = np.inf  # cost[j, i] is that of one level for points i to j - 1
     best, choices, rows = cost[:, 0], [], np.arange(len(cost))
     for _ in range(min(count, len(values)) - 1):
-        choices.append((totals := cost + best).argmin(axis=1))
+        totals = cost + best
+        choices.append(totals.argmin(axis=1))
         best = totals[rows, choices[-1]]
     ends = [len(values)]
     for choice in reversed(choices):
@@ -126,9 +125,8 @@ def _levels(points: _Points, count: int) -> Values:
     levels = np.diff(moment[[0, *ends]]) / np.diff(mass[[0, *ends]])
     mass, moment = (np.append(0, (fine[1] * fine[0] ** power).cumsum()) for power in range(2))
     for _ in range(100):
-        cuts = np.unique(
-            np.concatenate([[0], np.searchsorted(fine[0], (levels[:-1] + levels[1:]) / 2), [len(fine[0])]])
-        )
+        inner = np.searchsorted(fine[0], (levels[:-1] + levels[1:]) / 2)
+        cuts = np.unique(np.concatenate([[0], inner, [len(fine[0])]]))
         levels, before = np.diff(moment[cuts]) / np.diff(mass[cuts]), levels
         if np.array_equal(levels, before):
             break

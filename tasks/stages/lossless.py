@@ -1,4 +1,4 @@
-"""The encodings that only rearrange bytes: `bytes`, `gzip` and `random-shift`."""
+"""This module holds the encodings that only rearrange bytes: `bytes`, `gzip` and `random-shift`."""
 
 import math
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from nirflow.storage.arrays import dtypes
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
 from nirflow.tasks.stages.base import ArrayStage
-from nirflow.tasks.stages.numbers import form
+from nirflow.tasks.stages.numbers import form_of
 
 
 def _to_bytes(data: Any) -> tuple[bytes, dict[str, Any]]:
-    return (bytes(data), {}) if isinstance(data, bytes | bytearray) else (np.asarray(data).tobytes(), form(data))
+    return (bytes(data), {}) if isinstance(data, bytes | bytearray) else (np.asarray(data).tobytes(), form_of(data))
 
 
 def _from_bytes(data: Any, metadata: dict[str, Any]) -> bytes | Values:
@@ -27,7 +27,7 @@ def _from_bytes(data: Any, metadata: dict[str, Any]) -> bytes | Values:
 
 @dataclass(frozen=True, kw_only=True)
 class Bytes(ArrayStage):
-    """An array as its bytes."""
+    """Stores an array as its bytes."""
 
     name = "bytes"
     lossy = False
@@ -41,7 +41,7 @@ class Bytes(ArrayStage):
 
 @dataclass(frozen=True, kw_only=True)
 class Gzip(ArrayStage):
-    """An array or bytes, compressed with gzip."""
+    """Compresses an array or bytes with gzip."""
 
     name = "gzip"
     lossy = False

@@ -1,4 +1,4 @@
-"""What the numeric stages share: taking values in a type to compute in, and giving them back in their own."""
+"""This module turns values into floats that stages compute in, and gives them back in their own dtype and shape."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError
 
 
-def real(data: Any, finite: bool = True) -> Values:
-    """Flat, as float32 if that holds every value of their type, and else as float64."""
+def flat_floats(data: Any, finite: bool = True) -> Values:
+    """Return the values flat, as float32 if that holds every value of their type, and else as float64."""
     data = np.asarray(data)
     if data.dtype.kind not in "biuf" and data.dtype.isbuiltin != 2:
         raise DataError(f"this stage needs real numbers, found {data.dtype}")
@@ -21,16 +21,20 @@ def real(data: Any, finite: bool = True) -> Values:
     return values
 
 
-def form(data: Any) -> dict[str, Any]:
-    """Metadata for `formed`."""
+def form_of(data: Any) -> dict[str, Any]:
+    """Return the dtype and the shape, as the metadata that `restore_form` takes."""
     data = np.asarray(data)
     return {"dtype": dtypes.to_json(data.dtype), "shape": list(data.shape)}
 
 
-def narrowed(values: Values, dtype: np.dtype[Any]) -> Values:
-    """The nearest values that `dtype` has. Finite ones stay finite."""
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def nearest_in(values: Values, dtype: np.dtype[Any]) -> Values:
+    """Return the nearest values that `dtype` has. Finite ones stay finite."""
     if dtype.kind in "biu" and values.dtype.kind == "f":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = integer_range(dtype)
         top = float(high) if float(high) == high else np.nextafter(float(high), 0)
         values = np.rint(values.astype(np.float64)).clip(low, top)
     elif dtype.kind == values.dtype.kind == "f" and dtype.itemsize < values.itemsize:
@@ -38,5 +42,5 @@ def narrowed(values: Values, dtype: np.dtype[Any]) -> Values:
     return values.astype(dtype, copy=False)
 
 
-def formed(values: Values, metadata: dict[str, Any]) -> Values:
-    return narrowed(values, dtypes.from_json(metadata["dtype"])).reshape(metadata["shape"])
+def restore_form(values: Values, metadata: dict[str, Any]) -> Values:
+    return nearest_in(values, dtypes.from_json(metadata["dtype"])).reshape(metadata["shape"])

@@ -1,4 +1,4 @@
-"""A transformer written for OpenFL's interface, as a stage."""
+"""This module makes a stage of a transformer that was written for OpenFL's interface."""
 
 import copy
 import inspect
@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from nirflow.storage.errors import DataError, NirflowError
 from nirflow.storage.model import stage_registry
-from nirflow.tasks.stages.base import INTERNAL, ArrayStage
+from nirflow.tasks.stages.base import INTERNAL, ArrayStage, calling_user_code
 from nirflow.tasks.stages.fingerprint import fingerprint
 
-_seeded = threading.Lock()
+_random_state_lock = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpenFLAdapter(ArrayStage):
-    """Such code changes its arguments and draws on global random state, so it gets copies and a seed."""
+    """A transformer changes its arguments and draws on global random state, so this gives it copies and a seed."""
 
     gives_values = True  # for all that we know
+    size_may_vary = True
     transformer: Any = field(metadata=INTERNAL)
     registered: str | None = field(metadata=INTERNAL)
     arguments: dict[str, Any] = field(metadata=INTERNAL)
-    """What makes another like it."""
-    admitted: bool = field(default=False, metadata=INTERNAL)
+    """These arguments make another transformer like it."""
+    declared_lossy: bool = field(default=False, metadata=INTERNAL)
     state: str = field(default="", metadata=INTERNAL)
 
     def __post_init__(self) -> None:
@@ -34,17 +34,16 @@ class OpenFLAdapter(ArrayStage):
 
     @classmethod
     def around(cls, transformer: Any, on: str | None = None, lossy: bool = False) -> "OpenFLAdapter":
-        """`lossy` overrules one that wrongly says that it is lossless, as OpenFL's random shift does."""
+        """Wrap a transformer. `lossy` overrules one that wrongly says it is lossless, as OpenFL's random shift does."""
         parameters = inspect.signature(type(transformer)).parameters
         kept = {name: getattr(transformer, name) for name in parameters if hasattr(transformer, name)}
         plain = {name: value for name, value in kept.items() if isinstance(value, bool | int | float | str)}
-        return cls(
-            transformer=transformer,
-            registered=stage_registry.name_of(type(transformer)),
-            arguments=plain,
-            on=on,
-            admitted=lossy,
-        )
+        name = stage_registry.name_of(type(transformer))
+        return cls(transformer=transformer, registered=name, arguments=plain, on=on, declared_lossy=lossy)
+
+    @property
+    def registered_name(self) -> str | None:
+        return self.registered
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -52,37 +51,30 @@ class OpenFLAdapter(ArrayStage):
 
     @property
     def lossy(self) -> bool:  # type: ignore[override]
-        transformer = self.transformer
-        return self.admitted or bool(
-            transformer.is_lossy() if hasattr(transformer, "is_lossy") else getattr(transformer, "lossy", True)
-        )
+        own = self.transformer
+        return self.declared_lossy or bool(own.is_lossy() if hasattr(own, "is_lossy") else getattr(own, "lossy", True))
 
     def options(self) -> dict[str, Any]:
         return self.arguments | super().options()
 
     def to_json(self) -> dict[str, Any]:
-        """An object may have been made with arguments that it does not show, which a rerun must still notice."""
+        """Add a hash of the object, so that a rerun notices arguments that it was made with and does not show."""
         return super().to_json() | {"state": self.state}
 
     def forward(self, data: Any) -> tuple[Any, Any]:
-        with _seeded:
+        with _random_state_lock:
             states = np.random.get_state(), random.getstate()
             np.random.seed(seed := int(self.random(0).random_raw()) % 2**32)
             random.seed(seed)
             try:
-                output, metadata = self._call("forward", copy.copy(data))
+                with calling_user_code(f"{self.name}'s forward"):
+                    result = self.transformer.forward(copy.copy(data))
             finally:
                 np.random.set_state(states[0])
                 random.setstate(states[1])
+        output, metadata = result
         return output, metadata
 
     def backward(self, data: Any, metadata: Any) -> Any:
-        return self._call("backward", copy.copy(data), copy.deepcopy(metadata))
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        try:
-            return getattr(self.transformer, method)(*arguments)
-        except NirflowError:
-            raise
-        except Exception as error:
-            raise DataError(f"{self.name}'s {method} raised {type(error).__name__}: {error}") from error
+        with calling_user_code(f"{self.name}'s backward"):
+            return self.transformer.backward(copy.copy(data), copy.deepcopy(metadata))

@@ -1,4 +1,4 @@
-"""OpenFL's three compression pipelines, each as one stage."""
+"""This module offers OpenFL's three compression pipelines, each as one stage."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ class _Preset(ArrayStage):
 
 @dataclass(frozen=True, kw_only=True)
 class Kc(_Preset):
-    """kmeans, then gzip."""
+    """Runs kmeans, then gzip."""
 
     name = "kc"
     levels: int = 6
@@ -37,7 +37,7 @@ class Kc(_Preset):
 
 @dataclass(frozen=True, kw_only=True)
 class Skc(_Preset):
-    """top-k, then kmeans with zeros kept exact, then gzip."""
+    """Runs top-k, then kmeans with zeros kept exact, then gzip."""
 
     name = "skc"
     fraction: float = 0.1
@@ -49,7 +49,7 @@ class Skc(_Preset):
 
 @dataclass(frozen=True, kw_only=True)
 class Stc(_Preset):
-    """top-k, then ternary, then gzip."""
+    """Runs top-k, then ternary, then gzip."""
 
     name = "stc"
     fraction: float = 0.1

@@ -1,4 +1,4 @@
-"""The stages `quantize` and `bitround`: rounding with a bound on the error."""
+"""This module holds the stages `quantize` and `bitround`, which round with a bound on the error."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.tasks.stages.base import ArrayStage
-from nirflow.tasks.stages.numbers import form, formed, real
+from nirflow.tasks.stages.numbers import flat_floats, form_of, restore_form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,22 +29,22 @@ class Quantize(ArrayStage):
             raise UsageError(f"quantize's max_error is a positive number, found {self.max_error}")
 
     def forward(self, data: Any) -> tuple[Values, Any]:
-        values, step = real(data, finite=False).astype(np.float64), 2 * self.max_error
-        if np.asarray(data).dtype.kind in "biu":
+        data, step = np.asarray(data), 2 * self.max_error
+        values = flat_floats(data, finite=False).astype(np.float64)
+        if data.dtype.kind in "biu":
             step = 2 * math.floor(self.max_error) + 1
-        metadata = form(data) | (
-            {"per": float(math.ceil(1 / step)), "step": 1.0} if step < 1 else {"per": 1.0, "step": float(step)}
-        )
+        spacing = {"per": float(math.ceil(1 / step)), "step": 1.0} if step < 1 else {"per": 1.0, "step": float(step)}
+        metadata = form_of(data) | spacing
         with np.errstate(all="ignore"):
             levels = np.rint(values * (metadata["per"] / metadata["step"]))
-            usable = (np.abs(levels) < 2**52) & (
-                np.abs(values) < 2**52 if np.asarray(data).dtype.kind in "iu" else True
-            )
+            usable = np.abs(levels) < 2**52
+            if data.dtype.kind in "iu":
+                usable &= np.abs(values) < 2**52
             levels[~usable] = 0
             usable &= np.abs(self._values(levels, metadata).reshape(-1).astype(np.float64) - values) <= self.max_error
         metadata["lowest"] = lowest = int(levels.min(initial=0 if not levels.size else np.inf))
         if not usable.all():
-            metadata |= {"at": np.flatnonzero(~usable), "kept": np.asarray(data).reshape(-1)[~usable]}
+            metadata |= {"at": np.flatnonzero(~usable), "kept": data.reshape(-1)[~usable]}
         levels -= lowest
         return levels.astype(np.min_scalar_type(int(levels.max(initial=0)))), metadata
 
@@ -56,7 +56,7 @@ class Quantize(ArrayStage):
 
     def _values(self, levels: Values, metadata: dict[str, Any]) -> Values:
         with np.errstate(over="ignore"):
-            return formed(levels * metadata["step"] / metadata["per"] + 0.0, metadata)
+            return restore_form(levels * metadata["step"] / metadata["per"] + 0.0, metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +74,13 @@ class BitRound(ArrayStage):
             raise UsageError(f"bitround keeps zero or more bits, found {self.bits}")
 
     def forward(self, data: Any) -> tuple[Values, Any]:
-        from numcodecs import BitRound as Rounder
+        import numcodecs
 
         data = np.asarray(data)
         if data.dtype.kind != "f" and data.dtype.isbuiltin != 2:
             raise DataError(f"this stage needs floats, found {data.dtype}")
-        values = real(data, finite=False)
-        rounded = Rounder(min(self.bits, np.finfo(values.dtype).nmant)).encode(values).view(values.dtype)
+        values = flat_floats(data, finite=False)
+        rounded = numcodecs.BitRound(min(self.bits, np.finfo(values.dtype).nmant)).encode(values).view(values.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             rounded = rounded.astype(data.dtype)
         usable = np.isfinite(values) & np.isfinite(rounded)

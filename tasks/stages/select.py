@@ -1,4 +1,4 @@
-"""The edit `select`."""
+"""This module holds the edit `select`."""
 
 import fnmatch
 import math
@@ -17,11 +17,11 @@ from nirflow.storage.model.padding import unpad
 from nirflow.storage.views import indexing, selection
 from nirflow.storage.views.resample_spikes import own_steps
 from nirflow.tasks.checks.codes import finding
-from nirflow.tasks.stages.base import Applied, Context, Stage, blaming
+from nirflow.tasks.stages.base import Applied, Context, DocumentStage, blaming
 
 
 @dataclass(frozen=True, kw_only=True)
-class Select(Stage):
+class Select(DocumentStage):
     """Keeps part of a recording: `nodes` and `observables` by name, and `samples`, `time` and `neurons`.
 
     Names may be patterns. Numbers are written as in `0:64+100`, and a window as in `0s:250ms`.
@@ -30,7 +30,7 @@ class Select(Stage):
     name = "select"
     lossy = True
     allows_short_events: ClassVar[bool] = False
-    """Whether events may end before the window starts, as those of one source among many may."""
+    """This says whether events may end before the window starts, as those of one source among many may."""
     nodes: Any = None
     observables: Any = None
     samples: Any = None
@@ -44,41 +44,39 @@ class Select(Stage):
         start, stop = indexing.window_in_seconds(self._window())
         if start == stop:
             raise UsageError(f"the window {self.time} is empty")
-        for option in (self.samples, self.neurons):
-            for item in () if option is None else option.split("+"):
-                _range(item)
+        for item in _split(self.samples) + _split(self.neurons):
+            _parse_range(item)
 
     def run(self, document: Document, context: Context, applied: Applied) -> Document:
         if document.kind != "recording":
             if not self.on:
-                context.findings.append(
-                    finding("stage-unused", (), f"select finds no recording, but a {document.kind}")
-                )
+                message = f"select finds no recording, but a {document.kind}"
+                context.findings.append(finding("stage-unused", (), message))
             return document
         self._check_names([path for path, leaf in document.leaves() if isinstance(leaf, Observable)])
         if self.time and (window := self._whole_steps(document)) != self._window():
             return replace(self, time=window).run(document, context, applied)
-        document = evolve(document, tree=self._kept(document.tree, (), context, applied))
+        document = evolve(document, tree=self._select_tree(document.tree, (), context, applied))
         if self._cuts and applied and document.extras.get("members"):
             for path in document.extras["members"]:
-                _leave_behind((path,), context)
+                _report_left_behind((path,), context)
             document.extras = document.extras | {"members": {}}
         return self._with_columns(document)
 
     def _check_names(self, observables: list[Path]) -> None:
-        """Refuses a name that nothing has, and nodes that have none of the observables."""
+        """Refuse a name that nothing has, and nodes that have none of the observables."""
         nodes, names = [show_path(path[:-1]) for path in observables], [str(path[-1]) for path in observables]
         for option, given, found in (("nodes", self.nodes, nodes), ("observables", self.observables, names)):
-            for pattern in () if given is None else given.split("+"):
+            for pattern in _split(given):
                 if not any(_matches(name, pattern) for name in found):
                     there = ", ".join(dict.fromkeys(found))
                     raise DataError(f"select finds no {pattern!r} among the {option}: {there}")
-        if observables and not any(map(self._named, observables)):
+        if observables and not any(map(self._is_named, observables)):
             there = ", ".join(map(show_path, observables))
             raise DataError(f"select finds no {self.observables} in the nodes {self.nodes}; there are {there}")
 
     def _with_columns(self, document: Document) -> Document:
-        """Columns follow the observables, unless `on` has left some of those as they were."""
+        """Select the same rows of the columns, unless `on` has left some of their observables as they were."""
         kept = [path for path, leaf in document.leaves() if isinstance(leaf, Observable)]
 
         def rows(columns: dict[str, Array], chosen: str | None, name: str, paths: list[Path]) -> dict[str, Array]:
@@ -86,15 +84,11 @@ class Select(Stage):
                 return columns
             return {key: _rows(column, chosen, name) for key, column in columns.items()}
 
-        nodes = {node: [path for path in kept if path[0] == node] for node in document.neuron_columns}
-        tables = {
-            SAMPLE_COLUMNS: rows(document.sample_columns, self.samples, "sample", kept),
-            NEURON_COLUMNS: {
-                node: rows(columns, self.neurons, "neuron", nodes[node])
-                for node, columns in document.neuron_columns.items()
-                if nodes[node]
-            },
-        }
+        by_sample, by_node = rows(document.sample_columns, self.samples, "sample", kept), {}
+        for node, columns in document.neuron_columns.items():
+            if paths := [path for path in kept if path[0] == node]:
+                by_node[node] = rows(columns, self.neurons, "neuron", paths)
+        tables = {SAMPLE_COLUMNS: by_sample, NEURON_COLUMNS: by_node}
         extras = {key: item for key, item in (document.extras | tables).items() if item or key not in tables}
         return evolve(document, extras=extras)
 
@@ -102,18 +96,18 @@ class Select(Stage):
     def _cuts(self) -> bool:
         return any(option is not None for option in (self.samples, self.time, self.neurons))
 
-    def _kept(self, tree: dict[Any, Any], path: Path, context: Context, applied: Applied) -> dict[Any, Any]:
+    def _select_tree(self, tree: dict[Any, Any], path: Path, context: Context, applied: Applied) -> dict[Any, Any]:
         kept = type(tree)()
         for name, item in tree.items():
             here = (*path, name)
             if isinstance(item, dict):
-                inner = self._kept(item, here, context, applied)
+                inner = self._select_tree(item, here, context, applied)
                 if inner or (not item and not self.nodes):
                     kept[name] = inner
-            elif not self._named(here) or (isinstance(item, Array) and self._cuts and self.applies_to(here)):
+            elif not self._is_named(here) or (isinstance(item, Array) and self._cuts and self.applies_to(here)):
                 applied[show_path(here)] = {"dropped": 1}
-                if self._named(here):
-                    _leave_behind(here, context)
+                if self._is_named(here):
+                    _report_left_behind(here, context)
             elif isinstance(item, Observable) and self._cuts and self.applies_to(here):
                 with blaming(self.name, show_path(here)):
                     kept[name] = self._cut(item, context)
@@ -122,11 +116,8 @@ class Select(Stage):
                 kept[name] = item
         return kept
 
-    def _named(self, path: Path) -> bool:
-        wanted = ((self.nodes, show_path(path[:-1])), (self.observables, str(path[-1])))
-        return all(
-            patterns is None or any(_matches(name, one) for one in patterns.split("+")) for patterns, name in wanted
-        )
+    def _is_named(self, path: Path) -> bool:
+        return _matches(show_path(path[:-1]), self.nodes) and _matches(str(path[-1]), self.observables)
 
     def _check_window(self, item: Observable) -> None:
         start, stop = indexing.window_in_seconds(self._window())
@@ -151,13 +142,13 @@ class Select(Stage):
         return replace(cut, width=cut.longest) if may_be_signal and events.width is not None else cut
 
     def _whole_steps(self, document: Document) -> indexing.Window:
-        """If the grids share their steps, events are cut where they are, so that all keep one origin."""
-        found = {
-            own_steps(leaf) for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.applies_to(path)
-        }
+        """Return the window in whole steps if the grids share theirs, so that events keep the grids' origin."""
+        grids = [leaf for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.applies_to(path)]
+        found, window = set(map(own_steps, grids)), self._window()
         if len(found) != 1:
-            return self._window()
-        (steps,), (start, stop) = found, indexing.window_in_seconds(window := self._window())
+            return window
+        steps = found.pop()
+        start, stop = indexing.window_in_seconds(window)
         first = start if math.isinf(start) else steps.start(int(steps.of(np.array([start]))[0]))
         last = stop if math.isinf(stop) else steps.start(steps.until(stop))
         if math.isclose(first, start, rel_tol=1e-12) and math.isclose(last, stop, rel_tol=1e-12):
@@ -168,25 +159,29 @@ class Select(Stage):
         return self.time and tuple(edge.strip() or None for edge in self.time.split(":"))
 
 
-def _leave_behind(path: Path, context: Context) -> None:
-    context.findings.append(
-        finding("left-behind", path, "select cannot tell which part of this belongs to the selection")
-    )
+def _report_left_behind(path: Path, context: Context) -> None:
+    message = "select cannot tell which part of this belongs to the selection"
+    context.findings.append(finding("left-behind", path, message))
 
 
 def _rows(column: Array, chosen: str, name: str) -> Array:
     return InMemory(column.read()[np.asarray(_indices(chosen, column.shape[0], name), int)])
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """A subgraph's name stands for all in it."""
-    return name == pattern.strip() or any(
-        fnmatch.fnmatchcase(name, form.format(pattern.strip())) for form in ("{}", "{}/*")
+def _split(option: str | None) -> list[str]:
+    return [] if option is None else option.split("+")
+
+
+def _matches(name: str, patterns: str | None) -> bool:
+    """Tell whether a name matches any of the patterns, if some are given. A subgraph's name stands for all in it."""
+    return patterns is None or any(
+        name == pattern or fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}/*")
+        for pattern in map(str.strip, patterns.split("+"))
     )
 
 
 def _as_text(value: Any, separator: str) -> str:
-    """Python's slices and lists as a specification spells them, so that options are plain JSON."""
+    """Spell Python's slices and lists as a specification does, so that options are plain JSON."""
     if isinstance(value, range) and min(value.start, value.stop) < 0:  # which a slice would count from the end
         value = list(value)
     if isinstance(value, slice | range):
@@ -197,14 +192,14 @@ def _as_text(value: Any, separator: str) -> str:
 
 
 def each_range(text: str, size: int, name: str) -> list[tuple[str, Sequence[int]]]:
-    """Gives each number or range in `text`, with the indices that it picks of so many."""
+    """Return each number or range in `text`, with the indices that it picks among `size`."""
     try:
-        return [(item, indexing.to_indices(_range(item), size, name)) for item in text.split("+")]
+        return [(item, indexing.to_indices(_parse_range(item), size, name)) for item in text.split("+")]
     except IndexError as error:
         raise DataError(str(error)) from None
 
 
-def _range(text: str) -> int | slice:
+def _parse_range(text: str) -> int | slice:
     try:
         numbers = [int(number) if number.strip() else None for number in text.split(":")]
         if len(numbers) > 3 or numbers[2:] == [0]:

@@ -1,4 +1,4 @@
-"""The stages `top-k` and `ternary`."""
+"""This module holds the stages `top-k` and `ternary`."""
 
 import functools
 import math
@@ -11,9 +11,9 @@ import numpy as np
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
 from nirflow.tasks.stages.base import ArrayStage, Scan
-from nirflow.tasks.stages.numbers import form, formed, real
+from nirflow.tasks.stages.numbers import flat_floats, form_of, restore_form
 
-_DIGIT = 16  # bits of the threshold found per pass
+_BITS_PER_PASS = 16  # each pass finds this many bits of the threshold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,31 +30,31 @@ class TopK(ArrayStage):
             raise UsageError(f"top-k's fraction is above 0 and at most 1, found {self.fraction}")
 
     def gather(self, scan: Scan) -> tuple[int, list[int] | None]:
-        """The exact threshold as bits, and how many values equal to it each frame keeps; None for all."""
-        threshold, known, width, wanted = 0, 0, _DIGIT, None
+        """Return the exact threshold as bits, and how many values equal to it each frame keeps, or None for all."""
+        threshold, known, width, wanted = 0, 0, _BITS_PER_PASS, None
         while known < width:
-            counts = np.zeros(2**_DIGIT, np.int64)
+            counts = np.zeros(2**_BITS_PER_PASS, np.int64)
 
             def add(result: tuple[int, Values, Values], counts: Values = counts) -> None:
                 nonlocal width
                 width = result[0]
                 counts[result[1]] += result[2]
 
-            scan(functools.partial(_digits, threshold, known), add)
+            scan(functools.partial(_count_digits, threshold, known), add)
             wanted = math.ceil(Fraction(str(self.fraction)) * int(counts.sum())) if wanted is None else wanted
             above = np.append(0, counts[::-1].cumsum())
             rank = max(0, int(np.searchsorted(above, wanted)) - 1)
-            threshold, known = threshold << _DIGIT | 2**_DIGIT - 1 - rank, known + _DIGIT
+            threshold, known = threshold << _BITS_PER_PASS | 2**_BITS_PER_PASS - 1 - rank, known + _BITS_PER_PASS
             wanted, equal = wanted - int(above[rank]), int(counts[-1 - rank])
         if wanted == equal or not threshold:
             return threshold, None
         ties: list[int] = []
-        scan(functools.partial(_equal, threshold), ties.append)
+        scan(functools.partial(_count_equal, threshold), ties.append)
         return threshold, np.diff(np.minimum(np.cumsum([0, *ties]), wanted or 0)).tolist()
 
     def forward(self, data: Any) -> tuple[Values, Any]:
         data, (threshold, quotas) = np.asarray(data), self.gathered(data)
-        sizes = _sizes(data)
+        sizes = _magnitudes(data)
         keep = sizes >= threshold
         if quotas is not None:
             keep[np.flatnonzero(sizes == threshold)[quotas[self.frame.number] :]] = False
@@ -66,23 +66,24 @@ class TopK(ArrayStage):
         return data
 
 
-def _sizes(data: Values) -> Values:
-    """The bits of a float without its sign sort as its size does."""
-    values = np.abs(real(data))
+def _magnitudes(data: Values) -> Values:
+    """Return each value's size as an integer. The bits of a float without its sign sort as its size does."""
+    values = np.abs(flat_floats(data))
     return values.view(f"u{values.itemsize}")
 
 
-def _digits(prefix: int, known: int, data: Values) -> tuple[int, Values, Values]:
-    """Among the sizes that start with the `known` bits `prefix`: the next digits, and how often each occurs."""
-    sizes = _sizes(data)
+def _count_digits(prefix: int, known: int, data: Values) -> tuple[int, Values, Values]:
+    """Return the sizes' width in bits and, of those that start with `prefix`, the next digits and their counts."""
+    sizes = _magnitudes(data)
     width = 8 * sizes.itemsize
     sizes = sizes[sizes >> width - known == prefix] if known else sizes
-    counts = np.bincount((sizes >> width - known - _DIGIT).astype(np.uint16))
-    return width, (digits := np.flatnonzero(counts)), counts[digits]
+    counts = np.bincount((sizes >> width - known - _BITS_PER_PASS).astype(np.uint16))
+    digits = np.flatnonzero(counts)
+    return width, digits, counts[digits]
 
 
-def _equal(threshold: int, data: Values) -> int:
-    return int(np.count_nonzero(_sizes(data) == threshold))
+def _count_equal(threshold: int, data: Values) -> int:
+    return int(np.count_nonzero(_magnitudes(data) == threshold))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,16 +100,16 @@ class Ternary(ArrayStage):
         return math.fsum(mean * (count / total) for mean, count in parts)
 
     def forward(self, data: Any) -> tuple[Values, Any]:
-        values = real(data)
-        return (values > 0).view(np.int8) - (values < 0).view(np.int8), form(data) | {"size": self.gathered(data)}
+        values = flat_floats(data)
+        return (values > 0).view(np.int8) - (values < 0).view(np.int8), form_of(data) | {"size": self.gathered(data)}
 
     def backward(self, data: Any, metadata: Any) -> Values:
-        levels = formed(np.array([0, metadata["size"], -metadata["size"]]), metadata | {"shape": [3]})
+        levels = restore_form(np.array([0, metadata["size"], -metadata["size"]]), metadata | {"shape": [3]})
         return np.asarray(levels.take(data)).reshape(metadata["shape"])
 
 
 def _mean_size(data: Values) -> tuple[float, int]:
-    sizes = np.abs(real(data))
+    sizes = np.abs(flat_floats(data))
     count = int(np.count_nonzero(sizes != 0))
     if sizes.itemsize == 8:  # whose sum might overflow
         return float((sizes / max(1, count)).sum()), count

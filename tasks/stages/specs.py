@@ -1,4 +1,4 @@
-"""Stages from what users give: "to-grid:dt=100us,on=*/spikes", an object, or a store's record."""
+"""This module makes stages from text such as "to-grid:dt=100us,on=*/spikes", an object, or a store's record."""
 
 import dataclasses
 import difflib
@@ -19,10 +19,10 @@ _TRUTH = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no
 
 
 def stage(spec: Any, folder: str = "", **options: Any) -> Stage:
-    """From text, a stage, an OpenFL transformer or a function. Files that text names are relative to `folder`."""
+    """Make a stage from text, a stage, an OpenFL transformer or a function. Files are relative to `folder`."""
     if isinstance(spec, str):
         name, _, rest = (part.strip() for part in spec.partition(":"))
-        return _make(name.lower(), _pairs(name, rest) | options, folder)
+        return _make(name.lower(), _parse_options(name, rest) | options, folder)
     if isinstance(spec, Stage):
         return dataclasses.replace(spec, **options) if options else spec
     if hasattr(spec, "forward") and hasattr(spec, "backward") and not isinstance(spec, type):
@@ -38,22 +38,20 @@ def from_record(record: Mapping[str, Any]) -> Stage:
 
 
 def describe_stages() -> list[dict[str, Any]]:
-    """Every stage that is installed or registered, with its options and their defaults."""
+    """Describe every stage that is installed or registered, with its options and their defaults."""
     listed = []
     for name in stage_registry.names():
         kind = stage_registry.load(name)
         summary = (inspect.getdoc(kind) or "").partition("\n")[0]
         sort = "encoding" if getattr(kind, "stored", True) else "edit"
         lossy = lossy if isinstance(lossy := getattr(kind, "lossy", None), bool) else None
-        options = {
-            option: None if default is inspect.Parameter.empty else default
-            for option, default in _options(kind).items()
-        }
+        defaults = _option_defaults(kind).items()
+        options = {option: None if default is inspect.Parameter.empty else default for option, default in defaults}
         listed.append({"name": name, "sort": sort, "lossy": lossy, "summary": summary, "options": options})
     return listed
 
 
-def _pairs(name: str, text: str) -> dict[str, Any]:
+def _parse_options(name: str, text: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for pair in filter(str.strip, text.split(",")):
         key, equals, value = (part.strip() for part in pair.partition("="))
@@ -64,21 +62,18 @@ def _pairs(name: str, text: str) -> dict[str, Any]:
     return options
 
 
-def _options(kind: type) -> dict[str, Any]:
-    """With their defaults."""
+def _option_defaults(kind: type) -> dict[str, Any]:
     hidden = {item.name for item in dataclasses.fields(kind) if item.metadata} if issubclass(kind, Stage) else set()
-    parameters = inspect.signature(kind).parameters.values()
-    named = {
-        p.name: p.default
-        for p in parameters
-        if p.name not in hidden and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-    }
-    return {"on": None} | named
+    defaults: dict[str, Any] = {"on": None}
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if name not in hidden and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            defaults[name] = parameter.default
+    return defaults
 
 
 def _make(name: str, options: Mapping[str, Any], folder: str) -> Stage:
     kind = stage_registry.load(name)
-    known = _options(kind)
+    known = _option_defaults(kind)
     options = {key if key in known else key.replace("-", "_"): value for key, value in options.items()}
     for option in options.keys() - known.keys():
         near = "".join(f"did you mean {match}? " for match in difflib.get_close_matches(option, known, 1))
@@ -87,25 +82,28 @@ def _make(name: str, options: Mapping[str, Any], folder: str) -> Stage:
         if known[option] is inspect.Parameter.empty:
             raise UsageError(f"the stage {name} needs the option {option}")
     if not issubclass(kind, Stage):
-        given = {key: _guessed(value) for key, value in options.items() if key != "on"}
+        given = {key: _guess_value(value) for key, value in options.items() if key != "on"}
         return OpenFLAdapter(transformer=kind(**given), registered=name, arguments=given, on=options.get("on"))
     hints = typing.get_type_hints(kind)
-    typed = {key: _typed(f"{name}'s {key}", value, hints[key]) for key, value in options.items()}
+    typed = {key: _convert_option(f"{name}'s {key}", value, hints[key]) for key, value in options.items()}
     made: Stage = kind(**typed | ({"folder": folder} if "folder" in hints else {}))
     return made
 
 
-def _typed(option: str, value: Any, hint: Any) -> Any:
+def _convert_option(option: str, value: Any, hint: Any) -> Any:
     kinds = typing.get_args(hint) or (hint,)
     if not isinstance(value, str) or str in kinds or Any in kinds:
         return value
-    with suppress(KeyError, ValueError):
-        return _TRUTH[value.lower()] if bool in kinds else int(value) if int in kinds else float(value)
-    wanted = "true or false" if bool in kinds else "a whole number" if int in kinds else "a number"
-    raise UsageError(f"{option} is {wanted}, found {value!r}")
+    try:
+        if bool in kinds:
+            return _TRUTH[value.lower()]
+        return int(value) if int in kinds else float(value)
+    except (KeyError, ValueError):
+        wanted = "true or false" if bool in kinds else "a whole number" if int in kinds else "a number"
+        raise UsageError(f"{option} is {wanted}, found {value!r}") from None
 
 
-def _guessed(value: Any) -> Any:
+def _guess_value(value: Any) -> Any:
     with suppress(TypeError, ValueError):
         return json.loads(value)
     return value

@@ -1,4 +1,4 @@
-"""The stage `to-events`."""
+"""This module holds the stage `to-events`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,7 +14,7 @@ from nirflow.tasks.stages.base import INTERNAL, Context, LeafStage
 
 @dataclass(frozen=True, kw_only=True)
 class ToEvents(LeafStage):
-    """Grids to events, at the start of each step. `counts` says whether cells are counts or values."""
+    """Turns grids into events, at the start of each step. `counts` says whether cells are counts or values."""
 
     name = "to-events"
     version = 2
@@ -44,5 +44,5 @@ class ToEvents(LeafStage):
         return events
 
     def _is_aimed_at_spikes(self) -> bool:
-        """With `on=*/spikes` the user has called them spikes."""
+        """Tell whether the user has called them spikes, as with `on=*/spikes`."""
         return all(kind_by_name(pattern.rpartition("/")[2]) == "spikes" for pattern in (self.on or "*").split("+"))

@@ -1,4 +1,4 @@
-"""The stage `to-grid`."""
+"""This module holds the stage `to-grid`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
 
 @dataclass(frozen=True, kw_only=True)
 class ToGrid(LeafStage):
-    """Events to a grid with steps of `dt`, or a grid to another `dt`.
+    """Turns events into a grid with steps of `dt`, or gives a grid another `dt`.
 
     Spikes are counted and a signal is averaged by time, unless `reduce` says otherwise. An event outside the
     recording is an error, unless `clip` leaves it out.
@@ -45,7 +45,7 @@ class ToGrid(LeafStage):
 
     @classmethod
     def from_record(cls, options: dict[str, Any]) -> Self:
-        """What a store was made with is not refused afterwards."""
+        """Make the stage for a replay, in which what a store was made with is not refused."""
         return cls(**options, is_replay=True)
 
     def takes(self, leaf: Any) -> bool:
@@ -77,7 +77,7 @@ class ToGrid(LeafStage):
         return Grid(array, steps.dt, steps.t0, kind)
 
     def _kind_after(self, leaf: Observable) -> ObservableKind | None:
-        """Counts are still spikes, though they no longer hold only 0 and 1. The mean of spikes is a rate."""
+        """Return the new kind. Counts are still spikes, though not only 0 and 1; the mean of spikes is a rate."""
         if (kind := kind_of(leaf)) == "unknown":
             return leaf.kind
         return "signal" if self.reduce == "mean" and read_grid.takes_rule(leaf, self.reduce) else kind
@@ -85,7 +85,7 @@ class ToGrid(LeafStage):
 
 @contextmanager
 def _as_fault_of_data() -> Iterator[None]:
-    """An option that does not suit one file may suit the others of a folder."""
+    """Fail only this file, since an option that does not suit it may suit the others of a folder."""
     try:
         yield
     except UsageError as error:

@@ -224,7 +224,7 @@ def test_another_machines_claim_holds_until_its_lease_ends(place, tmp_path, monk
         at_each_write(Failing(8 if "://" not in place else 3, kill=True)),
         suppress(Killed),
     ):
-        patch.setattr(claim.owner, "me", lambda: "elsewhere-1-1")
+        patch.setattr(claim.process_id, "me", lambda: "elsewhere-1-1")
         case.convert(0)
     assert "another run is writing something else" in case.convert(1).reason
     later = claim.time.time() + claim.LEASE + 1

@@ -16,7 +16,7 @@ from benchmarks.comparing import event_pair
 from benchmarks.race import peak_memory
 from nirflow.storage.model.time import Steps
 from nirflow.tasks.compare.matching import partners
-from nirflow.tasks.compare.spike_source import Side
+from nirflow.tasks.compare.spike_source import SpikeSource
 from nirflow.tasks.compare.spikes import Matcher
 from nirflow.tasks.run.progress import Progress
 from support import NIRFLOW, SOAK, cli, command, work_on
@@ -88,7 +88,7 @@ def test_recordings_match_neuron_by_neuron_in_either_form(seed, tolerance, lag, 
 def test_a_sample_too_large_for_memory_gives_the_same(tolerance, monkeypatch):
     monkeypatch.setattr("nirflow.storage.views.event_batches.AT_ONCE", 700)
     counts = np.random.default_rng(1).poisson(0.9, (2, 1, 6000, 2))
-    sides = [Side(as_events(x), Steps(DT), "") for x in counts]
+    sides = [SpikeSource(as_events(x), Steps(DT), "") for x in counts]
     whole = Matcher(*sides, tolerance, 1, tolerance + 1, 10**6)
     (expected, *first), (found, *also) = (
         whole.count(range(1)),
@@ -174,9 +174,9 @@ def test_the_first_divergence_is_the_earliest_or_the_first_in_the_graph():
     [
         (recording(n={"s": np.zeros((2, 5, 3), bool)}), {"step": DT}, "A has 1 samples and B has 2"),
         (recording(n={"s": np.zeros((1, 5, 2), bool)}), {}, "A has 3 neurons and B has 2"),
-        (recording(n={"s": as_events(np.ones((1, 5, 3), int))}), {}, "give --step"),
+        (recording(n={"s": as_events(np.ones((1, 5, 3), int))}), {}, "give `step`"),
         (recording(n={"s": np.zeros((1, 5, 3), bool)}), {"step": "1us"}, "cannot be compared in shorter ones"),
-        (recording(n={"t": np.zeros((1, 5, 3)), "u": np.zeros((1, 5, 3))}), {}, "say which go together with --pair"),
+        (recording(n={"t": np.zeros((1, 5, 3)), "u": np.zeros((1, 5, 3))}), {}, "say which go together with `pairs`"),
         (recording(n={"s": np.ones((1, 5, 3))}), {"signals": "s", "fail_under": 0.5}, "spikes in A and signal in B"),
         (recording(n={"s": np.ones((1, 5, 3))}), {"pairs": ["n=m"]}, "names no two nodes"),
         (recording(n={"s": np.ones((1, 5, 3))}), {"lag": "soon"}, "the lag is a number of steps"),

@@ -22,7 +22,7 @@ from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.formats.hdf5 import extras, ragged
 from nirflow.storage.formats.hdf5.chunked import Hdf5Array
 from nirflow.storage.formats.hdf5.format import Hdf5Tree
-from nirflow.storage.store.reader import StoredArray
+from nirflow.storage.store.stored_array import StoredArray
 from support import DATA, cli, command, hdf5_content, save_grid
 
 NOISE = np.random.default_rng(0).random((4, 500, 64), "f4")
