@@ -1,1 +1,1 @@
-"""What the formats' own libraries find in a file, and what a copy gives back. Comparing the two is a proof."""
+"""This package compares what a format's own library finds in a file with what a copy gives back, as a proof."""

@@ -1,4 +1,4 @@
-"""The contents of an HDF5 or NumPy file as one flat list: as its own library finds them, and as a draft has them."""
+"""This module lists the contents of an HDF5 or NumPy file, as its own library finds them and as a draft has them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,29 +25,29 @@ class Contents:
     library: str
     arrays: dict[str, Array] = field(default_factory=dict)
     groups: dict[str, list[str]] = field(default_factory=dict)
-    """The names in each group, in order."""
+    """This has the names in each group, in order."""
     others: list[str] = field(default_factory=list)
-    """What is neither an array nor a group, and so cannot be in a copy."""
+    """These are neither arrays nor groups, and so cannot be in a copy."""
 
 
 def of_draft(draft: Draft) -> Contents | None:
-    """Gives what the file would hold, or None if it is of a format that has no such library."""
+    """Return what the file would hold, or None if it is of a format that has no such library."""
     from nirflow.storage.formats.numpy.write import NpyDraft
 
     if isinstance(draft, NpyDraft):
-        return Contents("NumPy", {_member(name): piece.array for name, piece in zip(draft.names, draft.pieces)})
+        return Contents("NumPy", {_member_key(name): output.array for name, output in zip(draft.names, draft.pieces)})
     tree = getattr(draft, "tree", None)
     return _of_tree(tree) if isinstance(tree, Tree) else None
 
 
 def of_file(source: Source, library: str) -> Contents:
-    """Gives what `library` finds in the file. Large arrays are read by it on demand."""
+    """Return what `library` finds in the file. Large arrays are read by it on demand."""
     if library == "h5py":
-        return _by_h5py(source)
+        return _list_with_h5py(source)
     from nirflow.storage.formats.numpy.numpy_read import inventory
 
     found = inventory(source)
-    return Contents(library, {_member(name): array for name, array in found.arrays.items()}, others=found.others)
+    return Contents(library, {_member_key(name): array for name, array in found.arrays.items()}, others=found.others)
 
 
 def _of_tree(tree: Tree) -> Contents:
@@ -61,10 +61,11 @@ def _of_tree(tree: Tree) -> Contents:
         else:
             contents.arrays[path] = _as_written(item)
         for name, value in tree.attributes.get(path, {}).items():
-            ((form, held),) = value.items() if isinstance(value, dict) else [("", value)]
-            held = InMemory(np.array(held, np.uint8)) if form == FLAG else _as_written(held)
-            contents.arrays[_attribute(path, name, form)] = held
-    contents.arrays |= {_fill_value(path): fill for path, fill in tree.fill_values.items()} | _chunking(tree.chunking)
+            ((form, array),) = value.items() if isinstance(value, dict) else [("", value)]
+            array = InMemory(np.array(array, np.uint8)) if form == FLAG else _as_written(array)
+            contents.arrays[_attribute_key(path, name, form)] = array
+    contents.arrays |= {_fill_value_key(path): fill for path, fill in tree.fill_values.items()}
+    contents.arrays |= _chunking_arrays(tree.chunking)
     if tree.user_block is not None:
         contents.arrays[_USER_BLOCK] = tree.user_block
     return contents
@@ -74,24 +75,24 @@ def _as_written(array: Array) -> Array:
     return InMemory(text_as_bytes(array)) if array.is_text else array
 
 
-def _by_h5py(source: Source) -> Contents:
+def _list_with_h5py(source: Source) -> Contents:
     with source.checking_unchanged():
-        operation = "nirflow.storage.proof.h5py_listing:listing"
+        operation = "nirflow.storage.proof.h5py_listing:list_file"
         found: Listing = sandbox.call(source, operation, nbytes=min(source.stat.size, MOST_TEXT))
     contents = Contents("h5py", groups=found.groups, others=found.others)
     for path, item in found.datasets.items():
         is_read = isinstance(item, np.ndarray)
         contents.arrays[path] = InMemory(item) if is_read else Hdf5Array(source, item, None, plain=True)
-    contents.arrays |= {_attribute(*key): InMemory(values) for key, values in found.attributes.items()}
-    contents.arrays |= {_fill_value(path): InMemory(fill) for path, fill in found.fill_values.items()}
-    contents.arrays |= _chunking(found.chunking)
+    contents.arrays |= {_attribute_key(*key): InMemory(values) for key, values in found.attributes.items()}
+    contents.arrays |= {_fill_value_key(path): InMemory(fill) for path, fill in found.fill_values.items()}
+    contents.arrays |= _chunking_arrays(found.chunking)
     if found.user_block:
-        contents.arrays[_USER_BLOCK] = _Head(source, found.user_block)
+        contents.arrays[_USER_BLOCK] = _FirstBytes(source, found.user_block)
     return contents
 
 
-class _Head(Array):
-    """The first bytes of a file."""
+class _FirstBytes(Array):
+    """This array reads the first bytes of a file."""
 
     def __init__(self, source: Source, size: int) -> None:
         super().__init__((size,), np.uint8)
@@ -101,17 +102,17 @@ class _Head(Array):
         out[...] = np.frombuffer(self.source.read(region[0].start, region[0].stop), np.uint8)
 
 
-def _attribute(path: str, name: str, form: str) -> str:
-    return f"the {form}{' ' * bool(form)}attribute {name} of {path}"
+def _attribute_key(path: str, name: str, form: str) -> str:
+    return f"the {form} attribute {name} of {path}" if form else f"the attribute {name} of {path}"
 
 
-def _fill_value(path: str) -> str:
+def _fill_value_key(path: str) -> str:
     return f"the fill value of {path}"
 
 
-def _chunking(by_path: dict[str, list[list[int]]]) -> dict[str, Array]:
+def _chunking_arrays(by_path: dict[str, list[list[int]]]) -> dict[str, Array]:
     return {f"the chunking of {path}": InMemory(np.array(shapes)) for path, shapes in by_path.items()}
 
 
-def _member(name: str) -> str:
+def _member_key(name: str) -> str:
     return name or "the array"

@@ -1,4 +1,4 @@
-"""Lists everything in an HDF5 file with h5py's ordinary interface. Runs in a helper process.
+"""This module lists everything in an HDF5 file with h5py's ordinary interface. It runs in a helper process.
 
 It shares no code with `storage/formats/hdf5/scan.py`, whose result it is there to check.
 """
@@ -18,47 +18,47 @@ _ALL_SMALL = 4 * limits.MIB
 _UNREADABLE = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 
 
-def listing(file: Any, tick: Callable[[], None]) -> Listing:
-    """The file has been read before, so its links are known to stay inside it and to make no cycle."""
-    found, held = Listing(user_block=file.get_create_plist().get_userblock()), 0
+def list_file(file: Any, tick: Callable[[], None]) -> Listing:
+    """List a file that has been read before, so that its links are known to stay inside it and make no cycle."""
+    found, bytes_read = Listing(user_block=file.get_create_plist().get_userblock()), 0
     waiting = [("/", h5py.Group(h5py.h5g.open(file, b"/")))]
     while waiting:
         path, item = waiting.pop()
         tick()
         _add_attributes(found, item, path)
         if isinstance(item, h5py.Group):
-            waiting += _members(found, item, path)
+            waiting += _add_group(found, item, path)
         elif not isinstance(item, h5py.Dataset):
             found.others.append(f"the named type {path}")
         else:
-            held += _add_dataset(found, item, path, min(_SMALL, _ALL_SMALL - held))
+            bytes_read += _add_dataset(found, item, path, min(_SMALL, _ALL_SMALL - bytes_read))
     return found
 
 
-def _members(found: Listing, group: Any, path: str) -> list[tuple[str, Any]]:
+def _add_group(found: Listing, group: Any, path: str) -> list[tuple[str, Any]]:
     found.groups[path], members = [], []
     for name in group:
-        found.groups[path].append(_text(name))
-        where = f"{path.rstrip('/')}/{_text(name)}"
-        if group.id.links.get_info(_raw(name)).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+        found.groups[path].append(_decode(name))
+        where = f"{path.rstrip('/')}/{_decode(name)}"
+        if group.id.links.get_info(_encode(name)).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
             found.others.append(f"the external link {where}")
             continue
-        members.append((where, _opened(group, name)))
-        if group.id.get_comment(_raw(name)):
+        members.append((where, _open_member(group, name)))
+        if group.id.get_comment(_encode(name)):
             found.others.append(f"the comment on {where}")
     return members
 
 
-def _opened(group: Any, name: str) -> Any:
-    """Does as `group[name]`, which would ask the file anew for each member whether it may be written."""
-    found = h5py.h5o.open(group.id, _raw(name))
+def _open_member(group: Any, name: str) -> Any:
+    """Do as `group[name]`, which would ask the file anew for each member whether it may be written."""
+    found = h5py.h5o.open(group.id, _encode(name))
     if isinstance(found, h5py.h5d.DatasetID):
         return h5py.Dataset(found, readonly=True)
     return h5py.Group(found) if isinstance(found, h5py.h5g.GroupID) else h5py.Datatype(found)
 
 
-def _add_dataset(found: Listing, dataset: Any, path: str, room: int) -> int:
-    """Gives the bytes that it has read."""
+def _add_dataset(found: Listing, dataset: Any, path: str, allowance: int) -> int:
+    """Add a dataset, with its values if they fit into `allowance`. Return the bytes that were read."""
     try:
         dtype, shape = dataset.dtype, dataset.shape
         if not _is_array(dtype, shape):
@@ -69,19 +69,24 @@ def _add_dataset(found: Listing, dataset: Any, path: str, room: int) -> int:
     settings = dataset.id.get_create_plist()
     is_filled = settings.get_fill_time() != h5py.h5d.FILL_TIME_NEVER and not dtype.hasobject
     if is_filled and settings.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
-        (fill := np.zeros(1, dtype))[0] = dataset.fillvalue
-        found.fill_values |= {path: fill} if any(fill.tobytes()) else {}
-    if all(h5py.h5a.exists(dataset.id, _raw(name)) for name in PYTABLES_MARKS) and None in dataset.maxshape:
+        fill = np.zeros(1, dtype)
+        fill[0] = dataset.fillvalue
+        if any(fill.tobytes()):
+            found.fill_values[path] = fill
+    if all(h5py.h5a.exists(dataset.id, _encode(name)) for name in PYTABLES_MARKS) and None in dataset.maxshape:
         found.chunking[path] = [list(dataset.chunks), [-1 if size is None else size for size in dataset.maxshape]]
-    if dtype.hasobject or not shape or not dataset.size or (dataset.nbytes <= room and _has_own_filters(dataset)):
+    if dtype.hasobject or not shape or not dataset.size or (dataset.nbytes <= allowance and _is_cheap_to_read(dataset)):
         found.datasets[path] = _values(dataset[...], dtype)
         return int(dataset.nbytes)
-    found.datasets[path] = Dataset(_raw(path), shape, dtype, dataset.chunks, (), None, False, b"")
+    found.datasets[path] = Dataset(_encode(path), shape, dtype, dataset.chunks, (), None, False, b"")
     return 0
 
 
-def _has_own_filters(dataset: Any) -> bool:
-    """A plug-in's filter is loaded only when values are asked for, and a huge chunk needs memory to be set aside."""
+def _is_cheap_to_read(dataset: Any) -> bool:
+    """Tell whether a dataset can be read at once.
+
+    A plug-in's filter is loaded only when values are asked for, and a huge chunk needs memory to be set aside.
+    """
     if dataset.chunks is None:
         return True
     settings = dataset.id.get_create_plist()
@@ -91,7 +96,9 @@ def _has_own_filters(dataset: Any) -> bool:
 
 def _add_attributes(found: Listing, item: Any, path: str) -> None:
     attributes = item.attrs
-    for name in attributes if len(attributes) else ():
+    if not len(attributes):  # counting is cheaper than iterating
+        return
+    for name in attributes:
         try:
             stored = attributes.get_id(name)
             if not _is_array(stored.dtype, stored.shape or ()):
@@ -103,9 +110,9 @@ def _add_attributes(found: Listing, item: Any, path: str) -> None:
                 stored.read(values, stored.get_type())  # h5py's own conversion fails on PyTables' booleans
             else:
                 form, values = "", _values(attributes[name], stored.dtype)
-            found.attributes[path, _text(name), form] = values
+            found.attributes[path, _decode(name), form] = values
         except _UNREADABLE:
-            found.others.append(f"the attribute {_text(name)} of {path}, which is no array of numbers or text")
+            found.others.append(f"the attribute {_decode(name)} of {path}, which is no array of numbers or text")
 
 
 def _is_array(dtype: Any, shape: Any) -> bool:
@@ -113,17 +120,17 @@ def _is_array(dtype: Any, shape: Any) -> bool:
 
 
 def _values(read: Any, dtype: Any) -> Any:
-    """h5py gives text now as `str` and now as `bytes`. Here it is always the bytes that the file has."""
+    """Return the values with text as the bytes that the file has. h5py gives it now as `str` and now as `bytes`."""
     values = np.zeros(np.shape(read), dtype)
     values[...] = read
     if dtype.hasobject:
-        values.reshape(-1)[:] = [_raw(item) for item in values.flat]
+        values.reshape(-1)[:] = [_encode(item) for item in values.flat]
     return values
 
 
-def _raw(text: str | bytes) -> bytes:
+def _encode(text: str | bytes) -> bytes:
     return text.encode("utf-8", "surrogateescape") if isinstance(text, str) else text
 
 
-def _text(name: str | bytes) -> str:
-    return _raw(name).decode("utf-8", "surrogateescape")
+def _decode(name: str | bytes) -> str:
+    return _encode(name).decode("utf-8", "surrogateescape")

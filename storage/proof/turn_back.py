@@ -1,4 +1,4 @@
-"""Turns a stored document back into the form that its source had, as far as its stages allow."""
+"""This module turns a stored document back into the form that its source had, as far as its stages allow."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,52 +15,52 @@ from nirflow.storage.views.grid_to_events import grid_of
 
 
 def restore_grids(document: Document, stages: Sequence[StageRecord], executor: Executor) -> Document:
-    """Makes grids again of the events that `to-events` made of a source's grids."""
+    """Make grids again of the events that `to-events` made of a source's grids."""
     first_change: dict[str, str] = {}
     for stage in stages:
-        for path in stage.get("applied", ()) if stage["name"] in ("to-events", "to-grid") else ():
-            first_change.setdefault(path, stage["name"])
+        if stage["name"] in ("to-events", "to-grid"):
+            for path in stage.get("applied", ()):
+                first_change.setdefault(path, stage["name"])
 
-    def turn(path: Path, leaf: Any) -> Any:
+    def restore(path: Path, leaf: Any) -> Any:
         was_grid = first_change.get(show_path(path)) == "to-events" and isinstance(leaf, Events) and leaf.dt
         return grid_of(leaf, executor) if was_grid else leaf
 
-    return document.mapped(turn) if first_change else document
+    return document.mapped(restore) if first_change else document
 
 
 def without_additions(document: Document, stages: Sequence[StageRecord]) -> Document:
-    """Takes out what a function has put beside its input."""
-    added = {
-        f"{path.rpartition('/')[0]}/{stage['options']['into']}"
-        for stage in stages
-        if stage["name"] == "function" and "into" in stage["options"]
-        for path in stage.get("applied", ())
-    }
+    """Take out what a function has put beside its input."""
+    added: set[str] = set()
+    for stage in stages:
+        if stage["name"] == "function" and "into" in stage["options"]:
+            added.update(f"{path.rpartition('/')[0]}/{stage['options']['into']}" for path in stage.get("applied", ()))
 
-    def pruned(tree: dict[Any, Any], path: Path) -> dict[Any, Any]:
-        kept = ((name, item) for name, item in tree.items() if show_path((*path, name)) not in added)
-        return type(tree)(
-            (name, pruned(item, (*path, name)) if isinstance(item, dict) else item) for name, item in kept
-        )
+    def prune(tree: dict[Any, Any], path: Path) -> dict[Any, Any]:
+        kept = type(tree)()
+        for name, item in tree.items():
+            if show_path((*path, name)) not in added:
+                kept[name] = prune(item, (*path, name)) if isinstance(item, dict) else item
+        return kept
 
-    return evolve(document, tree=pruned(document.tree, ())) if added else document
+    return evolve(document, tree=prune(document.tree, ())) if added else document
 
 
 def undo_hints(document: Document, declared: dict[str, dict[str, Any]]) -> Document:
-    """Takes back what options such as --spikes said, which the source did not. See `Document.declared`."""
+    """Take back what options such as --spikes said, which the source did not. See `Document.declared`."""
 
     def restore(path: Path, leaf: Any) -> Any:
         before = dict(declared.get(show_path(path), {}))
         if "neuron_shape" in before and isinstance(leaf, Grid):
             leaf = replace(leaf, data=Flattened(leaf.data))
-        own = {name: value for name, value in before.items() if name in getattr(leaf, "__dataclass_fields__", ())}
-        return replace(leaf, **own) if own else leaf
+        fields = {name: value for name, value in before.items() if name in getattr(leaf, "__dataclass_fields__", ())}
+        return replace(leaf, **fields) if fields else leaf
 
     return document.mapped(restore) if declared else document
 
 
 def as_source(document: Document, executor: Executor) -> Document:
-    """Gives a store's document as `--to source` writes it."""
+    """Return a store's document as `--to source` writes it."""
     stages = document.provenance.all_stages
     document = without_additions(restore_grids(document, stages, executor), stages)
     return undo_hints(document, document.provenance.declared)

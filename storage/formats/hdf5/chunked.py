@@ -1,4 +1,4 @@
-"""Large HDF5 datasets as lazy arrays. Chunks are fetched and inflated here, outside h5py's global lock."""
+"""This module reads large HDF5 datasets lazily. It fetches and inflates chunks outside h5py's global lock."""
 
 import collections
 import math
@@ -19,9 +19,9 @@ _CHUNKS_AT_ONCE = 4096
 
 
 class Hdf5Array(Array):
-    """`refusal` is raised on reading, for a file that may be inspected and planned but not read.
+    """An Hdf5Array reads one dataset. If it is `plain`, or its source is, h5py undoes every filter that it can.
 
-    If it is `plain`, or its source is, h5py undoes every filter that it can.
+    `refusal` is raised on reading, for a file that may be inspected and planned but not read.
     """
 
     def __init__(self, source: Source, dataset: Dataset, refusal: str | None, plain: bool = False) -> None:
@@ -42,29 +42,30 @@ class Hdf5Array(Array):
                 if self.dataset.direct:
                     self._read_chunks(regions.shifted(within, region), out[within])
                 else:
-                    out[within] = self._by_library(regions.shifted(within, region))
+                    out[within] = self._read_with_h5py(regions.shifted(within, region))
 
     def _read_chunks(self, region: Region, out: Values) -> None:
         cells = list(regions.cells(region, self.block))
         written, spans, skipped = self._locate([index for index, _, _ in cells])
         if len(written) < len(cells):
             out[...] = np.frombuffer(self.dataset.fill, self.dtype)
-        needed = filters.room_for(self.dataset.filters, self.chunk_bytes)
+        codes = self.dataset.filters
+        needed = filters.buffer_size(codes, self.chunk_bytes)
         in_place = len(cells) == 1 and out.shape == self.block and out.flags.c_contiguous and needed == out.nbytes
-        room = out.reshape(-1).view(np.uint8) if in_place else np.empty(needed, np.uint8)
+        buffer = out.reshape(-1).view(np.uint8) if in_place else np.empty(needed, np.uint8)
         for number, raw, mask in zip(written, self.source.ranges(spans), skipped):
             _, in_chunk, within = cells[number]
             try:
-                data = filters.undone(raw, self.dataset.filters, mask, self.dtype.itemsize, self.chunk_bytes, room)
-                if not (in_place and data is room):
+                data = filters.decode_chunk(raw, codes, mask, self.dtype.itemsize, self.chunk_bytes, buffer)
+                if not (in_place and data is buffer):
                     _copy(out[within], np.ndarray(self.block, self.dtype, data)[in_chunk])
             except (RuntimeError, ValueError):
                 # The library either knows a rare layout that we do not, or says what is wrong.
-                out[within] = self._by_library(regions.shifted(within, region))
+                out[within] = self._read_with_h5py(regions.shifted(within, region))
 
     def _locate(self, indices: list[regions.Shape]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
-        """Which of these chunks were written, in file order, with their bytes and their skipped filters."""
-        table = _table(self.source, self.dataset)
+        """Return which of these chunks were written, in file order, with their byte spans and skipped filters."""
+        table = _chunk_table(self.source, self.dataset)
         if not table.position.size:
             return [], [], []
         wanted = np.array(indices) @ np.array(regions.strides(regions.count(self.shape, self.block)))
@@ -75,17 +76,17 @@ class Hdf5Array(Array):
         spans = zip(table.offset[rows].tolist(), (table.offset[rows] + table.size[rows]).tolist())
         return written.tolist(), list(spans), table.skipped[rows].tolist()
 
-    def _by_library(self, region: Region) -> Values:
-        known = {}
+    def _read_with_h5py(self, region: Region) -> Values:
+        prefetched = {}
         # Small chunks are fetched together. A large one gains nothing from that, and would be held twice more.
         has_small_chunks = self.dataset.chunk and self.chunk_bytes <= SLAB
         if has_small_chunks and self.source.bytes_at.volume.remote and not self.source.plain:
             _, spans, _ = self._locate([index for index, _, _ in regions.cells(region, self.block)])
-            known = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
+            prefetched = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
         nbytes = math.prod(regions.extent(region)) * self.dtype.itemsize + self.chunk_bytes
         try:
             values: Values = sandbox.call(
-                self.source, "values", self.dataset, region, self.plain, nbytes=nbytes, known=known
+                self.source, "values", self.dataset, region, self.plain, nbytes=nbytes, known=prefetched
             )
         except DataError as error:
             where = self.dataset.path.decode(errors="replace") + regions.describe(region)
@@ -94,15 +95,15 @@ class Hdf5Array(Array):
 
 
 def _copy(out: Values, values: Values) -> None:
-    """h5py's chunks are narrow, and NumPy copies a short row much faster as one opaque item."""
+    """Copy a short row as one opaque item, which NumPy does much faster. h5py's chunks are narrow."""
     row = out.shape[-1] * out.itemsize
     if row <= 256 and out.strides[-1] == out.itemsize:
         out, values = out.view(f"V{row}"), values.view(f"V{row}")
     out[...] = values
 
 
-class _Tables:
-    """Chunk indexes by file and dataset. Arrays do not carry long ones, so that they stay small to send."""
+class _ChunkTableCache:
+    """This caches chunk indexes by file and dataset. Arrays carry no long ones, so that they stay small to send."""
 
     def __init__(self) -> None:
         self.reset()
@@ -110,24 +111,24 @@ class _Tables:
 
     def reset(self) -> None:
         self.lock = threading.Lock()
-        self.kept = collections.OrderedDict[tuple[str, bytes], ChunkTable]()
+        self.tables = collections.OrderedDict[tuple[str, bytes], ChunkTable]()
         self.chunks = 0
 
     def __call__(self, source: Source, dataset: Dataset) -> ChunkTable:
         if dataset.table is not None:
             return ChunkTable.unpack(dataset.table)
         key = (source.token, dataset.path)
-        if (table := self.kept.get(key)) is not None:
+        if (table := self.tables.get(key)) is not None:
             return table
         with self.lock:
-            if key not in self.kept:
-                while len(self.kept) > 1024 or (len(self.kept) > 3 and self.chunks > 250_000):
-                    self.chunks -= self.kept.popitem(last=False)[1].position.size
+            if key not in self.tables:
+                while len(self.tables) > 1024 or (len(self.tables) > 3 and self.chunks > 250_000):
+                    self.chunks -= self.tables.popitem(last=False)[1].position.size
                 nbytes = source.stat.size // 1000 + math.prod(dataset.chunk or ()) * dataset.dtype.itemsize
                 columns = sandbox.call(source, "chunks", dataset, nbytes=nbytes)
-                self.kept[key] = ChunkTable.unpack(columns)
-                self.chunks += self.kept[key].position.size
-            return self.kept[key]
+                self.tables[key] = ChunkTable.unpack(columns)
+                self.chunks += self.tables[key].position.size
+            return self.tables[key]
 
 
-_table = _Tables()
+_chunk_table = _ChunkTableCache()

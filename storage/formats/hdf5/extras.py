@@ -1,4 +1,4 @@
-"""What an HDF5 file holds beyond its format's model, so that nothing in it is dropped.
+"""This module keeps what an HDF5 file holds beyond its format's model, so that nothing in it is dropped.
 
 A format says what it would write for a document. Whatever else the file has goes into the document's
 `extras`: further `members` and `attributes` by path, the `order` of groups that would differ,
@@ -19,6 +19,7 @@ PARTS = ("members", "attributes", "order", "fill_values", "chunking", USER_BLOCK
 
 
 def collect_extras(found: Tree, modelled: Tree) -> dict[str, Any]:
+    """Return what the file that was `found` has beyond what its format would write."""
     members: dict[str, Any] = {}
     order: dict[str, list[str]] = {}
 
@@ -32,16 +33,15 @@ def collect_extras(found: Tree, modelled: Tree) -> dict[str, Any]:
                 compare(child(path, name), group[name], item)
 
     compare("/", found.root, modelled.root)
-    attributes = {
-        path: rest
-        for path, named in found.attributes.items()
-        if path not in found.rows
-        if (rest := {name: item for name, item in named.items() if name not in modelled.attributes.get(path, {})})
-    }
+    attributes = {}
+    for path, named in found.attributes.items():
+        rest = {name: item for name, item in named.items() if name not in modelled.attributes.get(path, {})}
+        if rest and path not in found.rows:
+            attributes[path] = rest
     parts: dict[str, Any] = {"members": members, "attributes": attributes, "order": order}
     parts |= {"fill_values": found.fill_values, "chunking": found.chunking}
-    front = {} if found.user_block is None else {USER_BLOCK: found.user_block}
-    return {name: part for name, part in parts.items() if part} | front
+    extras = {name: part for name, part in parts.items() if part}
+    return extras if found.user_block is None else extras | {USER_BLOCK: found.user_block}
 
 
 def restore_extras(modelled: Tree, extras: dict[str, Any]) -> Tree:
@@ -57,13 +57,10 @@ def restore_extras(modelled: Tree, extras: dict[str, Any]) -> Tree:
         if named := own | extras.get("attributes", {}).get(path, {}) | own:
             attributes[path] = named
         fill = extras.get("fill_values", {}).get(path)
-        if (
-            isinstance(item, Array | np.generic)
-            and isinstance(fill, Array)
-            and (fill.shape, fill.dtype) == ((1,), item.dtype)
-        ):
+        has_dtype = isinstance(item, Array | np.generic)
+        if has_dtype and isinstance(fill, Array) and (fill.shape, fill.dtype) == ((1,), item.dtype):
             fill_values[path] = fill
-        if (shapes := extras.get("chunking", {}).get(path)) and _fits(item, *shapes):
+        if (shapes := extras.get("chunking", {}).get(path)) and _chunking_fits(item, *shapes):
             chunking[path] = shapes
         if not isinstance(item, dict):
             return item
@@ -75,24 +72,23 @@ def restore_extras(modelled: Tree, extras: dict[str, Any]) -> Tree:
     return Tree(root, attributes, fill_values=fill_values, chunking=chunking, user_block=extras.get(USER_BLOCK))
 
 
-def _fits(item: Any, chunk: list[int], largest: list[int]) -> bool:
-    """A stage may have given the array another shape."""
+def _chunking_fits(item: Any, chunk: list[int], largest: list[int]) -> bool:
+    """Tell whether the chunking still fits the array, to which a stage may have given another shape."""
     if not isinstance(item, Array) or not item.ndim == len(chunk) == len(largest):
         return False
     return all(most == -1 or size <= most for size, most in zip(item.shape, largest))
 
 
-def fitted(document: Document, modelled: Tree, own: dict[str, Any]) -> Document:
-    """Gives the document with the extras that its file will have, and lists the others as left out.
+def fit_extras(document: Document, modelled: Tree, own: dict[str, Any] | None = None) -> Document:
+    """Return the document with the extras that its file will have, and list the others as left out.
 
     `own` are those that the format has put into `modelled` itself.
     """
-    file = restore_extras(modelled, document.extras)
-    kept = collect_extras(file, modelled)
+    own = own or {}
+    kept = collect_extras(restore_extras(modelled, document.extras), modelled)
     lost = [f"the source's {key} metadata" for key in document.extras if key not in (*PARTS, *own)]
     lost += [path for path in document.extras.get("members", {}) if path not in kept.get("members", {})]
     for path, named in document.extras.get("attributes", {}).items():
-        lost += [
-            f"attribute {name} of {path}" for name in named if name not in kept.get("attributes", {}).get(path, {})
-        ]
+        kept_names = kept.get("attributes", {}).get(path, {})
+        lost += [f"attribute {name} of {path}" for name in named if name not in kept_names]
     return evolve(document, extras=own | kept, left_out=[*document.left_out, *lost])

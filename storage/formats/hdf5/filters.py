@@ -1,4 +1,4 @@
-"""Undoes HDF5's filters on a chunk's bytes, with the codecs that nirflow installs."""
+"""This module undoes HDF5's filters on a chunk's bytes, with the codecs that nirflow installs."""
 
 import struct
 from collections.abc import Sequence
@@ -18,18 +18,21 @@ _LZ4_BLOCK = struct.Struct(">I")  # the stored size of one block
 
 
 def can_undo(filters: Sequence[int]) -> bool:
-    """With shuffle alone, an edge chunk that HDF5 left unfiltered could not be told from a filtered one."""
+    """Tell whether our codecs can undo these filters.
+
+    With shuffle alone, an edge chunk that HDF5 left unfiltered could not be told from a filtered one.
+    """
     others = [code for code in filters if code not in (SHUFFLE, FLETCHER32)]
     return len(others) <= 1 and set(others) <= set(_COMPRESSORS) and set(filters) != {SHUFFLE}
 
 
-def room_for(filters: Sequence[int], nbytes: int) -> int:
-    """Gives the bytes that undoing the filters of a chunk of `nbytes` needs."""
+def buffer_size(filters: Sequence[int], nbytes: int) -> int:
+    """Return the bytes that it takes to undo the filters of a chunk of `nbytes`."""
     return nbytes + 4 * (FLETCHER32 in filters)
 
 
-def undone(data: Any, filters: Sequence[int], skipped: int, itemsize: int, nbytes: int, room: Values) -> Any:
-    """Gives a chunk's `nbytes`, which may be in `room`. Bytes that are no such chunk raise ValueError or RuntimeError.
+def decode_chunk(data: Any, filters: Sequence[int], skipped: int, itemsize: int, nbytes: int, buffer: Values) -> Any:
+    """Return a chunk's `nbytes`, which may lie in `buffer`. Raise ValueError or RuntimeError if `data` is no chunk.
 
     `skipped` has a bit for each filter that was not applied.
     """
@@ -37,7 +40,7 @@ def undone(data: Any, filters: Sequence[int], skipped: int, itemsize: int, nbyte
         if skipped >> position & 1:
             continue
         if code in _COMPRESSORS:
-            data = _decompressed(code, data, room)
+            data = _decompress(code, data, buffer)
             continue
         import numcodecs
 
@@ -50,42 +53,42 @@ def undone(data: Any, filters: Sequence[int], skipped: int, itemsize: int, nbyte
     return data
 
 
-def _decompressed(code: int, data: Any, room: Values) -> Any:
+def _decompress(code: int, data: Any, buffer: Values) -> Any:
     if code == BLOSC:
-        return _from_blosc(data, room)
+        return _decode_blosc(data, buffer)
     if code == LZ4:
-        return _from_lz4(memoryview(data), room)
+        return _decode_lz4(memoryview(data), buffer)
     if code == ZSTD:
-        return imagecodecs.zstd_decode(data, out=room)
-    return (imagecodecs.lzf_decode if code == LZF else imagecodecs.deflate_decode)(data, out=room)
+        return imagecodecs.zstd_decode(data, out=buffer)
+    return (imagecodecs.lzf_decode if code == LZF else imagecodecs.deflate_decode)(data, out=buffer)
 
 
-def _from_blosc(data: Any, room: Values) -> Any:
-    size, length = _header(_BLOSC_SIZES, data, 0)
-    if size > room.size or length > len(data):  # Blosc itself would trust them
+def _decode_blosc(data: Any, buffer: Values) -> Any:
+    size, length = _unpack_header(_BLOSC_SIZES, data, 0)
+    if size > buffer.size or length > len(data):  # Blosc itself would trust them
         raise ValueError("the sizes in the Blosc header are wrong")
-    return imagecodecs.blosc_decode(data, numthreads=1, out=room)
+    return imagecodecs.blosc_decode(data, numthreads=1, out=buffer)
 
 
-def _from_lz4(data: memoryview, room: Values) -> Any:
-    """The filter cuts a chunk into blocks, and stores a block as it is unless LZ4 makes it shorter."""
-    size, block = _header(_LZ4_SIZES, data, 0)
-    if size > room.size or not block:
+def _decode_lz4(data: memoryview, buffer: Values) -> Any:
+    """Undo the filter, which cuts a chunk into blocks and stores each as it is unless LZ4 makes it shorter."""
+    size, block = _unpack_header(_LZ4_SIZES, data, 0)
+    if size > buffer.size or not block:
         raise ValueError("the sizes in the LZ4 header are wrong")
     at = _LZ4_SIZES.size
     for start in range(0, size, block):
-        out = room[start : min(start + block, size)]
-        (length,) = _header(_LZ4_BLOCK, data, at)
+        out = buffer[start : min(start + block, size)]
+        (length,) = _unpack_header(_LZ4_BLOCK, data, at)
         at += _LZ4_BLOCK.size + length
         stored = data[at - length : at]
         if length == out.size:
             out.data[:] = stored
         elif len(imagecodecs.lz4_decode(stored, out=out)) != out.size:
             raise ValueError("an LZ4 block is too short")
-    return room if size == room.size else room[:size]
+    return buffer if size == buffer.size else buffer[:size]
 
 
-def _header(layout: struct.Struct, data: Any, at: int) -> tuple[int, ...]:
+def _unpack_header(layout: struct.Struct, data: Any, at: int) -> tuple[int, ...]:
     if at + layout.size > len(data):
         raise ValueError("it ends within a header")
     return layout.unpack_from(data, at)

@@ -1,4 +1,4 @@
-"""Any other HDF5 file: its groups and datasets as a tree, and its attributes beside that."""
+"""This module reads any other HDF5 file: its groups and datasets as a tree, and its attributes beside that."""
 
 from attrs import evolve
 
@@ -8,7 +8,7 @@ from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
-from nirflow.storage.formats.hdf5.read import read_tree, text
+from nirflow.storage.formats.hdf5.read import read_text, read_tree
 from nirflow.storage.model.document import Document, leaves, show_path
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.writing import Draft, WriteOptions
@@ -26,19 +26,18 @@ class Hdf5Tree(Format):
     def read(self, source: Source) -> Document:
         file = read_tree(source)
         assert file is not None
-        if flaw := _unfinished(file):
-            raise DataError(flaw)
+        _refuse_unfinished_nir(file)
         rest = extras.collect_extras(file, Tree(file.root))
         return Document("tensors", file.root, rest, self.name, left_out=list_unsupported(file))
 
     def adapt(self, document: Document) -> Document:
-        """Further members become part of the tree, since this format takes every member of a file."""
+        """Move further members into the tree, since this format takes every member of a file."""
         if "members" in document.extras:
-            document = extras.fitted(document, Tree(document.tree), {})
+            document = extras.fit_extras(document, Tree(document.tree))
             tree = extras.restore_extras(Tree(document.tree), document.extras).root
             rest = {key: part for key, part in document.extras.items() if key != "members"}
             document = evolve(document, tree=tree, extras=rest)
-        return extras.fitted(document, Tree(document.tree), {})
+        return extras.fit_extras(document, Tree(document.tree))
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
@@ -47,22 +46,21 @@ class Hdf5Tree(Format):
         return Hdf5Draft(extras.restore_extras(Tree(document.tree), document.extras), roles, options)
 
 
-def _unfinished(file: Tree) -> str | None:
-    """What a NIR writer leaves when it is stopped early, or damage makes of its file, must not pass for a tree."""
-    root, bare = file.root, not file.attributes and not file.unreadable
-    if bare and not root:
-        return "the HDF5 file is empty or half-written: it holds nothing"
+def _refuse_unfinished_nir(file: Tree) -> None:
+    """Refuse what a NIR writer leaves when it is stopped early, or what damage makes of its file."""
+    root, is_bare = file.root, not file.attributes and not file.unreadable
+    if is_bare and not root:
+        raise DataError("the HDF5 file is empty or half-written: it holds nothing")
+    has_one_member = is_bare and len(root) == 1
     groups = [item for item in root.values() if isinstance(item, dict)]
-    is_graph = any(text(group.get("type")) == "NIRGraph" for group in groups)
-    if text(root.get("version")) and (is_graph or (bare and len(root) == 1)):
-        return "the graph is half-written or damaged: the file has a version, but no group /node"
+    is_graph = any(read_text(group.get("type")) == "NIRGraph" for group in groups)
+    if read_text(root.get("version")) and (is_graph or has_one_member):
+        raise DataError("the graph is half-written or damaged: the file has a version, but no group /node")
     nodes = root.get("nodes")
     observed = isinstance(nodes, dict) and any(isinstance(n, dict) and "observables" in n for n in nodes.values())
-    types = {text(named.get("__type__")) for path, named in file.attributes.items() if path.startswith("/nodes/")}
-    if (
-        observed
-        or types & {"NIRNodeData", "NIRGraphData"}
-        or (bare and len(root) == 1 and isinstance(nodes, dict) and not nodes)
-    ):
-        return "the recording is half-written or damaged: it has /nodes, but its root has no __type__ NIRGraphData"
-    return None
+    types = {read_text(named.get("__type__")) for path, named in file.attributes.items() if path.startswith("/nodes/")}
+    has_only_empty_nodes = has_one_member and isinstance(nodes, dict) and not nodes
+    if observed or types & {"NIRNodeData", "NIRGraphData"} or has_only_empty_nodes:
+        raise DataError(
+            "the recording is half-written or damaged: it has /nodes, but its root has no __type__ NIRGraphData"
+        )

@@ -1,4 +1,4 @@
-"""What a format leaves behind of an HDF5 file, in a few phrases."""
+"""This module says in a few phrases what a format leaves behind of an HDF5 file."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
@@ -6,40 +6,46 @@ from typing import Any
 
 from nirflow.storage.formats.hdf5.layout import Tree, child
 
-_NAMED = 40
+_MOST_NAMES = 40
 
 
-def untaken(file: Tree, taken: Collection[str], understood: Collection[str] = ()) -> list[str]:
-    """`taken` are paths, each with all below it. `understood` names attributes that only describe the layout."""
+def list_untaken(file: Tree, taken: Collection[str], understood: Collection[str] = ()) -> list[str]:
+    """List what a format leaves that takes only the paths in `taken`, each with all below it.
+
+    `understood` names attributes that only describe the layout.
+    """
     taken = set(taken)
-    entered = {"/"} | {above for path in taken for above in _lineage(path)}
+    entered = {"/"} | {above for path in taken for above in _path_and_parents(path)}
 
-    def beside(group: dict[str, Any], path: str) -> Iterator[str]:
+    def unentered(group: dict[str, Any], path: str) -> Iterator[str]:
         for name, item in group.items():
             if (where := child(path, name)) not in entered:
                 yield where
             elif where not in taken and isinstance(item, dict):
-                yield from beside(item, where)
+                yield from unentered(item, where)
 
-    members = dict.fromkeys(beside(file.root, "/"))
+    members = dict.fromkeys(unentered(file.root, "/"))
     attributes = [(path, name) for path, named in file.attributes.items() for name in named]
     for what, _ in file.unreadable:
         if not what.startswith("/"):
             name, _, path = what.removeprefix("attribute ").partition(" of /")
             attributes.append((f"/{path}", name))
-        elif what not in taken and members.keys().isdisjoint(_lineage(what)):
+        elif what not in taken and members.keys().isdisjoint(_path_and_parents(what)):
             members[what] = None
-    owners = (path for path, name in attributes if name not in understood and members.keys().isdisjoint(_lineage(path)))
-    front = [] if file.user_block is None else ["the user block"]
-    return listed(members) + listed(dict.fromkeys(owners), "the attributes of ") + front + _appended(file)
+    owners: dict[str, None] = {}
+    for path, name in attributes:
+        if name not in understood and members.keys().isdisjoint(_path_and_parents(path)):
+            owners[path] = None
+    user_block = [] if file.user_block is None else ["the user block"]
+    return _phrase(members) + _phrase(owners, "the attributes of ") + user_block + _appended(file)
 
 
 def list_unsupported(file: Tree) -> list[str]:
-    """Lists what even a format that takes all of a file has to leave, with the reasons."""
+    """List what even a format that takes all of a file has to leave, with the reasons."""
     by_reason: dict[str, list[str]] = {}
     for path, reason in file.unreadable:
         by_reason.setdefault(reason, []).append(path)
-    phrases = [f"{phrase} ({reason})" for reason, paths in by_reason.items() for phrase in listed(paths)]
+    phrases = [f"{phrase} ({reason})" for reason, paths in by_reason.items() for phrase in _phrase(paths)]
     return phrases + _appended(file)
 
 
@@ -47,12 +53,12 @@ def _appended(file: Tree) -> list[str]:
     return [f"the {file.appended:,} bytes after the HDF5 data"] if file.appended else []
 
 
-def listed(names: Iterable[str], prefix: str = "") -> list[str]:
-    """One phrase, or none if there are no names."""
+def _phrase(names: Iterable[str], prefix: str = "") -> list[str]:
+    """Join the names into one phrase, or return no phrase if there are none."""
     names = list(names)
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return [prefix + ", ".join(names[:_NAMED]) + more] if names else []
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return [prefix + ", ".join(names[:_MOST_NAMES]) + more] if names else []
 
 
-def _lineage(path: str) -> Iterator[str]:
+def _path_and_parents(path: str) -> Iterator[str]:
     return itertools.accumulate(f"/{name}" for name in path.split("/")[1:])

@@ -1,4 +1,4 @@
-"""Datasets of variable-length rows, each as one flat array.
+"""This module reads a dataset of variable-length rows as one flat array.
 
 The rows lie in the file's global heap: collections that each hold some numbered objects. We walk those once
 to find every row, and from then on read its bytes directly, which is many times faster than the library.
@@ -21,8 +21,8 @@ from nirflow.storage.errors import DataError, naming
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Bytes
 from nirflow.storage.formats.hdf5 import sandbox
-from nirflow.storage.formats.hdf5.layout import Rows
-from nirflow.storage.formats.hdf5.read import lazy
+from nirflow.storage.formats.hdf5.layout import RaggedRows
+from nirflow.storage.formats.hdf5.read import lazy_array
 
 Numbers = NDArray[np.int64]
 
@@ -34,13 +34,13 @@ _ROWS_AT_ONCE = 4096
 
 
 class Ragged(Array):
-    """Row r is `starts[r]:starts[r + 1]`. `places` has where each row is in the file; without, the library reads."""
+    """Row r is `starts[r]:starts[r + 1]`. `offsets` says where each is in the file; without them, h5py reads."""
 
-    def __init__(self, source: Source, rows: Rows, lengths: Numbers, places: Numbers | None) -> None:
+    def __init__(self, source: Source, rows: RaggedRows, lengths: Numbers, offsets: Numbers | None) -> None:
         self.starts = np.append(0, lengths.cumsum())
-        min_read_bytes = 0 if places is not None else 2 * int(lengths.max(initial=0)) * rows.dtype.itemsize
+        min_read_bytes = 0 if offsets is not None else 2 * int(lengths.max(initial=0)) * rows.dtype.itemsize
         super().__init__((int(self.starts[-1]),), rows.dtype, (2**14,), min_read_bytes)
-        self.source, self.rows, self.places = source, rows, places
+        self.source, self.rows, self.offsets = source, rows, offsets
         if self.nbytes > source.stat.size:
             raise _damaged(rows, "its rows are longer than the file")
 
@@ -49,59 +49,61 @@ class Ragged(Array):
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
         with naming(self.source.location), self.source.checking_unchanged():
-            if self.places is not None and all(out.flags.c_contiguous for _, out in requests):
-                self._fetch(itertools.chain.from_iterable(self._pieces(span, out) for (span,), out in requests))
+            if self.offsets is not None and all(out.flags.c_contiguous for _, out in requests):
+                self._fetch(itertools.chain.from_iterable(self._byte_runs(span, out) for (span,), out in requests))
                 return
             for region, out in requests:
                 for box, within in self.slabs(region):
-                    out[within] = self._by_library(box[0]) if self.places is None else self.read(box)
+                    out[within] = self._read_with_h5py(box[0]) if self.offsets is None else self.read(box)
 
-    def _fetch(self, pieces: Iterator[tuple[int, memoryview]]) -> None:
-        while batch := sorted(itertools.islice(pieces, _ROWS_AT_ONCE), key=operator.itemgetter(0)):
-            spans = [(place, place + len(out)) for place, out in batch]
+    def _fetch(self, runs: Iterator[tuple[int, memoryview]]) -> None:
+        while batch := sorted(itertools.islice(runs, _ROWS_AT_ONCE), key=operator.itemgetter(0)):
+            spans = [(offset, offset + len(out)) for offset, out in batch]
             for (_, out), data in zip(batch, self.source.ranges(spans)):
                 out[:] = data
 
-    def _touched(self, span: slice) -> tuple[int, int]:
+    def _rows_in(self, span: slice) -> tuple[int, int]:
         starts = self.starts.data
         return bisect.bisect(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)
 
-    def _pieces(self, span: slice, out: Values) -> Iterator[tuple[int, memoryview]]:
-        """Runs of bytes in the file, by where they start and the part of `out` that they fill."""
-        assert self.places is not None
-        size, (first, last) = self.dtype.itemsize, self._touched(span)
+    def _byte_runs(self, span: slice, out: Values) -> Iterator[tuple[int, memoryview]]:
+        """Yield runs of bytes in the file, each as its start and the part of `out` that it fills."""
+        assert self.offsets is not None
+        size, (first, last) = self.dtype.itemsize, self._rows_in(span)
         view, at, low = out.view(np.uint8).data, 0, span.start * size
         origin = self.starts.item(first) * size
-        for place, end in zip(self.places.data[first:last], self.starts.data[first + 1 : last + 1]):
+        for offset, end in zip(self.offsets.data[first:last], self.starts.data[first + 1 : last + 1]):
             stop = min(end * size - low, len(view))
             while at < stop:
-                yield place + low + at - origin, view[at : (at := min(stop, at + SLAB))]
+                run = view[at : min(stop, at + SLAB)]
+                yield offset + low + at - origin, run
+                at += len(run)
             origin = end * size
 
-    def _by_library(self, span: slice) -> Values:
-        first, last = self._touched(span)
+    def _read_with_h5py(self, span: slice) -> Values:
+        first, last = self._rows_in(span)
         values: Values = sandbox.call(self.source, "joined", self.rows, first, last, nbytes=SLAB + self.min_read_bytes)
         return values[span.start - self.starts[first] : span.stop - self.starts[first]]
 
 
-def flattened(source: Source, datasets: Sequence[Rows]) -> list[Ragged]:
-    """Several at once, because the rows of datasets that were written together share collections."""
+def open_ragged(source: Source, datasets: Sequence[RaggedRows]) -> list[Ragged]:
+    """Open several datasets at once, because the rows of those that were written together share collections."""
     for rows in datasets:
         limits.check(rows.entries.shape[0], _MOST_ROWS, f"rows in {_name(rows)}")
     with source.checking_unchanged():
         if not all(rows.entries.direct for rows in datasets):
             return [Ragged(source, rows, sandbox.call(source, "lengths", rows), None) for rows in datasets]
-        tables = [lazy(source, rows.entries).read() for rows in datasets]
+        tables = [lazy_array(source, rows.entries).read() for rows in datasets]
         used = np.concatenate([table["collection"][table["length"] > 0] for table in tables])
         heap = _Heap(source, np.unique(used[used < source.stat.size]).tolist())
     return [
-        Ragged(source, rows, table["length"].astype(np.int64), heap.places(rows, table))
+        Ragged(source, rows, table["length"].astype(np.int64), heap.offsets(rows, table))
         for rows, table in zip(datasets, tables)
     ]
 
 
 class _Heap:
-    """The objects that lie wholly within those of these collections that lie wholly within the file."""
+    """A _Heap indexes the objects that lie wholly within their collection, if that lies wholly within the file."""
 
     def __init__(self, source: Source, addresses: list[int]) -> None:
         self.source = source
@@ -131,20 +133,20 @@ class _Heap:
             self.found.extend((address << 16 | number, at, size))
             at += -(-size // 8) * 8
 
-    def places(self, rows: Rows, table: Values) -> Numbers:
-        """Where each row starts. An object of just its size must be there."""
+    def offsets(self, rows: RaggedRows, table: Values) -> Numbers:
+        """Return where each row starts, and refuse a row that has no object of just its size."""
         keys = (table["collection"] << 16 | table["number"]).astype(np.int64)
-        key, place, size = self.objects[np.searchsorted(self.objects[:, 0], keys, "right").clip(1) - 1].T
-        sound = (table["collection"] < self.source.stat.size) & (table["number"] < 2**16) & (key == keys)
-        sound &= size == table["length"].astype(np.int64) * rows.dtype.itemsize
-        if (wrong := ~sound & (table["length"] > 0)).any():
+        key, offset, size = self.objects[np.searchsorted(self.objects[:, 0], keys, "right").clip(1) - 1].T
+        is_sound = (table["collection"] < self.source.stat.size) & (table["number"] < 2**16) & (key == keys)
+        is_sound &= size == table["length"].astype(np.int64) * rows.dtype.itemsize
+        if (wrong := ~is_sound & (table["length"] > 0)).any():
             raise _damaged(rows, f"row {wrong.argmax()} is not where the file says, or not of the length that it says")
-        return np.array(place)
+        return np.array(offset)
 
 
-def _name(rows: Rows) -> str:
+def _name(rows: RaggedRows) -> str:
     return rows.entries.path.decode(errors="replace")
 
 
-def _damaged(rows: Rows, how: str) -> DataError:
+def _damaged(rows: RaggedRows, how: str) -> DataError:
     return DataError(f"{_name(rows)} is damaged: {how}")

@@ -1,4 +1,4 @@
-"""An HDF5 file as a tree of dicts, scalars and lazy arrays."""
+"""This module reads an HDF5 file as a tree of dicts, scalars and lazy arrays."""
 
 import math
 from collections.abc import Iterator
@@ -19,11 +19,8 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def read_tree(source: Source) -> Tree | None:
-    """None if this is no HDF5 file. All formats that ask get the same tree."""
-    if "hdf5" not in source.parsed:
-        source.parsed["hdf5"] = _parse(source) if _is_hdf5(source) else None
-    tree: Tree | None = source.parsed["hdf5"]
-    return tree
+    """Return the file's tree, or None if it is no HDF5 file. All formats that ask get the same tree."""
+    return source.parse_once("hdf5", _parse)
 
 
 def _is_hdf5(source: Source) -> bool:
@@ -35,7 +32,9 @@ def _is_hdf5(source: Source) -> bool:
     return SIGNATURE in map(bytes, source.ranges(after_user_block))
 
 
-def _parse(source: Source) -> Tree:
+def _parse(source: Source) -> Tree | None:
+    if not _is_hdf5(source):
+        return None
     allowance = 0 if source.keep_lazy else min(2 * source.stat.size, 4 * limits.MIB)
     with source.checking_unchanged():
         most_text = min(source.stat.size, MOST_TEXT)
@@ -43,20 +42,23 @@ def _parse(source: Source) -> Tree:
     tree, user_block = found
     if user_block:
         tree.user_block = Contiguous(source, 0, (user_block,), np.dtype(np.uint8))
-    tree.appended = _appended(source, user_block)
-    members = list(_members(tree.root)) + list(_members(tree.attributes)) + list(_members(tree.fill_values))
+    tree.appended = _count_appended(source, user_block)
+    members = [*_find_arrays(tree.root), *_find_arrays(tree.attributes), *_find_arrays(tree.fill_values)]
     declared = sum(math.prod(item.shape) * item.dtype.itemsize for _, _, item in members)
     limits.check(declared, limits.DECLARED_BYTES, "the declared size of the file's datasets")
     refusal = None
     if declared > limits.most_bytes_in(source.stat.size):
         refusal = f"the file declares {declared:,} bytes in {source.stat.size:,}, so nearly all were never written"
     for group, name, item in members:
-        group[name] = InMemory(item) if isinstance(item, np.ndarray) else lazy(source, item, refusal)
+        group[name] = InMemory(item) if isinstance(item, np.ndarray) else lazy_array(source, item, refusal)
     return tree
 
 
-def _appended(source: Source, start: int) -> int:
-    """The superblock, at `start`, has the addresses of the data's start and end, with one other between them."""
+def _count_appended(source: Source, start: int) -> int:
+    """Count the bytes after the HDF5 data, or return 0 if all are zero.
+
+    The superblock, at `start`, has the addresses of the data's start and end, with one other between them.
+    """
     superblock = source.read(start, start + 128)
     size_at, base_at = {0: (13, 24), 1: (13, 28)}.get(superblock[8], (9, 12))
     size = superblock[size_at]
@@ -66,20 +68,25 @@ def _appended(source: Source, start: int) -> int:
     return source.stat.size - end if any(data.strip(b"\0") for data in rest) else 0
 
 
-def lazy(source: Source, dataset: Dataset, refusal: str | None = None) -> Array:
+def lazy_array(source: Source, dataset: Dataset, refusal: str | None = None) -> Array:
     if dataset.direct and dataset.offset is not None:
         return Contiguous(source, dataset.offset, dataset.shape, dataset.dtype)
     return Hdf5Array(source, dataset, refusal)
 
 
-def text(value: Any) -> str | None:
-    """An attribute or a dataset that is one string, however that is stored."""
-    return as_text(value.read().reshape(())[()] if isinstance(value, Array) and value.size == 1 else value)
+def read_scalar(value: Any) -> Any:
+    """Return the one value of an attribute or a dataset that has only one, and anything else as it is."""
+    return value.read().reshape(())[()] if isinstance(value, Array) and value.size == 1 else value
 
 
-def _members(group: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def read_text(value: Any) -> str | None:
+    """Return the text of an attribute or a dataset that is one string, however that is stored."""
+    return as_text(read_scalar(value))
+
+
+def _find_arrays(group: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
     for name, item in group.items():
         if isinstance(item, dict):
-            yield from _members(item)
+            yield from _find_arrays(item)
         elif isinstance(item, Dataset | np.ndarray):
             yield group, name, item

@@ -1,4 +1,4 @@
-"""Keeps the parsing of HDF5 out of this process.
+"""This module keeps the parsing of HDF5 out of this process.
 
 A damaged file can make the HDF5 library crash, loop or allocate without end. Here that costs one helper
 process. Each helper also has its own copy of h5py's global lock.
@@ -15,7 +15,7 @@ from nirflow.storage.parallel import processes
 def call(
     source: Source, operation: str, *arguments: Any, nbytes: int = 0, known: dict[int, bytes] | None = None
 ) -> Any:
-    """Runs a function of `scan`, or one given as "module:function", with the open file, a `Tick` and the arguments.
+    """Run a function of `scan`, or one given as "module:function", with the open file, a `Tick` and the arguments.
 
     It may handle `nbytes` of values, and be given `known` bytes of a remote file by their offset.
     """

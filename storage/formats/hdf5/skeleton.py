@@ -1,4 +1,4 @@
-"""Has h5py make a file's groups, attributes and datasets, all but the values that are written block by block."""
+"""This module has h5py make a file's groups, attributes and datasets, but for the values written block by block."""
 
 import math
 from collections.abc import Iterator
@@ -12,31 +12,31 @@ import numpy as np
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.formats.compression import Compression
-from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, Tree, child
-from nirflow.storage.formats.hdf5.values import raw, text_as_bytes
+from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, Tree, child, encode_text
+from nirflow.storage.formats.hdf5.values import text_as_bytes
 
 
 @dataclass(frozen=True)
 class Skeleton:
     tree: Tree
     chunks: dict[str, regions.Shape]
-    """By path, the chunk's shape of each dataset that is left empty."""
+    """This has, by path, the chunk's shape of each dataset that is left empty."""
     compression: Compression
 
     @contextmanager
-    def created(self, disk: IO[bytes]) -> Iterator[Any]:
-        """Gives the `h5py.File`, with room for the user block."""
-        front = 0 if self.tree.user_block is None else self.tree.user_block.size
-        with h5py.File(disk, "w", track_order=True, rdcc_nbytes=0, userblock_size=front) as file:
-            self._lay_out(file, self.tree.root, "/")
+    def create(self, disk: IO[bytes]) -> Iterator[Any]:
+        """Yield the `h5py.File`, with room for the user block."""
+        user_block_size = 0 if self.tree.user_block is None else self.tree.user_block.size
+        with h5py.File(disk, "w", track_order=True, rdcc_nbytes=0, userblock_size=user_block_size) as file:
+            self._add_members(file, self.tree.root, "/")
             yield file
 
-    def _lay_out(self, group: Any, members: dict[str, Any], path: str) -> None:
-        self._annotate(group, path)
+    def _add_members(self, group: Any, members: dict[str, Any], path: str) -> None:
+        self._add_attributes(group, path)
         for name, item in members.items():
-            where, key = child(path, name), name if name.isprintable() else raw(name)
+            where, key = child(path, name), name if name.isprintable() else encode_text(name)
             if isinstance(item, dict):
-                self._lay_out(group.create_group(key, track_order=True), item, where)
+                self._add_members(group.create_group(key, track_order=True), item, where)
                 continue
             # Only a dataset that tracks the order of its attributes keeps that, and can have one of over 64 KiB.
             settings: dict[str, Any] = {"track_order": where in self.tree.attributes}
@@ -46,40 +46,40 @@ class Skeleton:
                 chunk, largest = self.tree.chunking[where]
                 settings |= {"chunks": tuple(chunk), "maxshape": tuple(None if most < 0 else most for most in largest)}
             if where in self.chunks:
-                settings |= _filters(self.compression, settings.get("chunks", self.chunks[where]), item.dtype)
-                settings |= {"shape": item.shape, "dtype": for_h5py(item.dtype)}
+                settings |= _filter_settings(self.compression, settings.get("chunks", self.chunks[where]), item.dtype)
+                settings |= {"shape": item.shape, "dtype": h5py_dtype(item.dtype)}
             else:
                 settings["data"] = _as_written(item)
-            self._annotate(group.create_dataset(key, **settings), where)
+            self._add_attributes(group.create_dataset(key, **settings), where)
 
-    def _annotate(self, item: Any, path: str) -> None:
+    def _add_attributes(self, item: Any, path: str) -> None:
         for name, value in self.tree.attributes.get(path, {}).items():
-            key = name if name.isprintable() else raw(name)
+            key = name if name.isprintable() else encode_text(name)
             if not isinstance(value, dict):
                 item.attrs.create(key, _as_written(value))
             elif EMPTY in value:
                 item.attrs.create(key, h5py.Empty(_as_written(value[EMPTY]).dtype))
             else:
                 bits, scalar = h5py.h5t.STD_B8LE, h5py.h5s.create(h5py.h5s.SCALAR)
-                h5py.h5a.create(item.id, raw(name), bits, scalar).write(np.array(value[FLAG], np.uint8), bits)
+                h5py.h5a.create(item.id, encode_text(name), bits, scalar).write(np.array(value[FLAG], np.uint8), bits)
 
 
 def _as_written(array: Array) -> Values:
-    return text_as_bytes(array) if array.is_text else np.asarray(array.read().view(for_h5py(array.dtype)))
+    return text_as_bytes(array) if array.is_text else np.asarray(array.read().view(h5py_dtype(array.dtype)))
 
 
-def for_h5py(dtype: np.dtype[Any]) -> Any:
-    """HDF5 has no dates or durations, so h5py keeps them as opaque values that are tagged with their dtype."""
+def h5py_dtype(dtype: np.dtype[Any]) -> Any:
+    """Return the dtype with dates and durations, which HDF5 lacks, as opaque values that are tagged with theirs."""
     if dtype.names and dtype.fields:
-        formats = [for_h5py(dtype[name]) for name in dtype.names]
+        formats = [h5py_dtype(dtype[name]) for name in dtype.names]
         offsets = [dtype.fields[name][1] for name in dtype.names]
         return np.dtype({"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
     if dtype.subdtype:
-        return np.dtype((for_h5py(dtype.base), dtype.shape))
+        return np.dtype((h5py_dtype(dtype.base), dtype.shape))
     return h5py.opaque_dtype(dtype) if dtype.kind in "Mm" else dtype
 
 
-def _filters(compression: Compression, chunk: regions.Shape, dtype: np.dtype[Any]) -> dict[str, Any]:
+def _filter_settings(compression: Compression, chunk: regions.Shape, dtype: np.dtype[Any]) -> dict[str, Any]:
     # szip works on blocks of 8 numbers of up to 64 bits.
     unfit = compression.name == "szip" and (math.prod(chunk) < 8 or dtype.kind not in "biuf" or dtype.itemsize > 8)
     if compression.name == "none" or not chunk or unfit:

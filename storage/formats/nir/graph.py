@@ -1,4 +1,4 @@
-"""NIR graphs (`.nir`): HDF5 with the root node in /node, a group per node and a dataset per field."""
+"""A NIR graph (`.nir`) is an HDF5 file with the root node in /node, a group per node and a dataset per field."""
 
 from typing import Any
 
@@ -32,10 +32,10 @@ class NirGraph(Format):
         rest = extras.collect_extras(tree, Tree({"node": tree.root["node"]}))
         if "type" not in tree.root["node"]:
             raise DataError("the graph is half-written: its root node has no type, which NIR writes last")
-        return Document("graph", _node(tree.root["node"]), rest, self.name, left_out=list_unsupported(tree))
+        return Document("graph", _read_node(tree.root["node"]), rest, self.name, left_out=list_unsupported(tree))
 
     def adapt(self, document: Document) -> Document:
-        return extras.fitted(document, Tree({"node": document.tree}), {})
+        return extras.fit_extras(document, Tree({"node": document.tree}))
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
@@ -44,8 +44,8 @@ class NirGraph(Format):
         return Hdf5Draft(extras.restore_extras(Tree({"node": document.tree}), document.extras), roles, options)
 
 
-def _node(group: dict[str, Any]) -> dict[str, Any]:
+def _read_node(group: dict[str, Any]) -> dict[str, Any]:
     node = with_array_parameters(group)
     if isinstance(children := node.get("nodes"), dict):
-        node["nodes"] = {name: _node(item) if isinstance(item, dict) else item for name, item in children.items()}
+        node["nodes"] = {name: _read_node(item) if isinstance(item, dict) else item for name, item in children.items()}
     return node

@@ -1,4 +1,4 @@
-"""NIR recordings (`.h5`), as `nir.write_data` lays them out: /nodes/NODE/observables/NAME.
+"""This module handles NIR recordings (`.h5`), as `nir.write_data` lays them out: /nodes/NODE/observables/NAME.
 
 What NIR has no place for is in further attributes and datasets, which `nir` ignores.
 """
@@ -16,7 +16,7 @@ from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
 from nirflow.storage.formats.hdf5.layout import Tree, child
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
-from nirflow.storage.formats.hdf5.read import read_tree, text
+from nirflow.storage.formats.hdf5.read import read_scalar, read_text, read_tree
 from nirflow.storage.interop import nir_times
 from nirflow.storage.model.document import (
     NEURON_COLUMNS,
@@ -40,10 +40,10 @@ if TYPE_CHECKING:
 _COLUMNS = {"TimeGriddedData": ("data",), "EventData": ("idx", "time"), "ValuedEventData": ("idx", "time", "value")}
 _KIND, _NEURON_SHAPE = "nirflow_kind", "nirflow_neuron_shape"
 _DT, _HOLDS = "nirflow_dt", "nirflow_holds"
-_OWN_CLOCK = "nirflow_"
-"""Starts the names of the events' own `time`, `t0` and `t_max`, where those that `nir` reads count from the start."""
+_OWN_TIME_PREFIX = "nirflow_"
+"""This starts the names of the events' own `time`, `t0` and `t_max`, where those for `nir` count from the start."""
 _AS_FOUND = "as_found"
-"""Lists the observables that their file did not fit to NIR, and which therefore go back as they are.
+"""This lists the observables that their file did not fit to NIR, and which therefore go back as they are.
 
 They are grids with several neuron axes, and events that do not count from the start. The list is in the extras'
 `order`, which says how a file was laid out and is no part of its content.
@@ -64,13 +64,13 @@ class NirRecording(Format):
         assert file is not None
         reader = _Reader(file)
         tree = dict(reader.recording(file.root, "/"))
-        layout = _Layout(tree, _columns(file.root, tree) | {"order": {_AS_FOUND: reader.as_found}})
+        layout = _FileLayout(tree, _find_columns(file.root, tree) | {"order": {_AS_FOUND: reader.as_found}})
         rest = layout.columns | extras.collect_extras(file, layout.file)
-        return layout.noted_in(Document("recording", tree, rest, self.name, left_out=list_unsupported(file)))
+        return layout.note_as_found(Document("recording", tree, rest, self.name, left_out=list_unsupported(file)))
 
     def adapt(self, document: Document) -> Document:
-        layout = _Layout(document.tree, document.extras)
-        document = layout.noted_in(extras.fitted(document, layout.file, layout.columns))
+        layout = _FileLayout(document.tree, document.extras)
+        document = layout.note_as_found(extras.fit_extras(document, layout.file, layout.columns))
         if document.origin != self.name:  # or `nir` never saw it otherwise
             document.left_out += [f"the later start of {path}, as far as nir reads it" for path in layout.late]
         return document
@@ -78,48 +78,49 @@ class NirRecording(Format):
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
-        layout = _Layout(document.tree, document.extras)
+        layout = _FileLayout(document.tree, document.extras)
         return Hdf5Draft(extras.restore_extras(layout.file, document.extras), layout.roles, options)
 
 
-def _columns(root: dict[str, Any], tree: dict[Any, Any]) -> dict[str, Any]:
-    """Labels and the like are in two groups beside /nodes, which `nir` ignores."""
-
-    def is_table(group: Any) -> bool:
-        return isinstance(group, dict) and bool(group) and all(isinstance(c, Array) and c.ndim for c in group.values())
-
+def _find_columns(root: dict[str, Any], tree: dict[Any, Any]) -> dict[str, Any]:
+    """Return the labels and the like, which are in two groups beside /nodes that `nir` ignores."""
+    columns = {}
+    if _is_table(root.get(SAMPLE_COLUMNS)):
+        columns[SAMPLE_COLUMNS] = root[SAMPLE_COLUMNS]
     by_node = root.get(NEURON_COLUMNS)
-    fits = {
-        SAMPLE_COLUMNS: is_table(root.get(SAMPLE_COLUMNS)),
-        NEURON_COLUMNS: isinstance(by_node, dict)
-        and by_node
-        and all(n in tree and is_table(by_node[n]) for n in by_node),
-    }
-    return {key: root[key] for key in fits if fits[key]}
+    if isinstance(by_node, dict) and by_node and all(node in tree and _is_table(by_node[node]) for node in by_node):
+        columns[NEURON_COLUMNS] = by_node
+    return columns
+
+
+def _is_table(group: Any) -> bool:
+    return isinstance(group, dict) and bool(group) and all(isinstance(c, Array) and c.ndim for c in group.values())
 
 
 class _Reader:
-    """Takes what it knows from the file. The rest becomes the document's extras."""
+    """A _Reader takes what it knows from the file. The rest becomes the document's extras."""
 
     def __init__(self, file: Tree) -> None:
         self.file = file
         self.as_found: list[str] = []
 
     def type_of(self, path: str) -> str | None:
-        return text(self.file.attributes.get(path, {}).get("__type__"))
+        return read_text(self.file.attributes.get(path, {}).get("__type__"))
 
     def recording(self, group: dict[str, Any], path: str) -> Subrecording:
         nodes = Subrecording()
-        for name, node, where, kind in self.typed(group, path, "nodes"):
+        for name, node, where, kind in self.typed_groups(group, path, "nodes"):
             if kind == "NIRGraphData":
                 nodes[name] = self.recording(node, where)
             elif kind == "NIRNodeData":
-                members = self.typed(node, where, "observables")
-                nodes[name] = {key: self.observable(*rest) for key, *rest in members if rest[2] in _COLUMNS}
+                nodes[name] = {}
+                for key, member, member_path, nir_type in self.typed_groups(node, where, "observables"):
+                    if nir_type in _COLUMNS:
+                        nodes[name][key] = self.observable(member, member_path, nir_type)
         return nodes
 
-    def typed(self, group: dict[str, Any], path: str, folder: str) -> list[tuple[str, Any, Any, Any]]:
-        """The name, members, path and type of each group in `folder`."""
+    def typed_groups(self, group: dict[str, Any], path: str, folder: str) -> list[tuple[str, Any, Any, Any]]:
+        """Return the name, members, path and type of each group in `folder`."""
         if not isinstance(group.get(folder), dict):
             raise _half_written(path, f"group {folder}")
         found = []
@@ -133,23 +134,24 @@ class _Reader:
 
     def observable(self, group: dict[str, Any], path: str, nir_type: str) -> Observable:
         attributes, is_grid = self.file.attributes[path], nir_type == "TimeGriddedData"
-        clock = _OWN_CLOCK if not is_grid and f"{_OWN_CLOCK}time" in group else ""
-        names = {name: clock + name if name == "time" else name for name in _COLUMNS[nir_type]}
+        prefix = _OWN_TIME_PREFIX if not is_grid and f"{_OWN_TIME_PREFIX}time" in group else ""
+        names = {name: prefix + name if name == "time" else name for name in _COLUMNS[nir_type]}
         fields: dict[str, Any] = {name: self.column(group, path, stored) for name, stored in names.items()}
         if is_grid:
             fields["dt"] = self.number(path, "dt")
         else:
-            fields |= {"n_neurons": self.number(path, "n_neurons"), "t_max": self.number(path, f"{clock}t_max")}
-            fields |= {"dt": self.number(path, _DT)} if _DT in attributes else {}
+            fields |= {"n_neurons": self.number(path, "n_neurons"), "t_max": self.number(path, f"{prefix}t_max")}
+            if _DT in attributes:
+                fields["dt"] = self.number(path, _DT)
             fields["holds"] = _HOLDS in attributes
-        if f"{clock}t0" in attributes and text(attributes[f"{clock}t0"]) is None:
-            fields["t0"] = self.number(path, f"{clock}t0")
-        if (kind := text(attributes.get(_KIND))) in get_args(ObservableKind):
+        if f"{prefix}t0" in attributes and read_text(attributes[f"{prefix}t0"]) is None:
+            fields["t0"] = self.number(path, f"{prefix}t0")
+        if (kind := read_text(attributes.get(_KIND))) in get_args(ObservableKind):
             fields["kind"] = kind
-        if (is_grid and fields["data"].ndim > 3) or not (is_grid or clock):
+        if (is_grid and fields["data"].ndim > 3) or not (is_grid or prefix):
             self.as_found.append(path)
         try:
-            return _shaped((Grid if is_grid else PaddedEvents)(**fields), attributes.get(_NEURON_SHAPE))
+            return _with_neuron_shape((Grid if is_grid else PaddedEvents)(**fields), attributes.get(_NEURON_SHAPE))
         except DataError as error:
             raise DataError(f"{path}: {error.cause}") from None
 
@@ -161,15 +163,14 @@ class _Reader:
         raise _half_written(path, f"numeric dataset {name}")
 
     def number(self, path: str, name: str) -> Any:
-        value = self.file.attributes[path].get(name)
-        value = value.read().reshape(())[()] if isinstance(value, Array) and value.size == 1 else value
+        value = read_scalar(self.file.attributes[path].get(name))
         if not isinstance(value, np.integer | np.floating):
             raise _half_written(path, f"numeric attribute {name}")
         return value
 
 
-def _shaped(item: Grid | PaddedEvents, attribute: Any) -> Observable:
-    """Gives flat neurons the shape that is noted for them. A note that does not fit is only carried along."""
+def _with_neuron_shape(item: Grid | PaddedEvents, attribute: Any) -> Observable:
+    """Give flat neurons the shape that is noted for them. A note that does not fit is only carried along."""
     if not isinstance(attribute, Array) or attribute.ndim != 1 or attribute.dtype.kind not in "iu":
         return item
     shape = tuple(attribute.read().tolist())
@@ -180,31 +181,31 @@ def _shaped(item: Grid | PaddedEvents, attribute: Any) -> Observable:
     return replace(item, neuron_shape=shape)
 
 
-class _Layout:
-    """The file for a recording's tree, and for the `columns` among its extras."""
+class _FileLayout:
+    """A _FileLayout lays out the file for a recording's tree, and for the `columns` among its extras."""
 
-    def __init__(self, tree: dict[Any, Any], given: dict[str, Any]) -> None:
+    def __init__(self, tree: dict[Any, Any], document_extras: dict[str, Any]) -> None:
         self.file = Tree({})
         self.roles: dict[str, Role] = {}
         self.start = nir_times.start_time(leaf.t0 for _, leaf in leaves(tree) if isinstance(leaf, Observable))
         self.late: list[str] = []
-        """The grids that start after `start`, which `nir` cannot be told."""
-        self.may_stay = set(given.get("order", {}).get(_AS_FOUND, ()))
+        """These grids start after `start`, which `nir` cannot be told."""
+        self.allowed_as_found = set(document_extras.get("order", {}).get(_AS_FOUND, ()))
         self.as_found: list[str] = []
-        self.columns = {key: given[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in given}
+        self.columns = {key: document_extras[key] for key in (SAMPLE_COLUMNS, NEURON_COLUMNS) if key in document_extras}
         self.file.root = self.recording(tree, "/", ()) | self.columns
 
-    def noted_in(self, document: Document) -> Document:
-        """Adds to a document's extras which of its observables stay as they were found."""
+    def note_as_found(self, document: Document) -> Document:
+        """Add to a document's extras which of its observables stay as they were found."""
         if self.as_found:
             document.extras["order"] = document.extras.get("order", {}) | {_AS_FOUND: self.as_found}
         return document
 
-    def recording(self, tree: dict[Any, Any], path: str, inside: Path) -> dict[str, Any]:
+    def recording(self, tree: dict[Any, Any], path: str, tree_path: Path) -> dict[str, Any]:
         self.file.attributes[path] = {"__type__": "NIRGraphData"}
         nodes = {}
         for name, node in tree.items():
-            where, here = child(path, f"nodes/{name}"), (*inside, name)
+            where, here = child(path, f"nodes/{name}"), (*tree_path, name)
             if not isinstance(node, dict):
                 raise DataError(f"a NIR recording cannot hold {show_path(here)}: it is no mapping of observables")
             if is_subrecording(node):
@@ -215,50 +216,52 @@ class _Layout:
             nodes[name] = {"observables": observables}
         return {"nodes": nodes}
 
-    def observable(self, item: Any, path: str, inside: Path) -> dict[str, Array]:
+    def observable(self, item: Any, path: str, tree_path: Path) -> dict[str, Array]:
         if isinstance(item, Grid):
-            datasets = self.grid(item, path, inside)
+            datasets = self.grid(item, path, tree_path)
         elif isinstance(item, Events | PaddedEvents):
-            datasets = self.events(nir_times.to_padded_rows(item, inside), path, inside)
+            datasets = self.events(nir_times.to_padded_rows(item, tree_path), path, tree_path)
         else:
-            raise DataError(f"a NIR recording cannot hold {show_path(inside)}: it is neither a grid nor events")
+            raise DataError(f"a NIR recording cannot hold {show_path(tree_path)}: it is neither a grid nor events")
         if len(item.neuron_shape) > 1 and ("data" not in datasets or datasets["data"].ndim == 3):
             self.file.attributes[path][_NEURON_SHAPE] = list(item.neuron_shape)
-        if item.kind not in (None, kind_by_name(inside[-1])):
+        if item.kind not in (None, kind_by_name(tree_path[-1])):
             self.file.attributes[path][_KIND] = item.kind
         return datasets
 
-    def grid(self, item: Grid, path: str, inside: Path) -> dict[str, Array]:
-        if item.data.ndim > 3 and not self.stays(path):
+    def grid(self, item: Grid, path: str, tree_path: Path) -> dict[str, Array]:
+        if item.data.ndim > 3 and not self.keeps_as_found(path):
             item = replace(item, data=Flattened(item.data))
         if seconds(item.t0) > self.start:
-            self.late.append(show_path(inside))
-        self.file.attributes[path] = {"__type__": "TimeGriddedData", "dt": item.dt} | _start(item, "")
-        self.roles[child(path, "data")] = (inside, item, "data")
+            self.late.append(show_path(tree_path))
+        self.file.attributes[path] = {"__type__": "TimeGriddedData", "dt": item.dt} | _start_attribute(item, "")
+        self.roles[child(path, "data")] = (tree_path, item, "data")
         return {"data": item.data}
 
-    def events(self, item: PaddedEvents, path: str, inside: Path) -> dict[str, Array]:
-        """Subtracting the start is not always undone by adding it, so the events' own times are kept as well."""
-        clock = _OWN_CLOCK if self.start and not self.stays(path) else ""
-        seen = nir_times.shift_start(self.start, item) if clock else item
+    def events(self, item: PaddedEvents, path: str, tree_path: Path) -> dict[str, Array]:
+        """Lay out events, and keep their own times too, since adding the start does not always undo subtracting it."""
+        prefix = _OWN_TIME_PREFIX if self.start and not self.keeps_as_found(path) else ""
+        for_nir = nir_times.shift_start(self.start, item) if prefix else item
         nir_type = "EventData" if item.value is None else "ValuedEventData"
-        attributes = {"__type__": nir_type, "n_neurons": item.n_neurons, "t_max": seen.t_max}
-        attributes |= {_DT: item.dt} if item.dt else {}
-        attributes |= {_HOLDS: 1} if item.holds else {}
-        self.file.attributes[path] = attributes | {f"{clock}t_max": item.t_max} | _start(item, clock)
+        attributes = {"__type__": nir_type, "n_neurons": item.n_neurons, "t_max": for_nir.t_max}
+        if item.dt:
+            attributes[_DT] = item.dt
+        if item.holds:
+            attributes[_HOLDS] = 1
+        self.file.attributes[path] = attributes | {f"{prefix}t_max": item.t_max} | _start_attribute(item, prefix)
         for name in item.columns:
-            self.roles[child(path, clock + name if name == "time" else name)] = (inside, item, name)
-        return seen.columns | {f"{clock}time": item.time}
+            self.roles[child(path, prefix + name if name == "time" else name)] = (tree_path, item, name)
+        return for_nir.columns | {f"{prefix}time": item.time}
 
-    def stays(self, path: str) -> bool:
-        """Tells whether an observable that does not fit NIR is written as it is, and notes that."""
-        if path in self.may_stay:
+    def keeps_as_found(self, path: str) -> bool:
+        """Tell whether an observable that does not fit NIR is written as it is, and notes that."""
+        if path in self.allowed_as_found:
             self.as_found.append(path)
-        return path in self.may_stay
+        return path in self.allowed_as_found
 
 
-def _start(item: Observable, clock: str) -> dict[str, Any]:
-    return {f"{clock}t0": item.t0} if item.t0 else {}
+def _start_attribute(item: Observable, prefix: str) -> dict[str, Any]:
+    return {f"{prefix}t0": item.t0} if item.t0 else {}
 
 
 def _half_written(path: str, lacking: str) -> DataError:

@@ -1,14 +1,14 @@
-"""The arrays of an `.npz` that nirflow did not write, as a recording with its times and labels."""
+"""This module reads an `.npz` that nirflow did not write as a recording, with its times and labels."""
 
 import re
 
 from nirflow.storage.arrays.base import Array, is_numeric
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.numpy import names, tonic
-from nirflow.storage.formats.numpy.archive import Archive
-from nirflow.storage.formats.numpy.assembly import Assembly, path_of
-from nirflow.storage.formats.numpy.grid_times import Times
-from nirflow.storage.formats.numpy.single_array import read_lone
+from nirflow.storage.formats.numpy import tonic
+from nirflow.storage.formats.numpy.builder import RecordingBuilder, path_of
+from nirflow.storage.formats.numpy.grid_times import GridTimes
+from nirflow.storage.formats.numpy.listing import Inventory
+from nirflow.storage.formats.numpy.single_array import read_lone, refuse_spike_list
 from nirflow.storage.model import axes
 from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
 from nirflow.storage.model.kinds import kind_by_name
@@ -20,14 +20,14 @@ _LABELS = re.compile(r"(.*[\W_])?(labels?|targets?|class(es)?)", re.IGNORECASE)
 
 
 class Activity:
-    """Works out which of the arrays have a time axis."""
+    """An Activity works out which of the arrays have a time axis."""
 
-    def __init__(self, archive: Archive, source: Source) -> None:
+    def __init__(self, archive: Inventory, source: Source) -> None:
         self.archive, self.source, self.hints, self.arrays = archive, source, source.hints, archive.arrays
-        self.times = Times(self.arrays, self.hints)
+        self.times = GridTimes(self.arrays, self.hints)
         self.given: dict[str, list[str]] = {}
         self.assumed: dict[str, list[str]] = {}
-        """By array, the roles of its axes: as --axes gives them, and as they are in Nengo's probes."""
+        """These have the roles of each array's axes: as --axes gives them, and as they are in Nengo's probes."""
         for name, array in self.arrays.items():
             if name not in self.times.names and is_numeric(array.dtype):
                 self._find_roles(name, array)
@@ -43,33 +43,33 @@ class Activity:
         if self.archive.is_numbered and len(self.arrays) > 1:  # saved parameters, unless all have the same steps
             grids = [axes.as_grid(self.arrays[name], roles) for name, roles in self.roles.items()]
             return len(grids) == len(self.arrays) and len({grid.shape[:2] for grid in grids}) == 1
-        is_meant = (self.hints.dt or self.hints.axes) and not self.hints.is_shared
-        return bool(self.arrays) and bool(self.roles or is_meant)
+        is_asked_for = (self.hints.dt or self.hints.axes) and not self.hints.is_shared
+        return bool(self.arrays) and bool(self.roles or is_asked_for)
 
     def document(self, origin: str) -> Document:
         if self.archive.is_numbered and len(self.arrays) == 1:
             return read_lone(self.archive, self.source, origin)
-        assembly = Assembly(origin, self.archive.left_out)
+        builder = RecordingBuilder(origin, self.archive.others)
         for name, array in self.arrays.items():
             if tonic.is_events(array):
-                assembly.add_events(name, path_of(name), array, self.hints)
+                builder.add_events(name, path_of(name), array, self.hints)
             elif name in self.roles:
-                self._add_grid(assembly, name, array)
-        if not assembly.document.tree:
+                self._add_grid(builder, name, array)
+        if not builder.document.tree:
             self.hints.need("an .npz file", *(() if self.times.clocks else ("dt",)), "axes")
             shapes = ", ".join(f"{name} {array.shape}" for name, array in list(self.arrays.items())[:8])
             raise axes.mismatch(self.hints.axes or (), f"the arrays are {shapes}")
         if self.given:
             self.hints.use("axes")
         if self.assumed:
-            assembly.document.assumed.append("--axes is time,neuron or sample,time,neuron, as in Nengo's probes")
+            builder.document.assumed.append("--axes is time,neuron or sample,time,neuron, as in Nengo's probes")
         self.times.account_for_unit()
-        assembly.document.assumed += dict.fromkeys(self.times.assumed)
-        self._add_rest(assembly)
-        return assembly.finished(self.arrays)
+        builder.document.assumed += dict.fromkeys(self.times.assumed)
+        self._add_rest(builder)
+        return builder.finish(self.arrays)
 
     def _find_roles(self, name: str, array: Array) -> None:
-        """--axes outranks Nengo's order, unless its time axis is not as long as the times that fit that order."""
+        """Take --axes before Nengo's order, unless its time axis is not as long as the times that fit that order."""
         given = None if self.hints.axes is None else axes.roles(self.hints.axes, array.ndim)
         is_nengo = array.ndim in _NENGO_AXES and self.times.is_nengo(name, array.shape[-2])
         if given and (not is_nengo or self.times.has_clock(array.shape[given.index("time")])):
@@ -77,38 +77,38 @@ class Activity:
         elif is_nengo:
             self.assumed[name] = _NENGO_AXES[array.ndim]
 
-    def _add_grid(self, assembly: Assembly, name: str, array: Array) -> None:
-        names.refuse_spike_list(name, array)
+    def _add_grid(self, builder: RecordingBuilder, name: str, array: Array) -> None:
+        refuse_spike_list(name, array)
         data, path = axes.as_grid(array, self.roles[name]), path_of(name)
-        dt, t0 = self.times.of(name, data.shape[1])
-        assembly.add_grid(name, path, Grid(data, dt, t0), self.roles[name])
+        dt, t0 = self.times.dt_and_t0(name, data.shape[1])
+        builder.add_grid(name, path, Grid(data, dt, t0), self.roles[name])
         if (self.hints.kind_of(show_path(path)) or kind_by_name(path[-1])) == "spikes":
             for step in dict.fromkeys([min(dt, self.times.finest), dt]):
                 if pulses := pulses_in(data, step):
-                    return assembly.count_pulses(name, pulses, step)
-        return None
+                    builder.count_pulses(name, pulses, step)
+                    break
 
-    def _add_rest(self, assembly: Assembly) -> None:
-        """Makes columns of what can only be one, and keeps all else as it is."""
-        tables = _tables_by_rows(assembly.document)
+    def _add_rest(self, builder: RecordingBuilder) -> None:
+        """Make columns of what can only be one, and keep all else as it is."""
+        tables = _tables_by_rows(builder.document)
         for name, array in self.arrays.items():
-            if name in assembly.notes:
+            if name in builder.notes:
                 continue
-            homes = tables.get(array.size, []) if array.ndim == 1 and name not in self.times.names else []
+            fitting = tables.get(array.size, []) if array.ndim == 1 and name not in self.times.names else []
             if self.times.is_implied(name):
-                assembly.add_times(name, array)
-            elif _LABELS.fullmatch(name) and homes[:1] == [(SAMPLE_COLUMNS,)]:
-                assembly.add_array(name, array, homes[0])
-            elif len(homes) == 1 and homes[0]:
-                assembly.add_array(name, array, homes[0])
-                row = "sample" if homes[0] == (SAMPLE_COLUMNS,) else f"neuron of {homes[0][1]}"
-                assembly.document.assumed.append(f"{name} has a row for each {row}")
+                builder.add_times(name, array)
+            elif _LABELS.fullmatch(name) and fitting[:1] == [(SAMPLE_COLUMNS,)]:
+                builder.add_array(name, array, fitting[0])
+            elif len(fitting) == 1 and fitting[0]:
+                builder.add_array(name, array, fitting[0])
+                row = "sample" if fitting[0] == (SAMPLE_COLUMNS,) else f"neuron of {fitting[0][1]}"
+                builder.document.assumed.append(f"{name} has a row for each {row}")
             else:
-                assembly.add_array(name, array)
+                builder.add_array(name, array)
 
 
 def _tables_by_rows(document: Document) -> dict[int, list[Path]]:
-    """Gives the tables of columns that have each number of rows, the samples' first. () stands for steps or events."""
+    """Return the tables of columns that have each number of rows, the samples' first. () means steps or events."""
     sizes: dict[Path, set[int]] = {(SAMPLE_COLUMNS,): set()}
     steps: set[int] = set()
     for node, observables in document.tree.items():

@@ -1,9 +1,8 @@
-"""One `.npy` array: its header, and its values where they lie."""
+"""This module parses and writes the header of one `.npy` array, and opens its values where they lie."""
 
 import io
 import math
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,62 +14,51 @@ from nirflow.storage.arrays.transposed import transpose
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
-from nirflow.storage.formats.numpy.numpy_read import LONGEST_HEADER, PICKLED, UNPARSED
+from nirflow.storage.formats.numpy.numpy_read import HEADER_ERRORS, LONGEST_HEADER, PICKLED
 
 MAGIC = b"\x93NUMPY"
-_USUAL = 512
-_GROWTH = 21  # digits that the first length may grow to
+_FIRST_READ = 512
+_SPARE_DIGITS = 21  # digits that the first length may grow to
 
 
 class PickledError(DataError):
     """The values are Python objects."""
 
 
-@dataclass(frozen=True)
-class _Header:
-    shape: Shape
-    fortran: bool
-    dtype: np.dtype[Any]
-    length: int
-
-
 def open_array(source: Source) -> tuple[Array, int]:
-    """Gives the array at the start of `source`, and how many bytes follow it. Only its header is read."""
-    header = _parse(source)
-    shape, dtype = header.shape, header.dtype
+    """Return the array at the start of `source`, and how many bytes follow it. Only its header is read."""
+    shape, is_fortran, dtype, offset = _parse(source)
     if dtype.hasobject:
         raise PickledError(f"it holds {PICKLED}; save it as an array of numbers")
-    declared, found = math.prod(shape) * dtype.itemsize, source.stat.size - header.length
+    declared, found = math.prod(shape) * dtype.itemsize, source.stat.size - offset
     if found < declared:
         raise DataError(f"it is truncated: {dtype} of shape {shape} takes {declared:,} bytes, but {found:,} are there")
-    return _values(source, header), found - declared
-
-
-def _values(source: Source, header: _Header) -> Array:
-    shape, dtype = header.shape, header.dtype
-    if not math.prod(shape) * dtype.itemsize:
+    if not declared:
         limits.check(math.prod(filter(None, shape)) * max(1, dtype.itemsize), limits.DECLARED_BYTES, "its shape")
-        return InMemory(np.ndarray(shape, dtype))
-    if not header.fortran:
-        return Contiguous(source, header.length, shape, dtype)
-    return transpose(Contiguous(source, header.length, shape[::-1], dtype), range(len(shape))[::-1])
+        array: Array = InMemory(np.ndarray(shape, dtype))
+    elif is_fortran:
+        array = transpose(Contiguous(source, offset, shape[::-1], dtype), range(len(shape))[::-1])
+    else:
+        array = Contiguous(source, offset, shape, dtype)
+    return array, found - declared
 
 
 def header_of(array: Array, name: str) -> bytes:
-    """What stands before the array's values in row-major order."""
+    """Return the bytes that stand before the array's values in row-major order."""
     if array.dtype.isbuiltin == 2:
         raise DataError(f"NumPy's files cannot hold {name}, which is {array.dtype}; widen it with the stage cast")
-    described = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(array.dtype))
-    text = ascii({"descr": described, "fortran_order": False, "shape": tuple(map(int, array.shape))}).encode()
+    descr = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(array.dtype))
+    text = ascii({"descr": descr, "fortran_order": False, "shape": tuple(map(int, array.shape))}).encode()
     # Spelt and padded as by NumPy, so that an array which goes back to its file gives the same bytes.
-    text = text[:-1] + b", }" + b" " * (_GROWTH - len(str(array.shape[0])) if array.shape else 0)
+    text = text[:-1] + b", }" + b" " * (_SPARE_DIGITS - len(str(array.shape[0])) if array.shape else 0)
     text += b" " * (64 - (len(text) + 11) % 64) + b"\n"
     limits.check(len(text), LONGEST_HEADER - 1, f"the length of the header of {name}")
     return MAGIC + struct.pack("<BBH", 1, 0, len(text)) + text
 
 
-def _parse(source: Source) -> _Header:
-    head = source.read(0, _USUAL)
+def _parse(source: Source) -> tuple[Shape, bool, np.dtype[Any], int]:
+    """Return the shape, whether the order is Fortran's, the dtype, and where the values start."""
+    head = source.read(0, _FIRST_READ)
     if not head.startswith(MAGIC) or len(head) < 12:
         raise DataError("it is truncated or damaged: it does not start with a whole .npy header")
     if (version := head[6]) not in (1, 2, 3):
@@ -85,9 +73,9 @@ def _parse(source: Source) -> _Header:
         if version == 3:  # differs from 2 only in its encoding, and NumPy has no public reader for it
             text = text.decode().encode("ascii", "backslashreplace")
         stream = io.BytesIO(struct.pack("<I", len(text)) + text)
-        shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream, max_header_size=len(text))
-    except UNPARSED as error:
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(stream, max_header_size=len(text))
+    except HEADER_ERRORS as error:
         raise DataError(f"its header is damaged: {' '.join(str(error).split())[:100]}") from None
     if min(shape, default=0) < 0 or len(shape) > 32 or dtype.subdtype:
         raise DataError(f"its header is damaged: it declares {dtype} of shape {shape}")
-    return _Header(tuple(map(int, shape)), fortran, dtype, stop)
+    return tuple(map(int, shape)), is_fortran, dtype, stop

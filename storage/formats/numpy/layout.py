@@ -1,4 +1,4 @@
-"""A document as the members of an `.npz`, and back.
+"""This module lays a document out as the members of an `.npz`, and reads it back.
 
 Every array is a member under its path, and so are an observable's numbers, such as `lif/v/dt`. One more member
 describes the tree, as a store's root does. A flat set of tensors needs none.
@@ -15,7 +15,7 @@ import numpy as np
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError
-from nirflow.storage.formats.numpy.archive import DESCRIPTION, Archive
+from nirflow.storage.formats.numpy.listing import DESCRIPTION, Inventory
 from nirflow.storage.model.document import EXTRAS, Document, Path
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Events, Grid, PaddedEvents
@@ -25,11 +25,11 @@ from nirflow.storage.store.keys import folder_names, join
 from nirflow.storage.store.tree_json import Describer, Placed, restore
 
 _VERSION = 1
-_UNFIT = re.compile(r"^$|^/|(^|/)\.\.(/|$)|[\x00\\\ud800-\udfff]|.{1000}", re.DOTALL)
+_UNSAFE_NAME = re.compile(r"^$|^/|(^|/)\.\.(/|$)|[\x00\\\ud800-\udfff]|.{1000}", re.DOTALL)
 
 
-def members_of(document: Document, executor: Executor) -> list[Placed]:
-    if document.kind == "tensors" and not document.extras and all(_is_plain(*item) for item in document.items()):
+def to_members(document: Document, executor: Executor) -> list[Placed]:
+    if document.kind == "tensors" and not document.extras and all(_is_plain_tensor(*item) for item in document.items()):
         return [Placed(name, (name,), array) for name, array in document.items()]
     document = document.mapped(lambda path, leaf: _as_written(path, leaf, executor))
     describer, count = _Describer(), len(document.tree)
@@ -46,11 +46,11 @@ def members_of(document: Document, executor: Executor) -> list[Placed]:
     return [*describer.placed, *(Placed(key, (EXTRAS, key), InMemory(values)) for key, values in small.items())]
 
 
-def described(archive: Archive, origin: str) -> Document:
-    """The reverse of `members_of`."""
+def from_members(archive: Inventory, origin: str) -> Document:
+    """Return the document that `to_members` has laid out."""
     arrays = archive.arrays
     if DESCRIPTION not in arrays:
-        return Document("tensors", dict(arrays), origin=origin, left_out=list(archive.left_out))
+        return Document("tensors", dict(arrays), origin=origin, left_out=list(archive.others))
     limits.check(arrays[DESCRIPTION].nbytes, limits.RECORD_BYTES, f"the size of {DESCRIPTION}")
     try:
         description = json.loads(arrays[DESCRIPTION].read().item())
@@ -65,24 +65,24 @@ def described(archive: Archive, origin: str) -> Document:
             raise ValueError("it is of no recording and no tensors")
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise DataError(f"the description in {DESCRIPTION} is damaged: {error}") from None
-    left_out = [*archive.left_out, *(key for key in arrays if key not in known)]
+    left_out = [*archive.others, *(key for key in arrays if key not in known)]
     return Document(description["kind"], tree, extras, origin, left_out=left_out)
 
 
 def _as_written(path: Path, leaf: Any, executor: Executor) -> Any:
-    """Takes padding off, and a kind that the name says anyway, so that a file without one comes back as it was."""
+    """Take padding off, and a kind that the name says anyway, so that a file without one comes back as it was."""
     leaf = unpad(leaf, executor) if isinstance(leaf, PaddedEvents) else leaf
-    is_said = not isinstance(leaf, Array) and leaf.kind == kind_by_name(path[-1])
-    return replace(leaf, kind=None) if is_said else leaf
+    is_implied = not isinstance(leaf, Array) and leaf.kind == kind_by_name(path[-1])
+    return replace(leaf, kind=None) if is_implied else leaf
 
 
-def _is_plain(name: Any, item: Any) -> bool:
-    fits = type(name) is str and name != DESCRIPTION and not _UNFIT.search(name)
+def _is_plain_tensor(name: Any, item: Any) -> bool:
+    fits = type(name) is str and name != DESCRIPTION and not _UNSAFE_NAME.search(name)
     return fits and isinstance(item, Array) and not item.is_text
 
 
 class _Describer(Describer):
-    """`copies` repeat, for `np.load`, what is in the description."""
+    """A _Describer also makes `copies`, which repeat for `np.load` what is in the description."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,6 +101,6 @@ class _Describer(Describer):
         return super().describe(value, path, key, names)
 
     def _place(self, placed: Placed) -> Any:
-        """Values, never codes, which `np.load` could not undo."""
+        """Place an array's values, and never its codes, which `np.load` could not undo."""
         self.placed.append(placed)
         return {"array": len(self.placed) - 1}

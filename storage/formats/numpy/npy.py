@@ -1,4 +1,4 @@
-"""One NumPy array (`.npy`): a grid of activity, or tonic's events."""
+"""This module reads and writes one NumPy array (`.npy`), which is a grid of activity or tonic's events."""
 
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.source import Source
@@ -27,7 +27,7 @@ class Npy(Format):
         return read_lone(open_lone(source), source, self.name)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
-        from nirflow.storage.formats.numpy.restore import lone_array
+        from nirflow.storage.formats.numpy.restore import restore_lone
         from nirflow.storage.formats.numpy.write import NpyDraft
 
         if options.compression not in (None, "none"):
@@ -36,4 +36,4 @@ class Npy(Format):
             raise DataError(
                 "an .npy file keeps no dt or names, so only a store made from one goes back to it; write an .npz file"
             )
-        return NpyDraft([lone_array(document)], options.largest_block)
+        return NpyDraft([restore_lone(document)], options.largest_block)

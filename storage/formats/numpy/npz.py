@@ -1,4 +1,4 @@
-"""Several NumPy arrays (`.npz`): a set of tensors, a recording as nirflow writes one, or other tools' activity."""
+"""This module handles `.npz` files: a set of tensors, a recording as nirflow writes one, or other tools' activity."""
 
 from typing import TYPE_CHECKING
 
@@ -28,31 +28,31 @@ class Npz(Format):
         return is_npz(source) and _activity(source) is None
 
     def read(self, source: Source) -> Document:
-        from nirflow.storage.formats.numpy.layout import described
+        from nirflow.storage.formats.numpy.layout import from_members
 
         archive = open_archive(source)
-        _forget(source)
-        document = ml_dtypes.from_raw(described(archive, self.name))
-        parameters = archive.is_numbered and len(archive.arrays) > 1
-        if not archive.is_ours and not parameters and any(array.ndim > 1 for array in archive.arrays.values()):
+        _forget_parsed(source)
+        document = ml_dtypes.from_raw(from_members(archive, self.name))
+        are_parameters = archive.is_numbered and len(archive.arrays) > 1
+        if not archive.is_ours and not are_parameters and any(array.ndim > 1 for array in archive.arrays.values()):
             document.assumed.append("the arrays are tensors; --dt and --axes would make a recording of them")
         return document
 
     def adapt(self, document: Document) -> Document:
-        """From another format of tensor sets it takes only the tensors, so that `np.load` shows nothing else."""
+        """Take only the tensors from another format of tensor sets, so that `np.load` shows nothing else."""
         is_kept = document.kind == "recording" or (document.kind == "tensors" and document.origin not in sets.FORMATS)
         return without_numpy_notes(document) if is_kept else sets.tensor_set(document, self.name)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
-        from nirflow.storage.formats.numpy.layout import members_of
+        from nirflow.storage.formats.numpy.layout import to_members
         from nirflow.storage.formats.numpy.write import NpzDraft
 
-        level = _level(options)
-        return NpzDraft(members_of(ml_dtypes.as_raw(document), executor), options.largest_block, level)
+        level = _deflate_level(options)
+        return NpzDraft(to_members(ml_dtypes.as_raw(document), executor), options.largest_block, level)
 
 
 class NpzActivity(Format):
-    """Other tools' activity. It is written only to give back the file that a store was made from."""
+    """This format reads other tools' activity. It is written only to give back the file that a store was made from."""
 
     name = "npz-activity"
     suffixes = ()
@@ -69,38 +69,40 @@ class NpzActivity(Format):
     def read(self, source: Source) -> Document:
         activity = _activity(source)
         assert activity is not None
-        _forget(source)
+        _forget_parsed(source)
         return activity.document(self.name)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
-        from nirflow.storage.formats.numpy.restore import saved_members
+        from nirflow.storage.formats.numpy.restore import restore_members
         from nirflow.storage.formats.numpy.write import NpzDraft
 
-        level = _level(options)
+        level = _deflate_level(options)
         if document.origin != self.name:
             raise DataError(f"only a store made from another tool's .npz file goes to {self.name}; use `--to npz`")
-        return NpzDraft(saved_members(document), options.largest_block, level, is_ours=False)
+        return NpzDraft(restore_members(document), options.largest_block, level, is_ours=False)
 
 
-def _level(options: WriteOptions) -> int | None:
+def _deflate_level(options: WriteOptions) -> int | None:
     asked = Compression.parse(options.compression or "none")
     if asked.name not in ("gzip", "none"):
         raise UsageError(f"an .npz file takes the compression gzip or none, not {asked.name}")
-    return None if asked.name == "none" else 4 if asked.level is None else asked.level
+    if asked.name == "none":
+        return None
+    return 4 if asked.level is None else asked.level
 
 
 def _activity(source: Source) -> "Activity | None":
     from nirflow.storage.formats.numpy.activity import Activity
 
-    if "npz-activity" not in source.parsed:
+    def parse(source: Source) -> Activity | None:
         archive = open_archive(source)
-        found = None if archive.is_ours else Activity(archive, source)
-        source.parsed["npz-activity"] = found if found and found.is_recording else None
-    activity: Activity | None = source.parsed["npz-activity"]
-    return activity
+        activity = None if archive.is_ours else Activity(archive, source)
+        return activity if activity and activity.is_recording else None
+
+    return source.parse_once("npz-activity", parse)
 
 
-def _forget(source: Source) -> None:
-    """The arrays refer to their source, and in a cycle with it they would keep their temporary files for long."""
+def _forget_parsed(source: Source) -> None:
+    """Drop what was parsed. In a cycle with their source, the arrays would keep their temporary files for long."""
     for key in ("npz", "npz-activity"):
         source.parsed.pop(key, None)

@@ -1,4 +1,4 @@
-"""Gives back the arrays that a recording was read from, by the notes in its extras."""
+"""This module gives back the arrays that a recording was read from, by the notes in its extras."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,10 +19,10 @@ from nirflow.storage.store.tree_json import Placed
 from nirflow.storage.views.spike_counts import Counts, Heights
 
 
-def lone_array(document: Document) -> Placed:
-    """Also serves stores without notes, whose provenance has the axes of their one grid."""
+def restore_lone(document: Document) -> Placed:
+    """Return the array of an `.npy` file. In a store without notes, the provenance has the axes of the one grid."""
     if notes_of(document) is not None:
-        members = saved_members(document)
+        members = restore_members(document)
         if [placed.key for placed in members] != [""]:
             _refuse("its record is of several arrays")
         return members[0]
@@ -36,13 +36,13 @@ def lone_array(document: Document) -> Placed:
     return Placed("", path, array)
 
 
-def saved_members(document: Document) -> list[Placed]:
-    """Refuses a document that has lost, gained or reshaped anything since it was read."""
+def restore_members(document: Document) -> list[Placed]:
+    """Return the saved arrays, and refuse a document that has lost, gained or reshaped anything since."""
     if not (notes := notes_of(document)):
         _refuse("it has no record of how the arrays were saved")
     leaves = dict(without_numpy_notes(document).leaves())
     try:
-        members = [_member(name, note, leaves) for name, note in notes.items()]
+        members = [_restore_member(name, note, leaves) for name, note in notes.items()]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         _refuse(f"its record of how the arrays were saved is not valid ({error!r})")
     if leaves:
@@ -54,26 +54,26 @@ def _refuse(cause: str) -> NoReturn:
     raise DataError(f"this cannot go back to its NumPy file: {cause}; `--to npz` writes an .npz in nirflow's layout")
 
 
-def _member(name: str, note: Note, leaves: dict[Path, Any]) -> Placed:
-    """Takes what the member is made of out of `leaves`."""
+def _restore_member(name: str, note: Note, leaves: dict[Path, Any]) -> Placed:
+    """Return one member, and take what it is made of out of `leaves`."""
     if note["form"] == "times":
         return Placed(name, (EXTRAS, ORDER, KEY, name), note["saved"])
     path = note["path"]
     if note["form"] == "array":
-        array = _taken(leaves, path, Array)
+        array = _take(leaves, path, Array)
         _expect(path, "shape", array.shape, note["shape"])
         return Placed(name, path, array)
     dtype = np.lib.format.descr_to_dtype(note["dtype"])
     if dtype.hasobject:
         raise ValueError("it names Python objects")
     if note["form"] == "grid":
-        return Placed(name, path, _grid(_taken(leaves, path, Grid), note, dtype))
+        return Placed(name, path, _restore_grid(_take(leaves, path, Grid), note, dtype))
     others = [field for field in dtype.names or () if field not in tonic.FIELDS]
-    columns = {field: _taken(leaves, (*note["others"], field), Array) for field in others}
-    return Placed(name, path, _records(_taken(leaves, path, Events), columns, note, dtype))
+    columns = {field: _take(leaves, (*note["others"], field), Array) for field in others}
+    return Placed(name, path, _restore_records(_take(leaves, path, Events), columns, note, dtype))
 
 
-def _taken(leaves: dict[Path, Any], path: Path, form: type) -> Any:
+def _take(leaves: dict[Path, Any], path: Path, form: type) -> Any:
     if path not in leaves:
         _refuse(f"{show_path(path)} is gone")
     if not isinstance(leaves[path], form):
@@ -86,7 +86,7 @@ def _expect(path: Path, what: str, found: Any, recorded: Any) -> None:
         _refuse(f"{show_path(path)} has the {what} {found}, where the file had {recorded}")
 
 
-def _grid(grid: Grid, note: Note, dtype: np.dtype[Any]) -> Array:
+def _restore_grid(grid: Grid, note: Note, dtype: np.dtype[Any]) -> Array:
     path, data = note["path"], grid.data
     if len(note["shape"]) == 3 < data.ndim:  # --sensor gave its neurons a shape
         data = Flattened(data)
@@ -104,7 +104,7 @@ def _grid(grid: Grid, note: Note, dtype: np.dtype[Any]) -> Array:
     return array
 
 
-def _records(events: Events, columns: dict[str, Array], note: Note, dtype: np.dtype[Any]) -> Array:
+def _restore_records(events: Events, columns: dict[str, Array], note: Note, dtype: np.dtype[Any]) -> Array:
     path, unit = note["path"], note["unit"]
     _expect(path, "number of samples", events.n_samples, 1)
     _expect(path, "number of events", events.idx.size, note["count"])
@@ -126,7 +126,7 @@ def _records(events: Events, columns: dict[str, Array], note: Note, dtype: np.dt
 
 
 def _check_values(path: Path, found: Array, saved: Array, are_same: Callable[[Values, Values], bool]) -> None:
-    """A note's own copy of some values stands for them only while the document's still follow from it."""
+    """Refuse values that no longer follow from a note's own copy, which could then not stand for them."""
     _expect(path, "shape", found.shape, saved.shape)
     for region, _ in saved.slabs(regions.whole(saved.shape)):
         if not are_same(found.read(region), saved.read(region)):

@@ -1,4 +1,4 @@
-"""The times that are often saved beside activity, one for each step."""
+"""This module finds the step and the start of the times that are often saved beside activity."""
 
 import math
 import re
@@ -17,24 +17,24 @@ _NAME = re.compile(r"(t|ts|times?|timestamps?|trange)(_.*)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Clock:
-    """Its numbers count in the unit of the saved times, which is `unit` seconds if their name says so."""
+    """A Clock counts in the unit of the saved times, which is `unit` seconds if their name says so."""
 
     first: int | float
     step: float
     slack: float
-    """How far from `step` the true step may be, for all that the times show."""
+    """The true step may be this far from `step`, for all that the times show."""
     unit: float | None = None
     is_measured: bool = False
-    """Whether the times stray from even steps by more than rounding explains."""
+    """If true, the times stray from even steps by more than rounding explains."""
 
     @property
     def is_whole(self) -> bool:
-        """Integers are ticks or the numbers of steps, and are never taken for seconds."""
+        """This is true for integers, which are ticks or the numbers of steps, and are never taken for seconds."""
         return isinstance(self.first, int)
 
     @property
     def is_nengo(self) -> bool:
-        """Tells whether the first time is dt. Each is then the end of its step, so the first row is step 0."""
+        """This is true if the first time is dt. Each is then the end of its step, so the first row is step 0."""
         return not self.is_whole and math.isclose(self.first, self.step, rel_tol=1e-5)
 
     def fits(self, dt: float, unit: float) -> bool:
@@ -46,56 +46,58 @@ def is_times(name: str, array: Array) -> bool:
 
 
 def clock_of(name: str, times: Array) -> Clock | None:
-    """Gives None unless the times rise, and all lie within a sixteenth of a step of even ones."""
+    """Return the clock of times that rise and all lie within a sixteenth of a step of even ones, or else None."""
     if times.size < 2:
         return None
     first, last = times[0], times[-1]
     is_whole = times.dtype.kind != "f"
     span = float(int(last) - int(first)) if is_whole else float(last) - float(first)
-    step, done, astray = span / (times.size - 1), 0, 0.0
+    step, done, worst_error = span / (times.size - 1), 0, 0.0
     if not 0 < step < math.inf:
         return None
-    for piece in iter_values(times):
-        off = float(np.abs(_since(piece, first) - step * np.arange(done, done + len(piece))).max())
-        if not off <= step / 16:
+    for part in iter_values(times):
+        error = float(np.abs(_since(part, first) - step * np.arange(done, done + len(part))).max())
+        if not error <= step / 16:
             return None
-        done, astray = done + len(piece), max(astray, off)
+        done, worst_error = done + len(part), max(worst_error, error)
     rounding = 0.0 if is_whole else float(np.spacing(max(abs(first), abs(last))))
-    slack = max(2 * max(astray, min(rounding, step / 16)) / (times.size - 1), step * 1e-12)
-    start = int(first) if is_whole else _shortest(seconds(first), min(float(np.spacing(abs(first))), step / 64))
-    is_measured = astray > max(2 * rounding, step * 1e-6)
-    return Clock(start, _simplest_step(step, slack), slack, unit_named(name.rpartition("_")[2]), is_measured)
+    slack = max(2 * max(worst_error, min(rounding, step / 16)) / (times.size - 1), step * 1e-12)
+    start = int(first) if is_whole else _shortest_decimal(seconds(first), min(float(np.spacing(abs(first))), step / 64))
+    is_measured = worst_error > max(2 * rounding, step * 1e-6)
+    return Clock(start, _simplest_step(step, slack), slack, unit_in_name(name), is_measured)
 
 
-def clock_of_step(dt: Array) -> Clock | None:
-    """Gives a clock for a member `dt`, if that is one number."""
-    if dt.size != 1 or dt.dtype.kind not in "iuf":
-        return None
+def clock_of_step(name: str, dt: Array) -> Clock:
+    """Return the clock for a member such as `dt`, which is one number."""
     step = seconds(dt.read().flat[0])
     rounding = float(np.finfo(dt.dtype).eps) if dt.dtype.kind == "f" else 0.0
-    return Clock(0.0 if dt.dtype.kind == "f" else 0, step, abs(step) * max(rounding, 1e-12))
+    return Clock(0.0 if dt.dtype.kind == "f" else 0, step, abs(step) * max(rounding, 1e-12), unit_in_name(name))
 
 
-def scaled(time: float, unit: float) -> Fraction:
-    """Multiplies the two as the decimals that they are written as, with no rounding."""
+def unit_in_name(name: str) -> float | None:
+    return unit_named(name.rpartition("_")[2])
+
+
+def exact_product(time: float, unit: float) -> Fraction:
+    """Multiply the two as the decimals that they are written as, with no rounding."""
     return Fraction(repr(time)) * Fraction(repr(unit))
 
 
 def _since(times: Values, first: np.generic) -> Values:
-    """Subtracts integers as integers, because nanoseconds since 1970 have more digits than a float."""
+    """Subtract integers as integers, because nanoseconds since 1970 have more digits than a float."""
     if times.dtype.kind == "f":
         with np.errstate(invalid="ignore", over="ignore"):
             return times.astype(np.float64) - np.float64(first)
     return np.asarray((times.astype(np.int64) - np.asarray(first).astype(np.int64)).astype(np.float64))
 
 
-def _shortest(value: float, slack: float) -> float:
+def _shortest_decimal(value: float, slack: float) -> float:
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 18))
     return next(short for short in rounded if abs(short - value) <= slack)
 
 
 def _simplest_step(step: float, slack: float) -> float:
-    """Gives the step, or the rate, with the fewest digits, so that files of one clock get the same dt."""
+    """Return the step, or the rate, with the fewest digits, so that files of one clock get the same dt."""
     for digits in range(1, 17):
         for simple in (float(f"{step:.{digits}g}"), 1 / float(f"{1 / step:.{digits}g}")):
             if abs(simple - step) <= slack:

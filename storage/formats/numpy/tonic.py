@@ -1,4 +1,4 @@
-"""tonic's events: one sample as a structured array with the fields t, x and often y and p."""
+"""This module reads tonic's events: one sample as a structured array with the fields t, x and often y and p."""
 
 import math
 from fractions import Fraction
@@ -30,8 +30,8 @@ def other_fields(array: Array) -> dict[str, Array]:
 
 
 def read_events(array: Array, hints: Hints, assumed: list[str]) -> tuple[Events, Note]:
-    """Gives the events, whose neurons are (polarity, y, x) as in tonic's frames, and what it takes to undo that."""
-    ranges, signed_zeros = _ranges(array)
+    """Return the events, whose neurons are (polarity, y, x) as in tonic's frames, and what it takes to undo that."""
+    ranges, signed_zeros = _field_ranges(array)
     if hints.time_unit is None:
         assumed.append("--time-unit is 1us, as in tonic")
     unit = hints.use("time_unit") or _MICROSECOND
@@ -48,7 +48,7 @@ def read_events(array: Array, hints: Hints, assumed: list[str]) -> tuple[Events,
     saved_times = _Field(array, "t")
     time, tick = as_event_times(saved_times, unit)
     events = Events(
-        idx=_Neurons(array, sizes),
+        idx=_NeuronIndices(array, sizes),
         time=time,
         offsets=InMemory(np.array([0, array.size])),
         n_neurons=math.prod(sizes.values()),
@@ -64,16 +64,16 @@ def read_events(array: Array, hints: Hints, assumed: list[str]) -> tuple[Events,
     return events, {"count": array.size, "sizes": sizes, "least_polarity": least_polarity, "unit": unit, "saved": saved}
 
 
-def _ranges(array: Array) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
-    """Gives the least and the greatest value of each field, and the fields with a -0.0, which no index can hold."""
+def _field_ranges(array: Array) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
+    """Return the least and the greatest value of each field, and the fields with a -0.0, which no index can hold."""
     found: dict[str, list[Any]] = {name: [] for name in FIELDS if name in (array.dtype.names or ())}
     for name in found:
         if array.dtype[name].kind not in ("iuf" if name == "t" else "biuf"):
             raise DataError(f"the field {name} is {array.dtype[name]}; expected one number for each event")
     has_zero, signed_zeros = False, set()
-    for piece in iter_values(array):
+    for records in iter_values(array):
         for name, seen in found.items():
-            values = piece[name]
+            values = records[name]
             if values.dtype.kind == "f" and name == "t":
                 values = values[np.isfinite(values)]  # validation reports other times
             elif values.dtype.kind == "f":
@@ -81,9 +81,10 @@ def _ranges(array: Array) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
                     raise DataError(f"the field {name} holds values that are no whole numbers")
                 if np.signbit(values[values == 0]).any():
                     signed_zeros.add(name)
-            number = float if values.dtype.kind == "f" else int
-            seen += [number(values.min()), number(values.max())] if values.size else []
-        has_zero = has_zero or ("p" in found and not piece["p"].all())
+            if values.size:
+                number = float if values.dtype.kind == "f" else int
+                seen += [number(values.min()), number(values.max())]
+        has_zero = has_zero or ("p" in found and not records["p"].all())
     ranges = {name: (min(seen, default=0), max(seen, default=0)) for name, seen in found.items()}
     for name, (least, most) in ranges.items():
         is_signed_polarity = name == "p" and least == -1 and most <= 1 and not has_zero
@@ -94,9 +95,9 @@ def _ranges(array: Array) -> tuple[dict[str, tuple[Any, Any]], list[str]]:
 
 class _Field(Array):
     def __init__(self, records: Array, name: str) -> None:
-        own = records.dtype[name]
-        dtype = own.base.newbyteorder("=") if name == "t" else own.base
-        super().__init__(records.shape + own.shape, dtype, min_read_bytes=records.min_read_bytes)
+        field = records.dtype[name]
+        dtype = field.base.newbyteorder("=") if name == "t" else field.base
+        super().__init__(records.shape + field.shape, dtype, min_read_bytes=records.min_read_bytes)
         self.records, self.name = records, name
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -104,7 +105,7 @@ class _Field(Array):
             out[within] = self.records.read(box)[self.name][:, *region[1:]]
 
 
-class _Neurons(Array):
+class _NeuronIndices(Array):
     def __init__(self, records: Array, sizes: Sizes) -> None:
         dtype = np.int32 if math.prod(sizes.values()) < 2**31 else np.int64
         super().__init__(records.shape, dtype, min_read_bytes=records.min_read_bytes)
@@ -121,12 +122,11 @@ class _Neurons(Array):
 
 
 class Records(Array):
-    """Puts events together again as the structured array of their `note`. `columns` has the fields but x, y and p."""
+    """This array joins events into the structured array of their `note`. `columns` has all fields but x, y and p."""
 
     def __init__(self, idx: Array, columns: dict[str, Array], note: Note, dtype: np.dtype[Any]) -> None:
-        super().__init__(
-            idx.shape, dtype, min_read_bytes=max(array.min_read_bytes for array in (idx, *columns.values())) + 2 * SLAB
-        )
+        largest_read = max(array.min_read_bytes for array in (idx, *columns.values()))
+        super().__init__(idx.shape, dtype, min_read_bytes=largest_read + 2 * SLAB)
         self.idx, self.columns = idx, columns
         self.sizes: Sizes = note["sizes"]
         self.least_polarity: int = note["least_polarity"]
@@ -134,14 +134,14 @@ class Records(Array):
     def read_into(self, region: Region, out: Values) -> None:
         names = self.dtype.names or ()
         for box, within in self.slabs(region):
-            records, left = out[within], self.idx.read(box).astype(np.int64)
+            records, rest = out[within], self.idx.read(box).astype(np.int64)
             if "p" in names and "p" not in self.sizes:
                 records["p"] = self.least_polarity
             for name, size in reversed(self.sizes.items()):
-                left, own = np.divmod(left, size)
+                rest, coordinate = np.divmod(rest, size)
                 if name in names:
-                    records[name] = np.where(own, own, self.least_polarity) if name == "p" else own
-            if left.any():
+                    records[name] = np.where(coordinate, coordinate, self.least_polarity) if name == "p" else coordinate
+            if rest.any():
                 raise DataError("some events lie outside the file's sensor, so they were changed since")
             for name, column in self.columns.items():
                 records[name] = column[box[0]]

@@ -1,4 +1,4 @@
-"""Writes `.npy` and `.npz` files a block at a time."""
+"""This module writes `.npy` and `.npz` files a block at a time."""
 
 import itertools
 import math
@@ -12,9 +12,8 @@ import numpy as np
 
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import SLAB, Values
-from nirflow.storage.formats.numpy.archive import DESCRIPTION
 from nirflow.storage.formats.numpy.header import header_of
-from nirflow.storage.formats.numpy.numpy_read import TENSORS
+from nirflow.storage.formats.numpy.listing import DESCRIPTION, TENSORS
 from nirflow.storage.model.document import show_path
 from nirflow.storage.model.findings import Finding
 from nirflow.storage.store.tree_json import Placed
@@ -25,45 +24,45 @@ class NpyDraft(FileDraft):
     def __init__(self, members: Sequence[Placed], largest: int) -> None:
         self.names = [placed.key for placed in members]
         self.pieces = [OutputArray.of(p.path, p.array, largest, p.observable, p.column) for p in members]
-        self.headers = [header_of(piece.array, show_path(piece.path)) for piece in self.pieces]
+        self.headers = [header_of(output.array, show_path(output.path)) for output in self.pieces]
         self.task_cost = self.cost
 
     def write(self, path: str, writing: Writing) -> None:
         with open(path, "r+b") as file:
-            writing.approve(self.pour(0, file, os.path.dirname(path), writing))
+            writing.approve(self.write_array(0, file, os.path.dirname(path), writing))
 
-    def pour(self, position: int, file: IO[bytes], scratch: str, writing: Writing) -> list[Finding]:
-        """One array, front to back. Blocks that suit the source but not that order go by way of a second file."""
-        piece = self.pieces[position]
+    def write_array(self, position: int, file: IO[bytes], folder: str, writing: Writing) -> list[Finding]:
+        """Write one array front to back. Blocks that suit the source but not that order go through a second file."""
+        output = self.pieces[position]
         file.write(self.headers[position])
-        cut = max((axis for axis, count in enumerate(piece.tiling.grid) if count > 1), default=0)
-        if all(size == 1 for size in piece.tiling.block[:cut]):
-            return self._each(piece, file, writing)
-        with tempfile.TemporaryFile(dir=scratch) as spool:
-            findings = self._each(piece, spool, writing)
+        cut = max((axis for axis, count in enumerate(output.tiling.grid) if count > 1), default=0)
+        if all(size == 1 for size in output.tiling.block[:cut]):
+            return self._write_blocks(output, file, writing)
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            findings = self._write_blocks(output, spool, writing)
             spool.flush()
-            for values in _in_order(piece, spool.fileno()):
+            for values in _read_row_major(output, spool.fileno()):
                 file.write(_bytes(values))
         return findings
 
-    def _each(self, piece: OutputArray, file: IO[bytes], writing: Writing) -> list[Finding]:
-        """Its blocks, end to end."""
+    def _write_blocks(self, output: OutputArray, file: IO[bytes], writing: Writing) -> list[Finding]:
+        """Write the array's blocks end to end."""
         findings: list[Finding] = []
 
-        def take(loaded: tuple[Values, list[Finding]]) -> None:
+        def append(loaded: tuple[Values, list[Finding]]) -> None:
             values, found = loaded
             file.write(_bytes(values))
             findings.extend(found)
             writing.advance(values.nbytes, False)
 
-        if piece.array.nbytes:
-            writing.executor.each(_load, writing.blocks([piece]), take, self.task_cost)
+        if output.array.nbytes:
+            writing.executor.each(_load, writing.blocks([output]), append, self.task_cost)
         return findings
 
 
 class NpzDraft(NpyDraft):
     def __init__(self, members: Sequence[Placed], largest: int, level: int | None, is_ours: bool = True) -> None:
-        """`level` is deflate's, or None for no compression. Only a file that `is_ours` is marked as that."""
+        """Plan a file with deflate's `level`, or None for no compression. Mark it only if it `is_ours`."""
         super().__init__(members, largest)
         self.level = level
         self.comment = TENSORS if is_ours and DESCRIPTION not in self.names else b""
@@ -76,7 +75,7 @@ class NpzDraft(NpyDraft):
             for position, name in enumerate(self.names):
                 # Opened by name, a member is dated 1980, so that the bytes depend on the content alone.
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    findings += self.pour(position, member, os.path.dirname(path), writing)
+                    findings += self.write_array(position, member, os.path.dirname(path), writing)
         writing.approve(findings)
 
 
@@ -86,9 +85,9 @@ def _load(block: Block) -> tuple[Values, list[Finding]]:
     return values, block.probe(region, values) if block.probe else []
 
 
-def _in_order(piece: OutputArray, spool: int) -> Iterator[Values]:
-    """Row-major stretches of an array whose blocks lie end to end. What each takes from a block is in one piece."""
-    tiling, dtype = piece.tiling, piece.array.dtype
+def _read_row_major(output: OutputArray, spool: int) -> Iterator[Values]:
+    """Yield row-major stretches of an array whose blocks lie end to end. Each takes one run of bytes from a block."""
+    tiling, dtype = output.tiling, output.array.dtype
     shapes = [regions.extent(tiling.region(number)) for number in range(len(tiling))]
     starts = [0, *itertools.accumulate(map(math.prod, shapes))]
     stretch = regions.grown((1,) * len(tiling.shape), tiling.shape, SLAB // dtype.itemsize)

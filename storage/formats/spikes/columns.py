@@ -1,4 +1,4 @@
-"""What the HDF5 formats for spikes share: from a file's columns to events, with the extent that it does not state."""
+"""This module makes events of the spike columns in an HDF5 file, and infers the extent that it does not state."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nirflow.storage import limits
-from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.arrays.regions import Region
+from nirflow.storage.arrays.transposed import iter_values
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.hdf5.layout import Tree
-from nirflow.storage.formats.hdf5.read import text
+from nirflow.storage.formats.hdf5.read import read_text
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.observables import Events
@@ -23,14 +23,14 @@ from nirflow.storage.model.time import end_after, sortable
 from nirflow.storage.model.time_units import as_event_times, unit_named
 
 NODE = "neurons"
-"""For a file that names none."""
+"""The node has this name if the file names none."""
 
 _MOST_NEURONS = 2**62
 
 
 @dataclass(frozen=True)
-class Train:
-    """One node's spikes as its file has them. Without `starts` they are one sample."""
+class SpikeTrain:
+    """A SpikeTrain holds one node's spikes as its file has them. Without `starts` they are one sample."""
 
     idx: Array
     time: Array
@@ -39,20 +39,22 @@ class Train:
     neurons: int | None = None
 
 
-def recording(trains: Mapping[str, Train], hints: Hints, origin: str) -> Document:
-    """All nodes get one duration. Reads the columns once, unless the options make that needless."""
+def to_recording(trains: Mapping[str, SpikeTrain], hints: Hints, origin: str) -> Document:
+    """Make a recording whose nodes have one duration. This reads the columns once, unless the options spare that."""
     timed = {node: as_event_times(train.time, train.unit) for node, train in trains.items()}
-    t0, t_max, assumed = hints.t0 or 0.0, hints.t_max, ["--t0 is 0 s"] if hints.t0 is None else []
+    t0, t_max = hints.t0 or 0.0, hints.t_max
+    assumed = ["--t0 is 0 s"] if hints.t0 is None else []
     if t_max is None:
-        t_max = max([t0, *(end_after(_last(time, tick), time.dtype) for time, tick in timed.values())])
+        t_max = max([t0, *(end_after(_last_time(time, tick), time.dtype) for time, tick in timed.values())])
         assumed.append(f"--t-max is {t_max} s, just past the last spike")
     tree = {}
     for node, train in trains.items():
         neurons = train.neurons
         if neurons is None:
-            neurons = _neurons(train.idx, hints.neurons, node)
-            whose = f" for {node}" if len(trains) > 1 else ""
-            assumed += [] if hints.neurons else [f"--neurons is {neurons}{whose}, from the highest index"]
+            neurons = _count_neurons(train.idx, hints.neurons, node)
+            if not hints.neurons:
+                whose = f" for {node}" if len(trains) > 1 else ""
+                assumed.append(f"--neurons is {neurons}{whose}, from the highest index")
         offsets = InMemory(np.array([0, train.idx.size]) if train.starts is None else train.starts)
         time, tick = timed[node]
         events = Events(
@@ -62,8 +64,8 @@ def recording(trains: Mapping[str, Train], hints: Hints, origin: str) -> Documen
     return Document("recording", tree, origin=origin, assumed=assumed)
 
 
-def column(file: Tree, path: str, kinds: str) -> Array:
-    """The flat dataset at `path`, which holds integers if `kinds` is "iu", and real numbers if it is "iuf"."""
+def find_column(file: Tree, path: str, kinds: str) -> Array:
+    """Return the flat dataset at `path`, which must hold integers if `kinds` is "iu", and real numbers if "iuf"."""
     item: Any = file.root
     for name in path.split("/")[1:]:
         item = item.get(name) if isinstance(item, dict) else None
@@ -76,17 +78,17 @@ def column(file: Tree, path: str, kinds: str) -> Array:
 
 
 def unit_of(file: Tree, path: str, usual: float | None, hints: Hints) -> float:
-    """Gives the seconds in the unit of a dataset's times: as it states, or else --time-unit, or else as is `usual`."""
+    """Return the seconds in the unit of a dataset's times: as it states, or else --time-unit, or else `usual`."""
     attributes = file.attributes.get(path, {})
-    name = text(attributes.get("units")) or text(attributes.get("unit")) or ""
+    name = read_text(attributes.get("units")) or read_text(attributes.get("unit")) or ""
     unit = hints.use("time_unit", unit_named(name)) or (None if name else usual)
     if unit is None:
         hints.need(f"{path}, whose unit is {name!r}," if name else path, "time_unit")
     return cast("float", unit)
 
 
-class Owners(Array):
-    """Each spike's neuron, where the spikes `ends[i - 1]:ends[i]` are those of `neurons[i]`."""
+class NeuronOfSpike(Array):
+    """This array has each spike's neuron, where the spikes `ends[i - 1]:ends[i]` are those of `neurons[i]`."""
 
     def __init__(self, ends: NDArray[np.int64], neurons: NDArray[np.int64]) -> None:
         self.starts = np.append(0, ends)
@@ -98,26 +100,26 @@ class Owners(Array):
             out[within] = self.neurons.repeat(np.diff(self.starts.clip(span.start, span.stop)))
 
 
-def _by_slab(array: Array, summary: Callable[[Values], Any]) -> list[Any]:
+def _summarise_slabs(array: Array, summary: Callable[[Values], Any]) -> list[Any]:
     limits.check(array.min_read_bytes, 256 * limits.MIB, "bytes in one chunk of spikes")
-    return [summary(array.read(box)) for box, _ in array.slabs(regions.whole(array.shape))]
+    return list(map(summary, iter_values(array)))
 
 
-def _last(time: Array, tick: float | None) -> float:
-    """The greatest finite time, in seconds. Validation reports the others."""
+def _last_time(time: Array, tick: float | None) -> float:
+    """Return the greatest finite time, in seconds. Validation reports the others."""
 
     def greatest(times: Values) -> float:
         top = times[sortable(times).argmax()]
         return float(top if np.isfinite(top) else times.max(initial=-np.inf, where=np.isfinite(times)))
 
-    last = max(_by_slab(time, greatest), default=-math.inf)
+    last = max(_summarise_slabs(time, greatest), default=-math.inf)
     return float(Fraction(last) * Fraction(repr(tick))) if tick and time.size else last
 
 
-def _neurons(idx: Array, given: int | None, node: str) -> int:
+def _count_neurons(idx: Array, given: int | None, node: str) -> int:
     if given and idx.dtype.kind == "u" and given > np.iinfo(idx.dtype).max:
         return given
-    ranges = _by_slab(idx, lambda values: (int(values.min()), int(values.max())))
+    ranges = _summarise_slabs(idx, lambda values: (int(values.min()), int(values.max())))
     least, most = min((low for low, _ in ranges), default=0), max((high for _, high in ranges), default=-1)
     # Among events, -1 and the highest value of an unsigned type would pass for padding.
     if least < 0 or most >= (given or _MOST_NEURONS):

@@ -1,4 +1,4 @@
-"""The Heidelberg datasets SHD and SSC: a row of times and a row of units for each sample, and its label."""
+"""This module reads Heidelberg's SHD and SSC, in which a sample has a row of times, a row of units and a label."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import archived, ragged
 from nirflow.storage.formats.hdf5.layout import Tree
-from nirflow.storage.formats.hdf5.omitted import untaken
+from nirflow.storage.formats.hdf5.omitted import list_untaken
 from nirflow.storage.formats.hdf5.read import read_tree
-from nirflow.storage.formats.spikes import columns as spikes
+from nirflow.storage.formats.spikes import columns
 from nirflow.storage.model.document import SAMPLE_COLUMNS, Document
 
 _TIMES, _UNITS = "/spikes/times", "/spikes/units"
@@ -45,12 +45,12 @@ class Heidelberg(Format):
         for path, kinds, what in ((_TIMES, "f", "seconds as floats"), (_UNITS, "iu", "integers")):
             if path not in file.rows or file.rows[path].dtype.kind not in kinds:
                 raise DataError(f"this Heidelberg file has no {path} with a row of {what} for each sample")
-        times, units = ragged.flattened(source, [file.rows[_TIMES], file.rows[_UNITS]])
+        times, units = ragged.open_ragged(source, [file.rows[_TIMES], file.rows[_UNITS]])
         _check_paired(np.diff(times.starts), np.diff(units.starts))
-        unit = spikes.unit_of(file, _TIMES, 1.0, source.hints)
-        train = spikes.Train(units, times, unit, times.starts)
-        document = spikes.recording({spikes.NODE: train}, source.hints, self.name)
-        _add_the_rest(document, file, len(times.starts) - 1)
+        unit = columns.unit_of(file, _TIMES, 1.0, source.hints)
+        train = columns.SpikeTrain(units, times, unit, times.starts)
+        document = columns.to_recording({columns.NODE: train}, source.hints, self.name)
+        _add_extras(document, file, len(times.starts) - 1)
         return document
 
 
@@ -66,19 +66,23 @@ def _check_paired(times: Values, units: Values) -> None:
         raise DataError(f"sample {at} has {times[at]:,} times in {_TIMES}, but {units[at]:,} units in {_UNITS}")
 
 
-def _add_the_rest(document: Document, file: Tree, samples: int) -> None:
-    """The labels, and what /extra has for each sample, become columns. The rest of /extra is carried as it is."""
-    columns, taken = {}, [_TIMES, _UNITS]
+def _add_extras(document: Document, file: Tree, samples: int) -> None:
+    """Make columns of the labels, and of what /extra has for each sample. Carry the rest of /extra as it is."""
+    sample_columns, taken = {}, [_TIMES, _UNITS]
     if isinstance(labels := file.root.get("labels"), Array) and labels.ndim:
-        columns["labels"] = labels
+        sample_columns["labels"] = labels
         taken.append("/labels")
     if isinstance(extra := file.root.get("extra"), dict):
         taken.append("/extra")
         rest: dict[str, Any] = {}
         for name, item in extra.items():
             # The keys are the names of the classes, even if there are as many of those as samples.
-            per_sample = isinstance(item, Array) and item.shape[:1] == (samples,) and name not in ("keys", "labels")
-            (columns if per_sample else rest)[name] = item
-        document.extras |= {"members": {"/extra": rest}} if rest else {}
-    document.extras |= {SAMPLE_COLUMNS: columns} if columns else {}
-    document.left_out = untaken(file, taken, _PYTABLES)
+            if isinstance(item, Array) and item.shape[:1] == (samples,) and name not in ("keys", "labels"):
+                sample_columns[name] = item
+            else:
+                rest[name] = item
+        if rest:
+            document.extras["members"] = {"/extra": rest}
+    if sample_columns:
+        document.extras[SAMPLE_COLUMNS] = sample_columns
+    document.left_out = list_untaken(file, taken, _PYTABLES)

@@ -1,14 +1,12 @@
-"""A table has to be parsed from its start, so its columns are parsed once and kept in a temporary file."""
+"""This module keeps a table's columns in a scratch file, because a table can only be parsed from its start."""
 
-import functools
 import itertools
 import math
 import os
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
 
@@ -19,9 +17,7 @@ from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.arrays.regions import Region, Shape, grown
 from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.errors import BusyError, StorageError, naming
-from nirflow.storage.files.atomic_file import clear_drafts, drop_draft, new_draft
-from nirflow.storage.files.local import LocalVolume
-from nirflow.storage.files.location import Location
+from nirflow.storage.files.scratch import ScratchFile
 from nirflow.storage.files.source import Source
 from nirflow.storage.files.volume import Stat
 from nirflow.storage.formats.tables.table import check_held
@@ -29,44 +25,40 @@ from nirflow.storage.limits import KIB, MIB
 from nirflow.storage.model.document import Document, mapped
 
 Parse = Callable[[Source, "Spill"], Document]
-"""Allots the same arrays in the same order each time that it is given one source."""
+"""It must allot the same arrays in the same order each time that it is given the same source."""
 
-_CLOSE, _SPAN = 2**10, 2**17
-"""The widest gap between values that are written at once, and the most values that such a write covers."""
-_KEPT = 4
-_again: dict[str, "_File"] = {}
-"""The last few that this process had to parse again, by their source's token."""
-_lock = threading.Lock()
+_WIDEST_GAP = 2**10  # in values, between those that are written at once
+_LONGEST_WRITE = 2**17  # in values, gaps included
+_parsing_again = threading.Lock()  # one table at a time, since no memory is set aside for that
 
 
 def parsed(source: Source, parse: Parse) -> Document:
-    """A small table is held in memory, unless the source is `keep_lazy`."""
+    """Parse a table into a document. A small one is held in memory, unless the source is `keep_lazy`."""
     spill = Spill(source, parse)
     document = spill.fill()
     if source.keep_lazy or document.nbytes > min(MIB, 64 * KIB + source.stat.size):
         return document
 
-    def loaded(_: object, item: Any) -> Any:
+    def load(_: object, item: Any) -> Any:
         if isinstance(item, Array):
             return InMemory(item.read())
         return replace(item, **{name: InMemory(column.read()) for name, column in item.columns.items()})
 
-    document.tree, document.extras = mapped(document.tree, loaded), mapped(document.extras, loaded)
+    document.tree, document.extras = mapped(document.tree, load), mapped(document.extras, load)
     return document
 
 
 class Spill:
-    """The file goes with the object that made it. A copy in another process that misses it parses the source again."""
+    """A Spill lays arrays out in a scratch file. A pickled copy that misses the file parses the source again."""
 
     def __init__(self, source: Source, parse: Parse) -> None:
         self.source, self.parse, self.size = source, parse, 0
         self.min_read_bytes = 0
-        """Of its arrays, for a `parse` that holds more than its parts."""
-        self.file: _File | None = _File()
-        self.path = self.file.path
+        """Its arrays get this, for a `parse` that holds more than its parts."""
+        self.scratch = ScratchFile()
 
     def fill(self) -> Document:
-        with self.source.checking_unchanged(), open(self.path, "r+b") as self._writer:
+        with self.source.checking_unchanged(), self.scratch.filling() as self._writer:
             try:
                 return self.parse(self.source, self)
             finally:
@@ -79,54 +71,48 @@ class Spill:
 
     def put(self, array: "Spilled", position: int, values: Values) -> None:
         """Write `values` from a row-major position on."""
-        with naming(self.path):
+        with naming(self.scratch.path):
             self._writer.seek(array.offset + position * array.dtype.itemsize)
             self._writer.write(np.ascontiguousarray(values, array.dtype).data)
 
     def scatter(self, positions: Values, columns: dict["Spilled", Values]) -> None:
-        """Writes values at row-major positions in any order. Those that lie close together are written at once."""
+        """Write values at row-major positions in any order. Those that lie close together are written at once."""
         order = np.argsort(positions, kind="stable")
         positions = positions[order]
-        apart = np.flatnonzero((np.diff(positions) > _CLOSE) | (np.diff(positions // _SPAN) > 0)) + 1
-        for start, stop in itertools.pairwise([0, *apart.tolist(), len(order)] if len(order) else []):
+        breaks = np.flatnonzero((np.diff(positions) > _WIDEST_GAP) | (np.diff(positions // _LONGEST_WRITE) > 0)) + 1
+        for start, stop in itertools.pairwise([0, *breaks.tolist(), len(order)] if len(order) else []):
             first, length = int(positions[start]), int(positions[stop - 1] - positions[start]) + 1
             for array, values in columns.items():
-                span = own = values[order[start:stop]]
-                if length > len(own):
-                    span = np.zeros(length, array.dtype)
-                    with naming(self.path):
+                padded = run = values[order[start:stop]]
+                if length > len(run):
+                    padded = np.zeros(length, array.dtype)
+                    with naming(self.scratch.path):
                         self._writer.seek(array.offset + first * array.dtype.itemsize)
-                        self._writer.readinto(span.data)
-                    span[positions[start:stop] - first] = own
-                self.put(array, first, span)
+                        self._writer.readinto(padded.data)
+                    padded[positions[start:stop] - first] = run
+                self.put(array, first, padded)
 
     def read_into(self, array: "Spilled", region: Region, out: Values) -> None:
-        try:
-            return self._read_into(array, region, out)
-        except StorageError:
-            if self.file is not None and os.path.exists(self.path):
-                raise
-        with _lock, naming(self.source.location):
-            if (file := _again.pop(self.source.token, None)) is None or not os.path.exists(file.path):
-                (fresh := Spill(self.source, self.parse)).fill()
-                self.source.check_unchanged()
-                file = fresh.file
-            assert file is not None
-            self.file, self.path, _again[self.source.token] = file, file.path, file
-            for token in list(_again)[:-_KEPT]:
-                del _again[token]
-        return self._read_into(array, region, out)
+        while True:
+            with naming(self.source.location):
+                location = self.scratch.find_or_remake(self._parse_again)
+            file = Source(location, Stat(False, self.size))
+            file.checked_later = True
+            try:
+                return Contiguous(file, array.offset, array.shape, array.dtype).read_into(region, out)
+            except (BusyError, StorageError) as error:
+                if not os.path.exists(location.path):  # the process that made it has just removed it
+                    continue
+                if isinstance(error, StorageError):
+                    raise
+                raise StorageError("the temporary file of a table is gone or cut short", location.path) from None
 
-    def _read_into(self, array: "Spilled", region: Region, out: Values) -> None:
-        file = Source(Location(LocalVolume(), self.path), Stat(False, self.size))
-        file.checked_later = True
-        try:
-            Contiguous(file, array.offset, array.shape, array.dtype).read_into(region, out)
-        except BusyError:
-            raise StorageError("the temporary file of a table is gone or cut short", self.path) from None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"file": None}
+    def _parse_again(self) -> ScratchFile:
+        spill = Spill(self.source, self.parse)
+        with _parsing_again:
+            spill.fill()
+        self.source.check_unchanged()
+        return spill.scratch
 
 
 class Spilled(Array):
@@ -140,12 +126,12 @@ class Spilled(Array):
         self.spill.read_into(self, region, out)
 
     def section(self, start: int, shape: Shape) -> "Spilled":
-        """Gives the values from a row-major position on as an array of their own."""
+        """Return the values from a row-major position on as an array of their own."""
         return Spilled(self.spill, self.offset + start * self.dtype.itemsize, shape, self.dtype)
 
 
 class Tape:
-    """Holds parsed parts until it is known where they belong."""
+    """A Tape holds parsed parts until it is known where they belong."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
@@ -169,7 +155,7 @@ class Tape:
             yield columns
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        """Gives the type that holds a column of all parts. Integers are floats in the parts where some are missing."""
+        """Return the type that holds a column of all parts. Integers are floats in parts where some are missing."""
         dtypes = {part[name][1] for part in self.parts} or {np.dtype(np.float64)}
         dtype = np.result_type(*dtypes)
         if dtype.kind == "f" and len(dtypes) > 1:
@@ -182,25 +168,3 @@ class Tape:
 def tape() -> Iterator[Tape]:
     with tempfile.SpooledTemporaryFile(MIB) as file:
         yield Tape(file)
-
-
-class _File:
-    def __init__(self) -> None:
-        self.path = new_draft(_place(tempfile.gettempdir()))
-        weakref.finalize(self, _remove, self.path, os.getpid())
-        os.chmod(self.path, 0o600)
-
-
-@functools.cache
-def _place(folder: str) -> Location:
-    """On first use, clears away what killed runs left."""
-    place = Location(LocalVolume(), f"{folder}/tables-{os.getuid()}")
-    clear_drafts(place)
-    return place
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        drop_draft(path)
-        with suppress(OSError):
-            os.rmdir(os.path.dirname(path))

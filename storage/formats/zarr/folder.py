@@ -1,4 +1,4 @@
-"""The store as a folder (`.zarr`), on a disk or in an object store."""
+"""This module offers the store as a folder (`.zarr`), on a disk or in an object store."""
 
 from collections.abc import Collection
 
@@ -31,10 +31,7 @@ class ZarrFolder(Format):
         return folder.name.lower().endswith(".zarr") or any((folder / name).stat() for name in (METADATA, WORK))
 
     def store(self, source: Source) -> Store:
-        if "store" not in source.parsed:
-            source.parsed["store"] = open_folder(source.location)
-        store: Store = source.parsed["store"]
-        return store
+        return source.parse_once("store", lambda source: open_folder(source.location))
 
     def read(self, source: Source) -> Document:
         return self.store(source).document(source.plain)

@@ -1,6 +1,6 @@
-"""The store as one uncompressed zip file (`.zarr.zip`).
+"""This module offers the store as one uncompressed zip file (`.zarr.zip`).
 
-The record covers the members' bytes. The zip's comment is a checksum of all the bytes between them.
+The manifest covers the members' bytes. The zip's comment is a checksum of all the bytes between them.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from nirflow.storage.files.local import start_writeback
 from nirflow.storage.files.location import locate
 from nirflow.storage.files.source import Source, SourceFile
 from nirflow.storage.files.volume import Bytes, Range, Stat
+from nirflow.storage.files.zip_member import HEADER_BYTES, HEADER_SIGNATURE, data_start
 from nirflow.storage.formats.base import Format
 from nirflow.storage.model.document import Document
 from nirflow.storage.parallel.executor import Executor
@@ -24,8 +25,8 @@ from nirflow.storage.store.manifest import Manifest
 from nirflow.storage.store.reader import Store
 from nirflow.storage.writing import Block, Draft, FileDraft, WriteOptions, Writing, bundle_blocks
 
-_COMMENT = 16
-_END = b"PK\x05\x06"
+_COMMENT_BYTES = 16
+_END_SIGNATURE = b"PK\x05\x06"
 
 
 class ZarrZip(Format):
@@ -39,23 +40,24 @@ class ZarrZip(Format):
             return False
         if source.location.name.lower().endswith(self.suffixes):
             return source.read(0, 2) == b"PK"
-        return source.read(0, 4) == b"PK\x03\x04" and METADATA in _members(source)
+        return source.read(0, 4) == HEADER_SIGNATURE and METADATA in _members(source)
 
     def store(self, source: Source) -> Store:
-        if "store" not in source.parsed:
-            objects = _ZipObjects(source)
-            limits.check(objects.sizes().get(METADATA, 0), limits.RECORD_BYTES, f"the size of {METADATA}")
-            if (root := objects.read(METADATA)) is None:
-                raise DataError(f"the zip file has no {METADATA} at its top, so it is no store")
-            source.parsed["store"] = Store(objects, root, Manifest.parse(root))
-        store: Store = source.parsed["store"]
-        return store
+        return source.parse_once("store", _open_store)
 
     def read(self, source: Source) -> Document:
         return self.store(source).document(source.plain)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         return _ZipDraft(StoreLayout(document, options, executor))
+
+
+def _open_store(source: Source) -> Store:
+    objects = _ZipObjects(source)
+    limits.check(objects.sizes().get(METADATA, 0), limits.RECORD_BYTES, f"the size of {METADATA}")
+    if (root := objects.read(METADATA)) is None:
+        raise DataError(f"the zip file has no {METADATA} at its top, so it is no store")
+    return Store(objects, root, Manifest.parse(root))
 
 
 def _members(source: Source) -> dict[str, zipfile.ZipInfo]:
@@ -82,33 +84,33 @@ class _ZipObjects:
         return bytes(next(self.ranges([(key, 0, self.members[key][1])]))) if key in self.members else None
 
     def ranges(self, wanted: Sequence[Range]) -> Iterator[Bytes]:
-        self._find([key for key, _, _ in wanted])
+        self._find_starts([key for key, _, _ in wanted])
         spans = [(self.starts[key] + start, self.starts[key] + stop) for key, start, stop in wanted]
         return self.source.ranges(spans)
 
     def flaw(self) -> str | None:
-        end = self.source.read(max(0, self.source.stat.size - 22 - _COMMENT), self.source.stat.size)
-        if end[-22:].startswith(_END) and end.endswith(b"\0\0"):
+        end = self.source.read(max(0, self.source.stat.size - 22 - _COMMENT_BYTES), self.source.stat.size)
+        if end[-22:].startswith(_END_SIGNATURE) and end.endswith(b"\0\0"):
             return None  # zipped by another tool
-        return None if end[-_COMMENT:] == self.checksum() else "has damaged headers"
+        return None if end[-_COMMENT_BYTES:] == self.checksum() else "has damaged headers"
 
     def checksum(self) -> bytes:
-        self._find(list(self.members))
+        self._find_starts(list(self.members))
         edges = sorted(edge for key, start in self.starts.items() for edge in (start, start + self.members[key][1]))
         digest = hashlib.sha256()
-        edges = [0, *edges, max(edges[-1], self.source.stat.size - _COMMENT)]
+        edges = [0, *edges, max(edges[-1], self.source.stat.size - _COMMENT_BYTES)]
         for gap in self.source.ranges(list(zip(edges[::2], edges[1::2]))):
             digest.update(gap)
-        return digest.hexdigest()[:_COMMENT].encode()
+        return digest.hexdigest()[:_COMMENT_BYTES].encode()
 
-    def _find(self, keys: list[str]) -> None:
-        """A member's bytes start after its own header, whose length only that header gives."""
+    def _find_starts(self, keys: list[str]) -> None:
+        """Note where these members' bytes start, which only each one's own header says."""
         unknown = [key for key in dict.fromkeys(keys) if key not in self.starts]
         if missing := [key for key in unknown if key not in self.members]:
             raise FileNotFoundError(0, "not found", missing[0])
-        spans = [(self.members[key][0] + 26, self.members[key][0] + 30) for key in unknown]
-        for key, (_, stop), lengths in zip(unknown, spans, self.source.ranges(spans)):
-            self.starts[key] = stop + sum(struct.unpack("<HH", bytes(lengths).ljust(4, b"\0")))
+        offsets = [self.members[key][0] for key in unknown]
+        headers = self.source.ranges([(offset, offset + HEADER_BYTES) for offset in offsets])
+        self.starts.update(zip(unknown, map(data_start, offsets, headers)))
 
 
 class _ZipDraft(FileDraft):
@@ -118,7 +120,7 @@ class _ZipDraft(FileDraft):
     def write(self, path: str, writing: Writing) -> None:
         receipts: list[Receipt] = []
         with open(path, "r+b") as file, zipfile.ZipFile(file, "w") as archive:
-            archive.comment = b"0" * _COMMENT
+            archive.comment = b"0" * _COMMENT_BYTES
 
             def add(key: str, parts: Sequence[Bytes]) -> None:
                 info = zipfile.ZipInfo(key)  # dated 1980, so that the bytes depend on the content alone
@@ -129,20 +131,20 @@ class _ZipDraft(FileDraft):
                 if info.file_size > limits.MIB:
                     start_writeback(file.fileno())
 
-            def take(encoded: list[tuple[list[Bytes], Receipt, int]]) -> None:
+            def add_shards(encoded: list[tuple[list[Bytes], Receipt, int]]) -> None:
                 for parts, receipt, nbytes in encoded:
                     add(self.layout.entries[receipt.position].key(receipt.number), parts)
                     receipts.append(receipt)
                     writing.advance(nbytes, False)
 
-            writing.executor.each(_encode, bundle_blocks(writing.blocks(self.pieces)), take, self.cost)
-            record = self.layout.record(receipts, writing)
-            arrays, groups = record.metadata
-            for key, data in (arrays | groups | {METADATA: record.root}).items():
+            writing.executor.each(_encode, bundle_blocks(writing.blocks(self.pieces)), add_shards, self.cost)
+            manifest = self.layout.record(receipts, writing)
+            arrays, groups = manifest.metadata
+            for key, data in (arrays | groups | {METADATA: manifest.root}).items():
                 add(key, [data])
         checksum = _ZipObjects(Source(locate(path), Stat(False, os.path.getsize(path)))).checksum()
         with open(path, "r+b") as file:
-            file.seek(-_COMMENT, os.SEEK_END)
+            file.seek(-_COMMENT_BYTES, os.SEEK_END)
             file.write(checksum)
 
 

@@ -311,8 +311,10 @@ def test_warnings_pass(graph_file, tmp_path):
 @pytest.mark.parametrize("call", ["convert", "validate"])
 def test_large_data_is_read_once(call, tmp_path, monkeypatch):
     nir.write_data(tmp_path / "in.h5", simulate.recording(200 if SOAK else 64, 1000, 200), compression_opts=1)
-    decoded, original = [], filters.undone
-    monkeypatch.setattr(filters, "undone", lambda *arguments: decoded.append(len(data := original(*arguments))) or data)
+    decoded, original = [], filters.decode_chunk
+    monkeypatch.setattr(
+        filters, "decode_chunk", lambda *arguments: decoded.append(len(data := original(*arguments))) or data
+    )
     nirflow.convert(tmp_path / "in.h5", tmp_path / "t.zarr") if call == "convert" else nirflow.validate(
         tmp_path / "in.h5"
     )

@@ -189,7 +189,7 @@ def test_a_library_that_lists_chunks_rightly_is_not_corrected(corners, tmp_path)
         mended = SimpleNamespace(get_space=item.get_space, read_direct_chunk=item.read_direct_chunk)
         mended.chunk_iter = lambda note: [note(info) for info in listing]
         dataset = Dataset(b"/x", (2, 3), np.dtype("u1"), (1, 1), (), None, True, b"\0")
-        table = ChunkTable.unpack(chunk_index.listed(mended, lambda: None, dataset))
+        table = ChunkTable.unpack(chunk_index.list_chunks(mended, lambda: None, dataset))
     assert table.position.tolist() == (table.offset - 100).tolist() == sorted(3 * row + at for row, at in corners)
 
 
@@ -208,7 +208,7 @@ def test_our_codecs_are_on_the_fast_path_and_tell_damage(name, tmp_path, asked):
 def test_the_proof_takes_hdf5plugin_before_our_codecs(tmp_path, monkeypatch):
     with h5py.File(source := tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.arange(100_000.0), chunks=(30_000,), **OUR_CODECS["Zstandard"])
-    sound, in_helper = filters.undone, sandbox.call
+    sound, in_helper = filters.decode_chunk, sandbox.call
 
     def here(opened, operation, *given, **options):
         """Reads values in this process, where the codecs have the fault."""
@@ -217,7 +217,7 @@ def test_the_proof_takes_hdf5plugin_before_our_codecs(tmp_path, monkeypatch):
         with h5py.File(source) as file:
             return scan.values(file.id, None, *given)
 
-    monkeypatch.setattr(filters, "undone", lambda *given: bytes(len(sound(*given))))
+    monkeypatch.setattr(filters, "decode_chunk", lambda *given: bytes(len(sound(*given))))
     monkeypatch.setattr(sandbox, "call", here)
     nirflow.convert(source, tmp_path / "a.zarr")
     with pytest.raises(nirflow.DamageError, match="differs from its source"):

@@ -1,7 +1,6 @@
 """What goes into NIR's files and other HDF5 files, as h5py and `nir` find it there."""
 
 import shutil
-from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import h5py
 import nir
 import numpy as np
 import pytest
+from attrs import evolve
 from hypothesis import given, settings, strategies as st
 
 import nirflow
@@ -64,7 +64,7 @@ def test_extras_are_written_or_reported(name, graph_file, recording_file, tmp_pa
         "members": {"/seed": 5, "/gone/x": 1},
         "attributes": {"/": {"chip": "speck"}, "/gone": {"a": 1}},
     }
-    result = nirflow.write(replace(document, extras=extras), tmp_path / name, verify=True)
+    result = nirflow.write(evolve(document, extras=extras), tmp_path / name, verify=True)
     assert left_out(result) == ["the source's notes metadata", "/gone/x", "attribute a of /gone"]
     assert not result.full_copy
     with h5py.File(tmp_path / name) as file:

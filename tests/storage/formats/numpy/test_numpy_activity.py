@@ -8,6 +8,7 @@ from dataclasses import replace
 import nengo
 import numpy as np
 import pytest
+from attrs import evolve
 from hypothesis import given, settings, strategies as st
 
 import nirflow
@@ -133,15 +134,15 @@ def test_a_file_s_times_give_dt_and_t0_and_are_kept(times, options, dt, t0, save
 @pytest.mark.parametrize(
     ("times", "options", "cause"),
     [
-        ({"t": np.arange(50) * 0.1}, {"dt": "5ms"}, "--dt is not used: the file states 0.1 s"),
-        ({"t": np.arange(50) * 0.1}, {"dt": "0.1ms", "time_unit": "s"}, "--dt is not used"),
-        ({"t": np.arange(50) * 0.1}, {"t0": 3}, "--t0 is not used"),
-        ({"t_ms": np.arange(50) * 0.1}, {"time_unit": "s"}, "--time-unit is not used: the file states ms"),
-        ({}, {"dt": 1, "time_unit": "ms"}, "--time-unit is not used"),
+        ({"t": np.arange(50) * 0.1}, {"dt": "5ms"}, "`dt` is not used: the file states 0.1 s"),
+        ({"t": np.arange(50) * 0.1}, {"dt": "0.1ms", "time_unit": "s"}, "`dt` is not used"),
+        ({"t": np.arange(50) * 0.1}, {"t0": 3}, "`t0` is not used"),
+        ({"t_ms": np.arange(50) * 0.1}, {"time_unit": "s"}, "`time_unit` is not used: the file states ms"),
+        ({}, {"dt": 1, "time_unit": "ms"}, "`time_unit` is not used"),
         ({"t": np.arange(50)}, {}, "whole numbers of no stated unit"),
         ({"t": np.arange(50.0) ** 2}, {}, "do not rise in even steps"),
         ({"t_ns": 1_700_000_000_123_400_001 + np.arange(50) * 50}, {}, "too late to tell steps"),
-        ({"t": NENGO}, {"axes": "neuron,time"}, "--axes is not used"),
+        ({"t": NENGO}, {"axes": "neuron,time"}, "`axes` is not used"),
     ],
 )
 def test_times_that_do_not_fit_are_refused(times, options, cause, save):
@@ -211,7 +212,7 @@ def test_additions_and_moved_times_do_not_go_back(save, tmp_path):
         ({"spikes": replace(events, time=[0.001])}, "have changed"),
     ]:
         with pytest.raises(DataError, match=cause):
-            nirflow.write(replace(document, tree={"neurons": tree}), tmp_path / "back.npy")
+            nirflow.write(evolve(document, tree={"neurons": tree}), tmp_path / "back.npy")
 
 
 @settings(max_examples=30)
@@ -252,10 +253,10 @@ def test_the_sensor_is_given_or_proven_and_never_guessed(save):
     assert found.idx.read().tolist() == np.ravel_multi_index([[0, 1], [7, 60], [5, 100]], (2, 180, 320)).tolist()
     assert nirflow.open(path, neurons=2 * 61 * 101)["neurons"]["spikes"].neuron_shape == (2, 61, 101)
     for options, cause in [
-        ({"neurons": 2 * 180 * 320}, "does not fix the sensor's shape.*give --sensor"),
-        ({"neurons": 100}, "is not the size of a sensor.*give --sensor"),
-        ({"sensor": "100x180"}, "outside --sensor 100x180: they reach x = 100"),
-        ({"sensor": "320x180", "neurons": 7}, "--neurons is not used"),
+        ({"neurons": 2 * 180 * 320}, "does not fix the sensor's shape.*give `sensor`"),
+        ({"neurons": 100}, "is not the size of a sensor.*give `sensor`"),
+        ({"sensor": "100x180"}, "outside `sensor=.?100x180.?`: they reach x = 100"),
+        ({"sensor": "320x180", "neurons": 7}, "`neurons` is not used"),
     ]:
         with pytest.raises(DataError, match=cause):
             nirflow.open(path, **options)

@@ -32,7 +32,7 @@ def both(path):
     """Gives the arrays and the other things, as the library finds them and as the usual reader does."""
     source = source_at(path)
     found, usual = inventory(source), (open_archive if source.read(0, 2) == b"PK" else open_lone)(source)
-    return [(found.arrays, found.others), (usual.arrays, usual.left_out)]
+    return [(found.arrays, found.others), (usual.arrays, usual.others)]
 
 
 def random_bits(shape, dtype, seed=0):

@@ -260,7 +260,7 @@ def test_an_option_outranks_a_convention_but_not_what_the_file_states(times, tmp
         file[times].attrs["unit"] = "ms"
     assert nirflow.open(source, time_unit="ms")["neurons"]["spikes"].events().time.tolist() == [0.25]
     for name, value in {"time_unit": "us", "neurons": 2, "axes": "time,neuron", "columns": "time,neuron"}.items():
-        with pytest.raises(nirflow.DataError, match=f"--{name.replace('_', '-')} is"):
+        with pytest.raises(nirflow.DataError, match=f"`{name}(=.+)?` is"):
             nirflow.open(source, **{name: value})
 
 
@@ -331,7 +331,7 @@ REFUSED = {
     "has 2 spikes, but /spikes/v1/node_ids has 1": lambda p: save_sonata(p, [1.0, 2.0], [0]),
     "node_ids must be a list of integers": lambda p: save_sonata(p, [1.0], [0.5]),
     "has the index -1": lambda p: save_sonata(p, [1.0], [-1]),
-    "'ticks'.* give --time-unit": lambda p: save_sonata(p, [1.0], units="ticks"),
+    "'ticks'.* give `time_unit`": lambda p: save_sonata(p, [1.0], units="ticks"),
     "/spikes/gids is missing": lambda p: save(p, {"spikes/timestamps": [1.0]}, {"/": {"magic": 2682}}),
     "empty or half-written": lambda p: save(p, {}),
     "graph is half-written": lambda p: save(p, {"version": "1.0.8"}),
