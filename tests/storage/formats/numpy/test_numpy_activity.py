@@ -325,5 +325,5 @@ def test_a_file_s_own_dt_and_start_are_taken(numbers, save):
     grid = comes_back(source, axes="time,neuron")["neurons"]["v"]
     assert (grid.dt, grid.t0) == (0.001, 0.5)
     for name in ("dt", "t0"):
-        with pytest.raises(nirflow.DataError, match=f"--{name} is not used"):
+        with pytest.raises(nirflow.DataError, match=f"`{name}` is not used"):
             nirflow.open(source, axes="time,neuron", **{name: "2ms"})
