@@ -25,13 +25,13 @@ from nirflow.tasks.run.report import Report, Result
 from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.search import Found, search
 from nirflow.tasks.run.work_item import WorkItem, attempt
+from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.stages.delta import Delta
 from nirflow.tasks.stages.specs import from_record
 from nirflow.tasks.steps.discover import chosen
 from nirflow.tasks.steps.earlier_stores import LACKS
 from nirflow.tasks.steps.ingest import NO_STORE, open_source
 from nirflow.tasks.steps.shortfalls import note_dropped, source_shortfall
-from nirflow.tasks.steps.transform import apply_stages
 from nirflow.tasks.steps.validate import unused_options
 from nirflow.tasks.steps.verify import CannotReplay, check_copy, check_manifest
 

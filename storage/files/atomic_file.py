@@ -45,8 +45,8 @@ def write_single(
     return published
 
 
-def new_draft(target: Location) -> str:
-    """Make an empty local file: beside a local target, and in the temporary folder for a remote one."""
+def new_draft(target: Location | None) -> str:
+    """Make an empty local file: beside a local target, or else in the temporary folder, where only we may read it."""
     folder = _drafts(target)
     path = f"{folder}/{_PREFIX}{process_id.me()}.{os.urandom(8).hex()}"
     _in_use.add(path)
@@ -57,7 +57,7 @@ def new_draft(target: Location) -> str:
             if os.path.isfile(folder) or os.path.islink(folder) or not os.path.isdir(os.path.dirname(folder)):
                 raise
         with suppress(FileNotFoundError):  # a run that is finishing has just removed the folder
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600 if target.volume.remote else 0o666))
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666 if target and not target.volume.remote else 0o600))
             return path
 
 
@@ -67,7 +67,7 @@ def drop_draft(path: str) -> None:
         _DISK.delete(path)
 
 
-def clear_drafts(target: Location) -> None:
+def clear_drafts(target: Location | None) -> None:
     """Remove what killed runs left."""
     folder = _drafts(target)
     for path in glob.glob(f"{glob.escape(folder)}/{_PREFIX}*"):
@@ -76,12 +76,12 @@ def clear_drafts(target: Location) -> None:
         with suppress(OSError):
             if alive is False or (alive is None and time.time() - os.path.getmtime(path) > _FORGOTTEN):
                 os.unlink(path)
-    if not target.volume.remote:
+    if target and not target.volume.remote:
         with suppress(OSError):
             os.rmdir(folder)
 
 
-def _drafts(target: Location) -> str:
-    if target.volume.remote:
+def _drafts(target: Location | None) -> str:
+    if target is None or target.volume.remote:
         return tempfile.gettempdir()
     return f"{target.parent.path}/.{target.name[:50]}.nirflow-draft"

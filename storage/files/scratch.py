@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from io import BufferedRandom
 from typing import Any
 
@@ -24,11 +24,11 @@ class ScratchFile:
     """
 
     def __init__(self, is_shared: bool = True) -> None:
-        self.path = self._key = new_draft(_draft_target(tempfile.gettempdir()))
+        _clear_once(tempfile.gettempdir())
+        self.path = self._key = new_draft(None)
         self._is_shared = is_shared
         self._replacement: ScratchFile | None = None
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
-        os.chmod(self.path, 0o600)
         _by_key[self._key] = self
 
     @contextmanager
@@ -64,15 +64,11 @@ _recently_remade = collections.deque[ScratchFile](maxlen=4)
 
 
 @functools.cache
-def _draft_target(folder: str) -> Location:
-    """Return the location whose drafts the scratch files are. On first use, clear away what killed runs left."""
-    target = Location(LocalVolume(), f"{folder}/scratch-{os.getuid()}")
-    clear_drafts(target)
-    return target
+def _clear_once(_folder: str) -> None:
+    """Clear away what killed runs have left in the temporary folder."""
+    clear_drafts(None)
 
 
 def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:
         drop_draft(path)
-        with suppress(OSError):
-            os.rmdir(os.path.dirname(path))

@@ -23,9 +23,9 @@ from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.export.conditions import Condition, labels
 from nirflow.tasks.export.options import ExportOptions
 from nirflow.tasks.export.patterns import repeated
+from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.stages.base import Applied, Context, Stage
 from nirflow.tasks.stages.select import Select, each_range
-from nirflow.tasks.steps.transform import apply_stages
 
 Fields = Mapping[str, str | int]
 

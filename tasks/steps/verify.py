@@ -15,9 +15,9 @@ from nirflow.tasks.run.dispatch import map_documents
 from nirflow.tasks.run.report import Result
 from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import Batch, WorkItem, attempt, updated
+from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.steps.earlier_stores import comparable
 from nirflow.tasks.steps.proof import Proof, Unproven, prove
-from nirflow.tasks.steps.transform import apply_stages
 from nirflow.tasks.steps.up_to_date import hints_for_target, own_difference
 
 

@@ -17,9 +17,9 @@ from nirflow.storage.arrays.base import ByteBudget
 from nirflow.storage.model import stage_registry
 from nirflow.storage.store import manifest
 from nirflow.tasks.execution.engine import Engine
+from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.specs import from_record
-from nirflow.tasks.steps import transform
 from support import ROOT, bits, cli, command, files
 
 VOLTAGES = simulate.layer(40, 400, 64)[0]
@@ -166,9 +166,7 @@ def test_functions_and_encodings_run_on_distributed_workers(recording_file, tmp_
         nirflow.stage(f"function:call={tmp_path}/filters.py:louder,on=v"),
         nirflow.stage("quantize:max_error=0.01"),
     ]
-    grid = transform.apply_stages(nirflow.open(recording_file), stages, Context(Engine(), ByteBudget(0)))[0]["lif1"][
-        "v"
-    ]
+    grid = apply_stages(nirflow.open(recording_file), stages, Context(Engine(), ByteBudget(0)))[0]["lif1"]["v"]
     with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         remote = grid.to_dask().compute()
     assert np.abs(remote - 2 * np.abs(nirflow.open(recording_file)["lif1"]["v"].grid())).max() <= 0.0100001
@@ -266,7 +264,7 @@ def test_an_edit_to_a_plug_in_is_noticed(recording_file, tmp_path, monkeypatch):
     with pytest.raises(nirflow.DataError, match="the stage half has changed: it reads lif1/v with an error of"):
         nirflow.verify(tmp_path / "t.zarr", recording_file)
     install(0.5, 2)
-    with pytest.raises(nirflow.TargetError, match="after a stage or its code has changed"):
+    with pytest.raises(nirflow.TargetError, match="the code of a stage has changed"):
         convert()
     assert (
         convert(overwrite=True) == {"converted": 1}
