@@ -6,7 +6,7 @@ from dataclasses import replace
 from nirflow.storage.arrays.base import ByteBudget
 from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import Batch, WorkItem, each_pending
-from nirflow.tasks.stages.apply import apply_stages as apply_stages
+from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.stages.base import Context
 from nirflow.tasks.steps.up_to_date import is_recorded
 from nirflow.tasks.steps.validate import check_structure
