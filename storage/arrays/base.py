@@ -1,8 +1,8 @@
-"""Lazy arrays: the leaves of every document."""
+"""This module defines lazy arrays, which are the leaves of every document."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,29 @@ from nirflow.storage.limits import MIB
 Values = NDArray[Any]
 
 SLAB = 2 * MIB
-"""How much a reader takes at a time when it has to rearrange what it reads."""
+"""A reader takes this many bytes at a time when it has to rearrange what it reads."""
 
 
 class LikeNumPy(NDArrayOperatorsMixin, ABC):
-    """Gives what a read-only NumPy array of the same values would. An operator or a ufunc reads all of them."""
+    """This mixin acts as a read-only NumPy array of the same values would. An operator or a ufunc reads them all."""
 
     __hash__ = object.__hash__
 
     @property
     @abstractmethod
     def _array(self) -> "Array": ...
+
+    @property
+    def ndim(self) -> int:
+        return len(self._array.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._array.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._array.dtype.itemsize
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         return np.asarray(self._array.read(), dtype)
@@ -74,7 +86,7 @@ def _loaded(value: Any) -> Any:
 
 
 class Array(LikeNumPy):
-    """An n-dimensional array that is read on demand. It pickles, so it holds no open file.
+    """An Array has n dimensions and is read on demand. It pickles, so it holds no open file.
 
     `block` is the shape of the pieces that are cheapest to read. `min_read_bytes` is the size in bytes of the
     largest piece that a read has to hold whole, such as one compressed chunk.
@@ -94,17 +106,24 @@ class Array(LikeNumPy):
         """Fill `out`, which has the region's shape and this dtype, and is not empty."""
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
-        """`read_into` for several regions, which an array on a remote store fetches at once."""
+        """Do `read_into` for several regions. An array on a remote store fetches them at once."""
         for region, out in requests:
             self.read_into(region, out)
 
     def slabs(self, region: Region) -> Iterator[tuple[Region, Region]]:
-        """`region` in pieces that are cheap to read and to hold: each in the array, and within `region`."""
+        """Cut `region` into pieces that are cheap to read and to hold. Yield each in the array and within `region`."""
         cell = grown(self.block, self.shape, SLAB // max(1, self.dtype.itemsize))
         return ((shifted(within, region), within) for _, _, within in cells(region, cell))
 
+    def read_slabs(self) -> Iterator[Values]:
+        """Yield all values, one slab at a time."""
+        return (self.read(box) for box, _ in self.slabs(whole(self.shape)))
+
+    def expect_transposed_reads(self) -> None:
+        """Prepare for reads that cut across the rows. Only an array that reads ahead along them has to."""
+
     def read(self, region: Region | None = None) -> Values:
-        """The values in `region`, or all of them, as a new array."""
+        """Return the values in `region`, or all of them, as a new array."""
         region = whole(self.shape) if region is None else region
         # Copying leaves the gaps between fields alone, and they must not hold stray memory.
         out = (np.zeros if self.dtype.names else np.empty)(extent(region), self.dtype)
@@ -113,20 +132,8 @@ class Array(LikeNumPy):
         return out
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
     def is_text(self) -> bool:
-        """Whether the elements are `str` or `bytes` of any length, as a graph's edges are."""
+        """Tell whether the elements are `str` or `bytes` of any length, as a graph's edges are."""
         return self.dtype.kind == "O"
 
     @property
@@ -146,34 +153,48 @@ class InMemory(Array):
         out[...] = view_of(self.values, region)
 
 
-class Sliceable(Array):
-    """Another library's lazy array: an h5py dataset, or a Zarr or Dask array."""
+class ForeignArray(Array):
+    """This array wraps another library's lazy array: an h5py dataset, or a Zarr or Dask array."""
 
     def __init__(self, inner: Any) -> None:
-        super().__init__(inner.shape, inner.dtype, getattr(inner, "chunksize", None) or _regular(inner.chunks))
+        block = getattr(inner, "chunksize", None)
+        if not block and inner.chunks and all(isinstance(size, int) for size in inner.chunks):
+            block = inner.chunks
+        super().__init__(inner.shape, inner.dtype, block or None)
         self.inner = inner
 
     def read_into(self, region: Region, out: Values) -> None:
         out[...] = self.inner[region]
 
 
-def _regular(chunks: Any) -> Shape | None:
-    return chunks if chunks and all(isinstance(size, int) for size in chunks) else None
-
-
 class Converted(Array):
-    """Another array's values in a wider dtype, times `factor`."""
+    """This array is another's values cast to `dtype`, and multiplied by `factor` unless that is 1."""
 
     def __init__(self, inner: Array, dtype: DTypeLike, factor: float = 1) -> None:
         super().__init__(inner.shape, dtype, inner.block, inner.min_read_bytes)
         self.inner, self.factor = inner, factor
 
     def read_into(self, region: Region, out: Values) -> None:
-        np.multiply(self.inner.read(region), self.factor, out=out, dtype=self.dtype, casting="unsafe")
+        if self.factor == 1:
+            out[...] = self.inner.read(region)
+        else:
+            np.multiply(self.inner.read(region), self.factor, out=out, dtype=self.dtype, casting="unsafe")
+
+
+class Elementwise(Array):
+    """This array is `function` of another's values. The function pickles, and takes `working_bytes` for a slab."""
+
+    def __init__(self, inner: Array, dtype: DTypeLike, function: Callable[[Values], Any], working_bytes: int) -> None:
+        super().__init__(inner.shape, dtype, inner.block, inner.min_read_bytes + working_bytes)
+        self.inner, self.function = inner, function
+
+    def read_into(self, region: Region, out: Values) -> None:
+        for box, within in self.slabs(region):
+            out[within] = self.function(self.inner.read(box))
 
 
 class Flattened(Array):
-    """A (sample, time, neuron...) array with its neuron axes joined into one."""
+    """This view joins the neuron axes of a (sample, time, neuron...) array into one."""
 
     def __init__(self, inner: Array) -> None:
         self.inner = inner
@@ -183,7 +204,9 @@ class Flattened(Array):
         super().__init__(shape, inner.dtype, block, inner.min_read_bytes + 2 * self.row * inner.dtype.itemsize)
 
     def read_each(self, requests: Sequence[tuple[Region, Values]]) -> None:
-        self.inner.read_each(requests) if self.inner.ndim == 3 else super().read_each(requests)
+        if self.inner.ndim == 3:
+            return self.inner.read_each(requests)
+        super().read_each(requests)
 
     def read_into(self, region: Region, out: Values) -> None:
         neurons = region[2]
@@ -197,7 +220,7 @@ class Flattened(Array):
 
 
 class Unflattened(Array):
-    """A (sample, time, neuron) array with its neurons in a shape of several axes."""
+    """This view gives the neurons of a (sample, time, neuron) array a shape of several axes."""
 
     def __init__(self, inner: Array, neurons: Shape) -> None:
         self.inner, self.row = inner, math.prod(neurons[1:])
@@ -216,24 +239,25 @@ class Unflattened(Array):
 
 
 class ByteBudget:
-    """Bytes that several may keep between them."""
+    """A ByteBudget counts the bytes that several holders may still keep between them."""
 
     def __init__(self, nbytes: int) -> None:
         self.left = nbytes
 
     def take(self, nbytes: int) -> bool:
-        fits = nbytes <= self.left
-        self.left -= nbytes * fits
+        """Take so many bytes if they are left, and tell whether they were."""
+        if fits := nbytes <= self.left:
+            self.left -= nbytes
         return fits
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
-    """Including types that a library adds to NumPy, such as bfloat16."""
+    """Tell whether `dtype` holds numbers. Types that a library adds to NumPy, such as bfloat16, count too."""
     return dtype.kind in "biufc" or dtype.isbuiltin == 2
 
 
 def as_array(value: Any, name: str) -> Array:
-    """Any library's array of numbers or text, without a copy."""
+    """Wrap any library's array of numbers or text, without a copy."""
     if isinstance(value, Array):
         return value
     if isinstance(value, LikeNumPy):
@@ -241,7 +265,7 @@ def as_array(value: Any, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         raise DataError(f"{name} is a masked array; store its data and its mask as two arrays")
     if hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.kind in "biufc":
-        return Sliceable(value)
+        return ForeignArray(value)
     values = np.asarray(value)
     values = values.astype(object) if values.dtype.kind == "T" else values
     if values.dtype.hasobject and {type(item) for item in values.flat} not in ({str}, {bytes}, set()):
@@ -250,12 +274,12 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def view_of(values: Values, region: Region) -> Values:
-    """A view, even where there are no axes and indexing would give a scalar."""
+    """Return a view of `region`, even where there are no axes and indexing would give a scalar."""
     return values[region] if region else values
 
 
 def same_bits(a: Values, b: Values) -> NDArray[np.bool_]:
-    """Elementwise equality of two arrays of one dtype, in which NaN equals itself and -0.0 is not 0.0."""
+    """Compare two arrays of one dtype elementwise, so that NaN equals itself and -0.0 is not 0.0."""
     if a.dtype.kind == "O":
         return np.asarray(a == b)
     if a.dtype.kind == "f" and a.dtype.itemsize > 8:  # a long double is padded with whatever was in memory

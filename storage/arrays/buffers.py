@@ -1,4 +1,4 @@
-"""Block-sized buffers, used again and again: touching fresh memory is several times slower."""
+"""This module lends out block-sized buffers, because touching fresh memory is several times slower."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _free: list[Values] = []
 
 @contextmanager
 def borrowed(shape: Shape, dtype: np.dtype[Any]) -> Iterator[Values]:
-    """An array with arbitrary content, of which nothing may be kept afterwards."""
+    """Lend an array with arbitrary content, of which nothing may be kept afterwards."""
     nbytes, buffer = math.prod(shape) * dtype.itemsize, None
     if nbytes < MIB or dtype.kind not in "biufc":
         yield np.zeros(shape, dtype)

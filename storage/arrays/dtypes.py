@@ -1,4 +1,4 @@
-"""NumPy dtypes as JSON, and as the Zarr core types that hold their bits."""
+"""This module writes NumPy dtypes as JSON, and finds the Zarr core types that hold their bits."""
 
 import functools
 from typing import Any, cast
@@ -21,10 +21,11 @@ def to_json(dtype: DType) -> Any:
     if dtype.names is not None and dtype.fields is not None:
         fields = [[name, to_json(dtype[name]), dtype.fields[name][1]] for name in dtype.names]
         return {"fields": fields, "itemsize": dtype.itemsize}
-    # What h5py notes on a dtype: an enumeration's names, and the encoding of text.
+    # h5py notes an enumeration's names, and the encoding of text, on the dtype.
     noted: dict[str, Any] = dict(dtype.metadata or {})
     notes: dict[str, Any] = {key: noted[key] for key in ("enum", "h5py_encoding") if key in noted}
-    notes |= {"vlen": noted["vlen"].__name__} if noted.get("vlen") in (str, bytes) else {}
+    if noted.get("vlen") in (str, bytes):
+        notes["vlen"] = noted["vlen"].__name__
     return {"base": dtype.str, "h5py": notes} if notes else dtype.str
 
 
@@ -47,7 +48,7 @@ def from_json(value: Any) -> DType:
 
 @functools.cache
 def storage_type(dtype: DType) -> tuple[DType, tuple[int, ...]]:
-    """The core type that holds `dtype`, and the last axis that this adds to an array, if any."""
+    """Return the core type that holds `dtype`, and the last axis that this adds to an array, if any."""
     if dtype.isbuiltin != 2 and dtype.str[1:] in _CORE:
         return np.dtype("<" + dtype.str[1:]), ()
     if dtype.name == "bfloat16":
@@ -56,7 +57,7 @@ def storage_type(dtype: DType) -> tuple[DType, tuple[int, ...]]:
 
 
 def to_stored(values: Values) -> Values:
-    """Values with the bytes that are stored for them, and the same shape."""
+    """Return an array of the same shape whose bytes are those that are stored for `values`."""
     if values.dtype.byteorder == ">" and not storage_type(values.dtype)[1]:
         return values.byteswap()
     if values.dtype.isbuiltin == 2 and values.dtype.name == "bfloat16":
@@ -65,7 +66,7 @@ def to_stored(values: Values) -> Values:
 
 
 def from_stored(data: Values, dtype: DType) -> Values:
-    """The reverse of `to_stored`, from flat bytes."""
+    """Reverse `to_stored`, given flat bytes."""
     if dtype.isbuiltin == 2 and dtype.name == "bfloat16":
         return np.asarray(data.view("<u4") >> 16).astype("u2").view(dtype)
     values = data.view(dtype)

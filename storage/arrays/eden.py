@@ -1,5 +1,5 @@
-"""The arithmetic of Vargaftik et al., "EDEN: Communication-Efficient and Robust Distributed Mean Estimation for
-Federated Learning", ICML 2022.
+"""This module does the arithmetic of Vargaftik et al., "EDEN: Communication-Efficient and Robust Distributed Mean
+Estimation for Federated Learning", ICML 2022.
 
 A random rotation makes any vector look Gaussian, so one fixed quantiser suits all, and a scale removes the bias.
 """
@@ -18,7 +18,7 @@ _REACH, _CELLS = 8.0, 2**16  # the table from a rotated value to its nearest lev
 
 
 class Quantiser:
-    """`levels` suit a standard Gaussian. A rotation is given as the signs for each of two rounds."""
+    """A Quantiser has `levels` that suit a standard Gaussian. A rotation is the signs for each of two rounds."""
 
     def __init__(self, levels: Values) -> None:
         centres = (np.arange(_CELLS) + 0.5 - _CELLS / 2) * (2 * _REACH / _CELLS)
@@ -26,7 +26,7 @@ class Quantiser:
         self.nearest = np.searchsorted((levels[:-1] + levels[1:]) / 2, centres).astype(np.uint8)
 
     def encode(self, values: Values, rotation: Sequence[Values]) -> tuple[Values, float, float]:
-        """The codes, and two factors for what `decode` gives. Their product might overflow."""
+        """Return the codes, and two factors for what `decode` gives, whose product might overflow."""
         peak = float(np.abs(values).max()) or 1.0
         unit = (values / peak).astype(np.float32, copy=False)
         energy = float(np.square(unit).sum())
@@ -46,26 +46,27 @@ class Quantiser:
 
 
 def power_of_two_slices(size: int) -> Iterator[slice]:
-    """Lengths that are powers of two, from long to short."""
+    """Cut `size` positions into slices whose lengths are powers of two, from long to short."""
     start = 0
     while start < size:
         length = min(_LONGEST, 1 << (size - start).bit_length() - 1)
-        yield slice(start, start := start + length)
+        yield slice(start, start + length)
+        start += length
 
 
 def to_planes(codes: Values, bits: int, order: Literal["big", "little"]) -> Values:
-    """The lowest bit of every code, packed, then the next bit, and so on."""
+    """Pack the lowest bit of every code, then the next bit, and so on."""
     return np.concatenate([np.packbits(codes >> bit & 1, bitorder=order) for bit in range(bits)])
 
 
 def from_planes(planes: Values, order: Literal["big", "little"]) -> Values:
-    """From one row for each bit."""
+    """Return the codes, given one packed row for each bit."""
     rows = (np.unpackbits(plane, bitorder=order) << bit for bit, plane in enumerate(planes))
     return functools.reduce(np.bitwise_or, rows)
 
 
 def _hadamard(values: Values) -> Values:
-    """Not normalised, and overwrites its argument. Only adds, so every machine gets the same bits."""
+    """Transform `values` without normalising, overwriting them. It only adds, so every machine gets the same bits."""
     spare, half = np.empty_like(values), values.size // 2
     for _ in range(values.size.bit_length() - 1):
         np.add(values[0::2], values[1::2], out=spare[:half])

@@ -1,4 +1,4 @@
-"""Arrays whose values can be worked out for any run of row-major positions."""
+"""This module serves arrays whose values can be worked out for any run of row-major positions."""
 
 from abc import abstractmethod
 
@@ -16,12 +16,13 @@ class FlatArray(Array):
 
     def read_into(self, region: Region, out: Values) -> None:
         steps = regions.strides(self.shape)
-        first = sum(part.start * step for part, step in zip(region, steps))
-        count = sum((part.stop - 1) * step for part, step in zip(region, steps)) + 1 - first
+        first, last = regions.flat_ends(region, steps)
+        count = last + 1 - first
         if count == out.size and out.flags.c_contiguous:
             self.fill(first, out.reshape(-1))
         else:
-            self.fill(first, span := np.empty(count, self.dtype))
+            span = np.empty(count, self.dtype)
+            self.fill(first, span)
             out[...] = np.ndarray(out.shape, self.dtype, span, strides=[step * span.itemsize for step in steps])
 
 

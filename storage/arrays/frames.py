@@ -1,5 +1,7 @@
-"""Frames: the pieces in which stages see an array. They follow from its shape alone, so results never
-depend on memory or on workers."""
+"""This module cuts an array into frames, the pieces in which stages see it.
+
+Frames follow from its shape alone, so results never depend on memory or on workers.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,24 +19,24 @@ VALUES = 2**18
 
 @dataclass(frozen=True)
 class Frame:
-    """Where a stage's data lies. The default is a whole array on its own."""
+    """A Frame says where a stage's data lies. The default is a whole array on its own."""
 
     number: int = 0
     region: Region | None = None
     path: str = ""
     base: Array | None = None
-    """The same array in the base document, if there is one."""
+    """This is the same array in the base document, if there is one."""
 
 
 def frames_of(shape: Shape) -> Tiling:
-    """Each is one run of the array's values in row-major order."""
+    """Cut a shape into frames, each of which is one run of values in row-major order."""
     sizes = tuple(max(1, size) for size in shape)
     cell = regions.grown((1,) * len(shape), sizes, VALUES)
     return Tiling(shape, cell, cell)
 
 
 def frames_per_read(array: Array, largest: int) -> int:
-    """How many frames to read at once, so that a source chunk is not decoded for each."""
+    """Return how many frames to read at once, so that a source chunk is not decoded for each."""
     frame = math.prod(frames_of(array.shape).block)
     thick = next((axis for axis, size in enumerate(array.block) if size > 1), None)
     band = 1 if thick is None else array.block[thick] * math.prod(array.shape[thick + 1 :])
@@ -42,21 +44,19 @@ def frames_per_read(array: Array, largest: int) -> int:
 
 
 def read_frames(array: Array, numbers: range) -> Iterator[tuple[int, Region, Values]]:
-    frames, steps = frames_of(array.shape), regions.strides(array.shape)
+    """Read consecutive frames at once, and yield the number, the region and the values of each."""
+    frames = frames_of(array.shape)
     places = [frames.region(number) for number in numbers]
-    sizes = [math.prod(regions.extent(place)) for place in places]
-    flat, at = np.zeros(sum(sizes), array.dtype), 0
-    first = sum(part.start * step for part, step in zip(places[0], steps))
-    for box in _boxes(array.shape, first, first + len(flat)):
-        shape = regions.extent(box)
-        array.read_into(box, flat[at : (at := at + math.prod(shape))].reshape(shape))
-    at = 0
-    for number, place, size in zip(numbers, places, sizes):
-        yield number, place, flat[at : (at := at + size)].reshape(regions.extent(place))
+    flat = np.zeros(sum(math.prod(regions.extent(place)) for place in places), array.dtype)
+    first, _ = regions.flat_ends(places[0], regions.strides(array.shape))
+    boxes = list(_boxes(array.shape, first, first + len(flat)))
+    for box, out in zip(boxes, regions.split(flat, boxes)):
+        array.read_into(box, out)
+    yield from zip(numbers, places, regions.split(flat, places))
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Region]:
-    """The few regions that make up a run of row-major positions."""
+    """Yield the few regions that make up a run of row-major positions."""
     if not shape:
         yield ()
         return

@@ -1,32 +1,41 @@
-"""Indexes a lazy array as NumPy would, and reads only what the index picks."""
+"""This module indexes a lazy array as NumPy would, and reads only what the index picks."""
 
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.limits import KIB
 
-if TYPE_CHECKING:
-    from nirflow.storage.arrays.base import Array
-
 Wanted = range | NDArray[np.intp]
-"""The rising positions that are needed of one axis."""
+"""These are the rising positions that are needed of one axis."""
 
 _WORTH_SKIPPING = KIB
 """Reading through a smaller gap is quicker than starting another read."""
 
 
-def indexed(array: "Array", key: Any) -> Any:
-    """Reads the positions that `key` needs of each axis, and lets NumPy apply the same key to those."""
-    items = [_plain(item) for item in (key if isinstance(key, tuple) else (key,))]
-    spare = array.ndim - sum(map(_axes_taken, items))
+class Indexable(Protocol):
+    """This is what indexing needs of an `Array`."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    block: Shape
+
+    def read(self, region: Region) -> NDArray[Any]: ...
+    def slabs(self, region: Region) -> Iterator[tuple[Region, Region]]: ...
+
+
+def indexed(array: Indexable, key: Any) -> Any:
+    """Read the positions that `key` needs of each axis, and let NumPy apply the same key to those."""
+    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    spare = len(array.shape) - sum(map(_axes_taken, items))
     if spare < 0:
-        raise IndexError(f"too many indices for an array of {array.ndim} axes")
+        raise IndexError(f"too many indices for an array of {len(array.shape)} axes")
     if sum(item is ... for item in items) > 1:
         raise IndexError("an index can have only one ellipsis")
     wanted, within = list[Wanted](), list[Any]()
@@ -43,11 +52,11 @@ def indexed(array: "Array", key: Any) -> Any:
                 wanted.append(positions)
                 within.append(place)
     wanted += map(range, array.shape[len(wanted) :])
-    return _gathered(array, wanted)[tuple(within)]
+    return _read_positions(array, wanted)[tuple(within)]
 
 
-def _plain(item: Any) -> Any:
-    """Gives an integer, a slice, None, an ellipsis, or a NumPy array of integers or booleans."""
+def _normalised(item: Any) -> Any:
+    """Return an integer, a slice, None, an ellipsis, or a NumPy array of integers or booleans."""
     if item is None or item is ... or isinstance(item, slice):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
@@ -71,7 +80,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _by_axis(item: Any, sizes: tuple[int, ...]) -> tuple[Any, ...]:
-    """A mask stands for an array of positions along each of its axes."""
+    """Turn a mask into an array of positions for each of its axes. Any other item takes one axis."""
     if not _is_mask(item):
         return (item,)
     if item.shape != sizes[: item.ndim]:
@@ -80,22 +89,28 @@ def _by_axis(item: Any, sizes: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 def _positions(item: Any, size: int) -> tuple[Wanted, Any]:
-    """Gives the positions that one axis's index needs, and the index that picks the same from those."""
+    """Return the positions that one axis's index needs, and the index that picks the same from those."""
     if isinstance(item, slice):
         picked = range(size)[item]
         order = slice(None, None, 1 if picked.step > 0 else -1)
         return picked[order], order
-    for extreme in [item] if isinstance(item, int) else (int(item.min()), int(item.max())) if item.size else ():
-        if not -size <= extreme < size:
-            raise IndexError(f"the index {extreme} is out of bounds for an axis of size {size}")
     if isinstance(item, int):
+        _check_bounds([item], size)
         return range(item % size, item % size + 1), 0
+    if item.size:
+        _check_bounds([int(item.min()), int(item.max())], size)
     positions, places = np.unique(item.astype(np.intp) % max(1, size), return_inverse=True)
     return positions, places.reshape(item.shape)
 
 
-def _gathered(array: "Array", wanted: list[Wanted]) -> NDArray[Any]:
-    """Reads every combination of the wanted positions, in bounded pieces."""
+def _check_bounds(indices: list[int], size: int) -> None:
+    for index in indices:
+        if not -size <= index < size:
+            raise IndexError(f"the index {index} is out of bounds for an axis of size {size}")
+
+
+def _read_positions(array: Indexable, wanted: list[Wanted]) -> NDArray[Any]:
+    """Read every combination of the wanted positions, in bounded pieces."""
     shape = tuple(map(len, wanted))
     if 0 in shape:
         return np.empty(shape, array.dtype)
@@ -107,7 +122,7 @@ def _gathered(array: "Array", wanted: list[Wanted]) -> NDArray[Any]:
     spans = []
     for axis, along in enumerate(positions):
         nbytes = math.prod(span.stop - span.start for span in hull[axis + 1 :]) * array.dtype.itemsize
-        spans.append(_spans(along, array.block[axis], nbytes))
+        spans.append(_spans_to_read(along, array.block[axis], nbytes))
     for region in itertools.product(*spans):
         for box, _ in array.slabs(region):
             places = [slice(*along.searchsorted([span.start, span.stop])) for along, span in zip(positions, box)]
@@ -117,8 +132,8 @@ def _gathered(array: "Array", wanted: list[Wanted]) -> NDArray[Any]:
     return out
 
 
-def _spans(positions: NDArray[np.intp], block: int, nbytes: int) -> list[slice]:
-    """Cuts an axis wherever a whole block lies between two positions. `nbytes` are read for each position."""
+def _spans_to_read(positions: NDArray[np.intp], block: int, nbytes: int) -> list[slice]:
+    """Cut an axis wherever a whole block lies between two positions. `nbytes` are read for each position."""
     skips_block = np.diff(positions // max(1, block)) > 1
     breaks = np.flatnonzero(skips_block & ((np.diff(positions) - 1) * nbytes >= _WORTH_SKIPPING)) + 1
     return [slice(int(group[0]), int(group[-1]) + 1) for group in np.split(positions, breaks)]

@@ -1,12 +1,15 @@
-"""Boxes within an array, and the cells of a regular grid that they touch."""
+"""This module works with boxes within an array, and the cells of a regular grid that they touch."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
-"""One slice per axis, each with an explicit start and stop inside the array and no step."""
+"""A Region has one slice per axis, each with an explicit start and stop inside the array and no step."""
 
 
 def whole(shape: Shape) -> Region:
@@ -18,17 +21,32 @@ def extent(region: Region) -> Shape:
 
 
 def count(shape: Shape, cell: Shape) -> Shape:
-    """How many cells it takes to cover each axis."""
+    """Return how many cells it takes to cover each axis."""
     return tuple(-(-size // step) for size, step in zip(shape, cell))
 
 
 def strides(shape: Shape) -> Shape:
-    """The weight of each axis in a row-major position."""
+    """Return the weight of each axis in a row-major position."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def flat_ends(region: Region, steps: Sequence[int]) -> tuple[int, int]:
+    """Return the flat positions of the first and the last element of `region`, given each axis's stride."""
+    first = sum(part.start * step for part, step in zip(region, steps))
+    return first, sum((part.stop - 1) * step for part, step in zip(region, steps))
+
+
+def split(flat: NDArray[Any], boxes: Iterable[Region]) -> Iterator[NDArray[Any]]:
+    """Cut `flat` into consecutive views that have the shapes of `boxes`."""
+    start = 0
+    for shape in map(extent, boxes):
+        stop = start + math.prod(shape)
+        yield flat[start:stop].reshape(shape)
+        start = stop
+
+
 def cells(region: Region, cell: Shape) -> Iterator[tuple[Shape, Region, Region]]:
-    """Each cell that `region` touches, row-major: its index, and the overlap in the cell and in `region`."""
+    """Yield each cell that `region` touches, row-major: its index, and the overlap in the cell and in `region`."""
     if not region:
         return iter([((), (), ())])
     indices, in_cell, in_region = [], [], []
@@ -49,7 +67,7 @@ def cells(region: Region, cell: Shape) -> Iterator[tuple[Shape, Region, Region]]
 
 
 def grown(unit: Shape, shape: Shape, size: int) -> Shape:
-    """A multiple of `unit` with up to `size` elements, filling the last axes of `shape` first."""
+    """Return a multiple of `unit` with up to `size` elements, filling the last axes of `shape` first."""
     cell = list(unit)
     for axis in reversed(range(len(cell))):
         needed = max(1, -(-shape[axis] // cell[axis]))
@@ -61,7 +79,7 @@ def grown(unit: Shape, shape: Shape, size: int) -> Shape:
 
 
 def shifted(inner: Region, outer: Region) -> Region:
-    """`inner`, given relative to `outer`, in the coordinates of the whole array."""
+    """Return `inner`, which is relative to `outer`, in the coordinates of the whole array."""
     return tuple(slice(o.start + i.start, o.start + i.stop) for i, o in zip(inner, outer))
 
 

@@ -1,4 +1,4 @@
-"""How an array is cut for writing: into blocks, the unit of work, and those into chunks, the unit of reading."""
+"""This module cuts an array into blocks, the unit of writing, and those into chunks, the unit of reading."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Tiling:
     shape: Shape
     block: Shape
     chunk: Shape
-    """Divides `block` on every axis."""
+    """It divides `block` on every axis."""
 
     grid: Shape = field(init=False)
 
@@ -45,7 +45,7 @@ class Tiling:
 
 
 def tile(array: Array, largest: int, leading: str = "") -> Tiling:
-    """Blocks of at most `largest` bytes, if the source allows, that decode each source chunk once.
+    """Choose blocks that decode each source chunk once, of at most `largest` bytes if the source allows.
 
     `leading` names the first axis, if it is "sample" or "event".
     """
@@ -55,15 +55,15 @@ def tile(array: Array, largest: int, leading: str = "") -> Tiling:
     shape = tuple(max(1, size) for size in array.shape)
     if array.nbytes <= (first if leading else _WHOLE) or not shape:
         return Tiling(array.shape, shape, shape)
-    tiling = _chunked(array, _block(array, max(largest, array.min_read_bytes), 1), first)
+    tiling = _cut_into_chunks(array, _choose_block(array, max(largest, array.min_read_bytes), 1), first)
     if any(step % unit and step < size for step, unit, size in zip(tiling.block, array.block, shape)):
         # The source chunks on a block's edge are decoded for both sides, so it should have many more inside.
-        return _chunked(array, _block(array, max(largest, array.min_read_bytes), _BANDS), first)
+        return _cut_into_chunks(array, _choose_block(array, max(largest, array.min_read_bytes), _BANDS), first)
     return tiling
 
 
-def _chunked(array: Array, block: list[int], first: int) -> Tiling:
-    """`first` is the size in bytes for chunks that are cut along the first axis."""
+def _cut_into_chunks(array: Array, block: list[int], first: int) -> Tiling:
+    """Cut a block into chunks. `first` is the size in bytes for chunks that are cut along the first axis."""
     chunk = list(block)
     for axis in range(len(block)):
         rest = math.prod(block[axis + 1 :]) * array.dtype.itemsize
@@ -77,8 +77,8 @@ def _chunked(array: Array, block: list[int], first: int) -> Tiling:
     return Tiling(array.shape, tuple(block), tuple(chunk))
 
 
-def _block(array: Array, largest: int, bands: int) -> list[int]:
-    """With at least so many `bands` of source chunks, if those fit."""
+def _choose_block(array: Array, largest: int, bands: int) -> list[int]:
+    """Return the shape of a block with at least so many `bands` of source chunks, if those fit."""
     block = [min(step, size) for step, size in zip(array.block, array.shape)]
 
     def nbytes() -> int:
@@ -100,7 +100,7 @@ def _block(array: Array, largest: int, bands: int) -> list[int]:
 
 
 def _divide(size: int, wanted: int, free: bool) -> tuple[int, int]:
-    """A chunk length near `wanted` and a block length that it divides: `size`, unless `free` or hopeless."""
+    """Return a chunk length near `wanted`, and a block length that it divides: `size`, unless `free` or hopeless."""
     parts = -(-size // wanted)
     if not free:
         near = range(max(1, parts // 2), min(size, parts * 4) + 1)

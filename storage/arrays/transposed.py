@@ -1,14 +1,13 @@
-"""Arrays with their axes in another order."""
+"""This module shows arrays with their axes in another order."""
 
 from collections.abc import Iterable, Iterator
 
 from nirflow.storage.arrays.base import Array, Values
-from nirflow.storage.arrays.regions import Region, whole
-from nirflow.storage.contiguous import Contiguous
+from nirflow.storage.arrays.regions import Region
 
 
 def transpose(array: Array, order: Iterable[int | None]) -> Array:
-    """Axis i of the result is the axis `order[i]`, or a new one of length 1 for None. Axes left out have length 1."""
+    """Make axis i the axis `order[i]`, or a new one of length 1 for None. Axes left out must have length 1."""
     axes = tuple(order)
     if isinstance(array, _Transposed):
         axes = tuple(None if axis is None else array.axes[axis] for axis in axes)
@@ -17,9 +16,9 @@ def transpose(array: Array, order: Iterable[int | None]) -> Array:
 
 
 def iter_values(array: Array) -> Iterator[Values]:
-    """All values, a little at a time, in the order that is cheapest to read."""
+    """Yield all values, a little at a time, in the order that is cheapest to read."""
     array = array.inner if isinstance(array, _Transposed) else array
-    return (array.read(region) for region, _ in array.slabs(whole(array.shape))) if array.size else iter(())
+    return array.read_slabs() if array.size else iter(())
 
 
 class _Transposed(Array):
@@ -29,8 +28,8 @@ class _Transposed(Array):
         self.inner: Array = inner
         self.axes: tuple[int | None, ...] = axes
         self.kept = [axis for axis in axes if axis is not None]
-        if isinstance(inner, Contiguous) and self.kept != sorted(self.kept):
-            inner.slab = inner.block  # our blocks cut across the file's rows, so long reads would be mostly gaps
+        if self.kept != sorted(self.kept):
+            inner.expect_transposed_reads()
 
     def read_into(self, region: Region, out: Values) -> None:
         spans, inner = dict(zip(self.axes, region)), range(self.inner.ndim)

@@ -1,4 +1,4 @@
-"""What a Nengo simulator's probes hold, as a recording. Nengo itself is never imported."""
+"""This module makes a recording of what a Nengo simulator's probes hold. It never imports Nengo."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from nirflow.storage.views.spike_counts import multiples
 
 
 def from_nengo(simulator: Any, probes: Mapping[str, Mapping[str, Any]] | None = None) -> Document:
-    """The steps that a `nengo.Simulator` has run since it started, or since its probes were last cleared.
+    """Return the steps that a `nengo.Simulator` has run since it started, or since its probes were last cleared.
 
     `probes` picks and names them, as in `{"lif1": {"spikes": probe}}`. Otherwise all are taken: a node has the label
     of what was probed, and an observable that of its probe. Unfiltered spikes become counts. Nengo gives each step
@@ -24,7 +24,7 @@ def from_nengo(simulator: Any, probes: Mapping[str, Mapping[str, Any]] | None = 
     """
     if not all(hasattr(simulator, name) for name in ("model", "data", "dt", "n_steps")):
         raise UsageError(f"expected a nengo.Simulator, found {type(simulator).__name__}")
-    named = _named(simulator.model.probes) if probes is None else probes
+    named = _name_probes(simulator.model.probes) if probes is None else probes
     if not named:
         raise DataError("the model has no probes, so there is nothing to record")
     tree = {
@@ -34,33 +34,33 @@ def from_nengo(simulator: Any, probes: Mapping[str, Mapping[str, Any]] | None = 
     return Document("recording", tree)
 
 
-def _named(probes: list[Any]) -> dict[str, dict[str, Any]]:
+def _name_probes(probes: list[Any]) -> dict[str, dict[str, Any]]:
     tree: dict[str, dict[str, Any]] = {}
     nodes: dict[int, str] = {}
     for probe in probes:
         probed = getattr(probe.obj, "ensemble", probe.obj)
         if id(probed) not in nodes:
-            nodes[id(probed)] = _unused(getattr(probed, "label", None) or type(probed).__name__.lower(), tree)
+            nodes[id(probed)] = _free_name(getattr(probed, "label", None) or type(probed).__name__.lower(), tree)
         own = tree.setdefault(nodes[id(probed)], {})
-        own[_unused(probe.label or ("spikes" if _spiking(probe) else probe.attr), own)] = probe
+        own[_free_name(probe.label or ("spikes" if _spiking_neurons(probe) else probe.attr), own)] = probe
     return tree
 
 
-def _unused(name: str, taken: Mapping[str, Any]) -> str:
+def _free_name(name: str, taken: Mapping[str, Any]) -> str:
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in taken)
 
 
-def _spiking(probe: Any) -> Any:
-    """The type of the neurons, if the probe is of their bare spikes."""
+def _spiking_neurons(probe: Any) -> Any:
+    """Return the type of the neurons, if the probe is of their bare spikes."""
     neurons = getattr(getattr(probe.obj, "ensemble", None), "neuron_type", None)
     bare = probe.attr in ("output", "spikes") and probe.synapse is None
     return neurons if bare and getattr(neurons, "spiking", False) else None
 
 
 def _kind(probe: Any) -> ObservableKind | None:
-    """A node may put out anything, and a connection pass it on, so only a filter says what their probes hold."""
-    if _spiking(probe):
+    """Return a probe's kind. A node or a connection may put out anything, so only a filter says what theirs is."""
+    if _spiking_neurons(probe):
         return "spikes"
     is_of_ensemble = hasattr(getattr(probe.obj, "ensemble", probe.obj), "neuron_type")
     return "signal" if is_of_ensemble or probe.synapse is not None else None
@@ -78,7 +78,7 @@ def _grid(simulator: Any, probe: Any, name: str) -> Grid:
     if not hasattr(simulator, "minibatch_size"):  # NengoDL has the sample axis already
         values = values[None]
     values = values.reshape(*values.shape[:2], *(values.shape[2:] or (1,)))
-    if neurons := _spiking(probe):
+    if neurons := _spiking_neurons(probe):
         values = _counts(values, neurons, simulator.dt, name)
     t0 = (int(simulator.n_steps) // round(period) - values.shape[1]) * dt
     return Grid(InMemory(values), dt, t0, _kind(probe))

@@ -1,4 +1,4 @@
-"""Between documents and the objects of the `nir` package."""
+"""This module converts between documents and the objects of the `nir` package."""
 
 import warnings
 from collections.abc import Mapping
@@ -31,17 +31,17 @@ _GRID_AXES = ("batch", "time", "neuron")
 
 
 def as_document(value: Any) -> Document:
-    """Makes a document of a `nir` node, `nir.NIRGraphData`, document or mapping. Arrays are not copied."""
-    return apply_hints(_adopted(value), Hints())
+    """Make a document of a `nir` node, `nir.NIRGraphData`, document or mapping. Arrays are not copied."""
+    return apply_hints(_to_document(value), Hints())
 
 
-def _adopted(value: Any) -> Document:
+def _to_document(value: Any) -> Document:
     if isinstance(value, Document):
         return evolve(value, tree=to_model_value(value.tree), extras=to_model_value(value.extras))
     if isinstance(value, nir.NIRNode):
-        return Document("graph", to_model_value(_fields(value, ())), {"members": {"/version": nir.version}}, "nir")
+        return Document("graph", to_model_value(_node_fields(value, ())), {"members": {"/version": nir.version}}, "nir")
     if isinstance(value, nir.NIRGraphData):
-        return Document("recording", dict(to_model_value(_nodes(value, ()))), origin="h5")
+        return Document("recording", dict(to_model_value(_from_graph_data(value, ()))), origin="h5")
     if isinstance(value, Mapping):
         document = Document("tensors", to_model_value(value))
         if any(isinstance(leaf, Observable) for _, leaf in document.leaves()):
@@ -52,18 +52,18 @@ def _adopted(value: Any) -> Document:
 
 def to_nir(document: Document, type_check: bool) -> Any:
     if document.kind == "graph":
-        return _node(document.tree, (), type_check)
+        return _to_node(document.tree, (), type_check)
     if document.kind == "recording":
         observables = (leaf for _, leaf in leaves(document.tree) if isinstance(leaf, Observable))
         start = nir_times.start_time(0.0 if _is_after_step(leaf) else leaf.t0 for leaf in observables)
         if start:
             warnings.warn(f"nir records no start, so all times count from this recording's, {start} s", stacklevel=3)
-        return _graph_data(document.tree, (), start)
+        return _to_graph_data(document.tree, (), start)
     raise DataError(f"NIR has graphs and recordings, but this document's kind is {document.kind}")
 
 
-def _fields(node: Any, path: Path) -> dict[str, Any]:
-    """Like `node.to_dict()`, which would copy every array and drop attributes that it does not know."""
+def _node_fields(node: Any, path: Path) -> dict[str, Any]:
+    """Return a node's fields. `node.to_dict()` would copy every array and drop attributes that it does not know."""
     limits.check(len(path), limits.DEPTH, f"nesting below {show_path(path[:3])}")
     if not isinstance(node, nir.NIRNode):
         raise DataError(f"{show_path(path)} is a {type(node).__name__}; expected a NIR node")
@@ -74,7 +74,7 @@ def _fields(node: Any, path: Path) -> dict[str, Any]:
         derived = ("input_type", "output_type")
         fields = {key: item for key, item in vars(node).items() if key not in derived and key[0] != "_"}
     if kind == "NIRGraph":
-        fields["nodes"] = {name: _fields(child, (*path, "nodes", name)) for name, child in node.nodes.items()}
+        fields["nodes"] = {name: _node_fields(child, (*path, "nodes", name)) for name, child in node.nodes.items()}
     elif kind in ("Input", "Output", "Flatten"):
         shapes = node.output_type if kind == "Output" else node.input_type
         fields["input_type" if kind == "Flatten" else "shape"] = next(iter(shapes.values()), None)
@@ -84,20 +84,20 @@ def _fields(node: Any, path: Path) -> dict[str, Any]:
     return with_array_parameters(present) | {"type": kind}
 
 
-def _nodes(data: Any, path: Path) -> Subrecording:
+def _from_graph_data(data: Any, path: Path) -> Subrecording:
     limits.check(len(path), limits.DEPTH, f"nesting below {show_path(path[:3])}")
     tree = Subrecording()
     for name, node in data.nodes.items():
         if isinstance(node, nir.NIRGraphData):
-            tree[name] = _nodes(node, (*path, name))
+            tree[name] = _from_graph_data(node, (*path, name))
         elif isinstance(node, nir.NIRNodeData):
-            tree[name] = {key: _observable(item, (*path, name, key)) for key, item in node.observables.items()}
+            tree[name] = {key: _from_data(item, (*path, name, key)) for key, item in node.observables.items()}
         else:
             raise DataError(f"{show_path((*path, name))} is a {type(node).__name__}; expected NIRNodeData")
     return tree
 
 
-def _observable(data: Any, path: Path) -> Observable:
+def _from_data(data: Any, path: Path) -> Observable:
     if isinstance(data, nir.TimeGriddedData):
         # Both attributes come from a proposed change to NIR.
         order = tuple(getattr(data, "dimension_order", _GRID_AXES))
@@ -109,7 +109,7 @@ def _observable(data: Any, path: Path) -> Observable:
     raise DataError(f"{show_path(path)} is a {type(data).__name__}; expected TimeGriddedData or EventData")
 
 
-def _node(node: Any, path: Path, type_check: bool) -> Any:
+def _to_node(node: Any, path: Path, type_check: bool) -> Any:
     where = show_path(path) or "the root node"
     kind = as_text(node.get("type")) if isinstance(node, dict) else None
     if kind not in NODE_TYPES:
@@ -122,7 +122,7 @@ def _node(node: Any, path: Path, type_check: bool) -> Any:
     defaults = {key: None for key in ("input_shape", "shape") if rules.knows(key)}
     try:
         if kind == "NIRGraph":
-            nodes = {name: _node(item, (*path, "nodes", name), type_check) for name, item in node["nodes"].items()}
+            nodes = {name: _to_node(item, (*path, "nodes", name), type_check) for name, item in node["nodes"].items()}
             if (edges := edges_of(node)) is None:
                 raise ValueError("its edges are not pairs of names")
             built = nir.NIRGraph(nodes, edges, known.get("metadata", {}), type_check=type_check)
@@ -140,25 +140,27 @@ def _loaded(value: Any) -> Any:
     return mapped(value, lambda _, leaf: leaf.read())
 
 
-def _graph_data(tree: dict[Any, Any], path: Path, start: float) -> Any:
+def _to_graph_data(tree: dict[Any, Any], path: Path, start: float) -> Any:
     nodes = {}
     for name, node in tree.items():
         if not isinstance(node, dict):
             raise DataError(f"{show_path((*path, name))} is not a mapping of observables, as NIR needs it")
         if is_subrecording(node):
-            nodes[name] = _graph_data(node, (*path, name), start)
+            nodes[name] = _to_graph_data(node, (*path, name), start)
         else:
-            nodes[name] = nir.NIRNodeData({key: _data(item, (*path, name, key), start) for key, item in node.items()})
+            nodes[name] = nir.NIRNodeData(
+                {key: _to_data(item, (*path, name, key), start) for key, item in node.items()}
+            )
     return nir.NIRGraphData(nodes)
 
 
 def _is_after_step(observable: Observable) -> bool:
-    """Tells whether this is a grid that starts at its dt, and `nir` has the proposed flag to say so."""
+    """Tell whether this is a grid that starts at its dt, and `nir` has the proposed flag to say so."""
     has_flag = "dynamic_before_transition" in nir.TimeGriddedData.__dataclass_fields__
     return has_flag and isinstance(observable, Grid) and observable.t0 == observable.dt
 
 
-def _data(observable: Any, path: Path, start: float) -> Any:
+def _to_data(observable: Any, path: Path, start: float) -> Any:
     if isinstance(observable, Grid):
         is_flagged = _is_after_step(observable) and not start
         proposed = {"dimension_order": _GRID_AXES, "dynamic_before_transition": is_flagged}

@@ -1,13 +1,13 @@
-"""A recording's times as NIR has them: in floating-point seconds, and from a start of 0."""
+"""This module gives a recording's times as NIR has them: in floating-point seconds, and from a start of 0."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from nirflow.storage.arrays.base import SLAB, Array, Values
-from nirflow.storage.arrays.regions import Region
+from nirflow.storage.arrays.base import SLAB, Elementwise, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.document import Path, show_path
 from nirflow.storage.model.observables import Events, PaddedEvents
@@ -16,12 +16,12 @@ from nirflow.storage.model.time import seconds
 
 
 def start_time(starts: Iterable[float]) -> float:
-    """Gives the time that `nir`, which knows no start, is to see as 0."""
+    """Return the time that `nir`, which knows no start, is to see as 0."""
     return min((start for start in map(seconds, starts) if math.isfinite(start)), default=0.0)
 
 
 def to_padded_rows(events: Events | PaddedEvents, path: Path) -> PaddedEvents:
-    """Pads flat events. Ticks are refused if they lie too close for float64 seconds to keep them apart."""
+    """Pad flat events. Ticks are refused if they lie too close for float64 seconds to keep them apart."""
     if isinstance(events, PaddedEvents):
         return events
     furthest = max(abs(seconds(events.t0)), abs(seconds(events.t_max)))
@@ -32,25 +32,16 @@ def to_padded_rows(events: Events | PaddedEvents, path: Path) -> PaddedEvents:
 
 
 def shift_start(start: float, events: PaddedEvents) -> PaddedEvents:
-    """Gives the events on a clock that is 0 at `start` seconds."""
+    """Return the events on a clock that is 0 at `start` seconds."""
     if not start:
         return events
     t0, t_max = _since(start, np.array([seconds(events.t0), seconds(events.t_max)])).tolist()
-    return replace(events, time=_Since(start, events.time), t0=t0, t_max=t_max)
-
-
-class _Since(Array):
-    def __init__(self, start: float, times: Array) -> None:
-        super().__init__(times.shape, np.float64, times.block, times.min_read_bytes + 8 * SLAB)
-        self.start, self.times = start, times
-
-    def read_into(self, region: Region, out: Values) -> None:
-        for box, within in self.slabs(region):
-            out[within] = _since(self.start, self.times.read(box))
+    time = Elementwise(events.time, np.float64, functools.partial(_since, start), 8 * SLAB)
+    return replace(events, time=time, t0=t0, t_max=t_max)
 
 
 def _since(start: float, times: Values) -> Values:
-    """Subtracts, and rounds away the error that the larger numbers had: 0.15 - 0.1 must not fall short of 0.05."""
+    """Subtract `start`, and round away the larger numbers' error: 0.15 - 0.1 must not fall short of 0.05."""
     own = np.float32 if (times.dtype.kind, times.itemsize) == ("f", 4) else np.float64
     with np.errstate(invalid="ignore", over="ignore"):
         since = times.astype(np.float64) - start

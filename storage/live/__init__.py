@@ -1,1 +1,1 @@
-"""Recordings that are still being made: their batches, and the journal that keeps them until the end."""
+"""This package takes the batches of a recording that is still being made, and assembles them at the end."""

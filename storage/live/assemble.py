@@ -1,11 +1,11 @@
-"""A journal's segments as a recording, read lazily."""
+"""This module reads a journal's segments lazily as a recording."""
 
 from typing import Any
 
 from attrs import evolve
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.arrays.mosaic import Mosaic, Tile
+from nirflow.storage.arrays.concat import Mosaic, Tile
 from nirflow.storage.errors import DamageError, DataError
 from nirflow.storage.formats.open import open_location
 from nirflow.storage.live.batches import Key
@@ -15,7 +15,7 @@ from nirflow.storage.store.journal import Journal
 
 
 def assemble(journal: Journal) -> list[Document]:
-    """All that was flushed: nothing, or one recording, or two if the last batch has fewer steps than the others."""
+    """Return all that was flushed: no recording, one, or two if the last batch has fewer steps than the others."""
     tiles: dict[Key, list[Tile]] = {}
     state: dict[str, Any] = {}
     for place in journal.segments():
@@ -47,9 +47,9 @@ def _recording(
     steps: dict[Path, int],
 ) -> Document:
     def column(path: Path, name: str) -> Array:
-        own = tiles[path, name]
+        own = [tile._replace(row=tile.row - first) for tile in tiles[path, name]]
         grown = (stops[path, name] - first, *([steps[path]] if path in steps else []))
-        return Mosaic(own, first, grown + own[0].values.shape[len(grown) :])
+        return Mosaic(own, grown + own[0].values.shape[len(grown) :], own[0].values.block)
 
     document = Document("recording", {})
     for path, form in forms.items():

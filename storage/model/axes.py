@@ -1,4 +1,4 @@
-"""From the axes that the user names to a grid's (sample, time, neuron...), and back."""
+"""This module turns the axes that the user names into a grid's (sample, time, neuron...), and back."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _ROLES = (
 
 
 def roles(axes: Sequence[str], ndim: int) -> list[str] | None:
-    """Sample, time or neuron for each of so many axes. None if `axes` names another number."""
+    """Return sample, time or neuron for each of `ndim` axes, or None if `axes` names another number."""
     found = [_ROLES.get(name.removesuffix("s"), "") for name in axes]
     if "" in found:
         raise DataError(f"--axes has the unknown name {axes[found.index('')]!r}; the names are {', '.join(_ROLES)}")
@@ -33,20 +33,21 @@ def mismatch(axes: Sequence[str], found: str) -> DataError:
 
 
 def as_grid(array: Array, given: Sequence[str]) -> Array:
-    """`given` are the array's `roles`. Without a sample or a neuron axis, there is one sample or neuron."""
-    return transpose(array, _order(given))
+    """Order an array's axes by their `roles`. Without a sample or a neuron axis, there is one sample or neuron."""
+    return transpose(array, _grid_order(given))
 
 
 def as_saved(grid: Array, axes: Sequence[str]) -> Array | None:
-    """The reverse of `as_grid`, if `axes` can have led to this shape."""
+    """Reverse `as_grid`, or return None if `axes` cannot have led to this shape."""
     for ndim in range(grid.ndim - 2, grid.ndim + 1):
-        order = _order(given) if (given := roles(axes, ndim)) else []
+        given = roles(axes, ndim)
+        order = _grid_order(given) if given else []
         if len(order) == grid.ndim and all(size == 1 for size, axis in zip(grid.shape, order) if axis is None):
             return transpose(grid, map(order.index, range(ndim)))
     return None
 
 
-def _order(given: Sequence[str]) -> list[int | None]:
+def _grid_order(given: Sequence[str]) -> list[int | None]:
     order: list[int | None] = []
     for role in ("sample", "time", "neuron"):
         order += [axis for axis, name in enumerate(given) if name == role] or [None]

@@ -1,4 +1,4 @@
-"""Makes grids of the plain arrays in a mapping, when the caller says their dt and axes."""
+"""This module makes grids of the plain arrays in a mapping, when the caller says their dt and axes."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _NODE = "neurons"
 
 
 def with_bare_arrays(document: Document, hints: Hints) -> Document:
-    """An array at the top of the mapping goes under the node `neurons`. A document from a file stays as it is."""
+    """Make grids of a mapping's arrays, those at its top under the node `neurons`. A file's document is not changed."""
     has_arrays = any(isinstance(leaf, Array) for _, leaf in leaves(document.tree))
     is_mapping = document.origin is None and document.kind in ("tensors", "recording")
     if not (is_mapping and has_arrays and (hints.dt or hints.axes)):

@@ -27,7 +27,7 @@ def is_traced(tree: Model) -> bool:
 
 
 def section(tree: Any, *keys: Any) -> Model:
-    """The mapping that `keys` lead to, or an empty one."""
+    """Return the mapping that `keys` lead to, or an empty one."""
     for key in keys:
         tree = tree.get(key) if isinstance(tree, dict) else None
     return tree if isinstance(tree, dict) else {}
@@ -38,7 +38,7 @@ def programs(tree: Model) -> Model:
 
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """`value` and everything in it, containers before their members."""
+    """Yield `value` and everything in it, containers before their members."""
     yield path, value
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -46,7 +46,7 @@ def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def submodels(tree: Model) -> dict[Path, Any]:
-    """Each model by its path: one, or those of a multi-task model."""
+    """Return each model by its path: one, or those of a multi-task model."""
     if not is_checkpoint(tree):
         several = section(tree, "model", "model_dict")
         return {("model", "model_dict", name): item for name, item in several.items()} or {("model",): tree["model"]}

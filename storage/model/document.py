@@ -1,4 +1,4 @@
-"""The one model that every format reads into and writes from: a tree with arrays as its leaves."""
+"""This module defines what every format reads into and writes from: a tree with arrays as its leaves."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -15,28 +15,26 @@ from nirflow.storage.model.provenance import Provenance
 
 Kind = Literal["graph", "recording", "model", "tensors"]
 Path = tuple[Any, ...]
-"""The keys and list positions that lead to a value."""
+"""A Path is the keys and list positions that lead to a value."""
 
 SCALARS = (bool, int, float, complex, str, bytes)
 _CONTAINERS, _LEAVES = (dict, list, tuple), (Array, Grid, Events, PaddedEvents)
 EXTRAS = "_extras"
-"""Stands first in the path of what is in `Document.extras`."""
+"""This stands first in the path of what is in `Document.extras`."""
 SAMPLE_COLUMNS, NEURON_COLUMNS = "sample_columns", "neuron_columns"
-"""Keys of `Document.extras`. They are absent, not empty, if there are no such columns."""
-
-
+"""These are keys of `Document.extras`. They are absent, not empty, if there are no such columns."""
 ORDER = "order"
-"""The key of `Document.extras` for how a file was laid out, which is no part of its content."""
+"""This key of `Document.extras` holds how a file was laid out, which is no part of its content."""
 
 
 class Subrecording(dict[Any, Any]):
-    """A recording within a recording. Only an empty one needs this type, to tell it from an empty node."""
+    """This is a recording within a recording. Only an empty one needs the type, to tell it from an empty node."""
 
 
 # This is no dataclass, because Prefect would walk all through one whenever a task takes it.
 @define(eq=False, repr=False, slots=False)
 class Document(Mapping[Any, Any]):
-    """An ordered tree of mappings, lists, tuples, scalars, None, `Array`s and observables.
+    """A Document is an ordered tree of mappings, lists, tuples, scalars, None, `Array`s and observables.
 
     A graph's tree is its root node, as in `doc["nodes"]["lif"]["tau"]`. A recording's maps nodes to
     their observables, as in `doc["lif"]["spikes"]`.
@@ -45,35 +43,35 @@ class Document(Mapping[Any, Any]):
     kind: Kind
     tree: dict[Any, Any]
     extras: dict[str, Any] = field(factory=dict)
-    """What the original file held besides the tree, kept so that it can be written again."""
+    """This keeps what the original file held besides the tree, so that it can be written again."""
     origin: str | None = None
-    """The name of the original file's format."""
+    """This names the original file's format."""
     provenance: Provenance = field(factory=Provenance)
-    """If it was read from a store, what that says of how it was made."""
+    """If it was read from a store, this is what the store says of how it was made."""
     left_out: list[str] = field(factory=list)
-    """What its file holds that it does not, each as a path or a phrase. With any, it is no full copy of that file."""
+    """These paths or phrases name what its file holds and it does not. With any, it is no full copy of that file."""
     assumed: list[str] = field(factory=list)
-    """What neither its file nor the user said and was taken from the data, as in "--t-max is 0.3 s, the last spike"."""
+    """These say what was taken from the data, as neither file nor user said it: "--t-max is 0.3 s, the last spike"."""
     unused: dict[str, str] = field(factory=dict)
-    """By name, the options that were given for its file and not taken, each with a sentence that says why."""
+    """This maps each option that was given for its file and not taken to a sentence that says why."""
     declared: dict[str, dict[str, Any]] = field(factory=dict)
-    """By path, the fields of an observable that an option has set, with what its file gave for them."""
+    """This has, by path, the fields of an observable that an option has set, with what its file gave for them."""
     trail: Any = None
     """The tasks of `nirflow.flows.tasks` note here where it came from, for the tasks that follow."""
 
     @property
     def sample_columns(self) -> dict[str, Array]:
-        """A recording's labels and the like: arrays with one row for each sample."""
+        """Return a recording's labels and the like, which are arrays with one row for each sample."""
         return dict(self.extras.get(SAMPLE_COLUMNS, {}))
 
     @property
     def neuron_columns(self) -> dict[str, dict[str, Array]]:
-        """By node: arrays with one row for each of its neurons, such as their ids."""
+        """Return, by node, the arrays with one row for each of its neurons, such as their ids."""
         return dict(self.extras.get(NEURON_COLUMNS, {}))
 
     @property
     def findings(self) -> list[Finding]:
-        """What validation found when the store was written."""
+        """Return what validation found when the store was written."""
         return list(self.provenance.findings)
 
     def __getitem__(self, key: Any) -> Any:
@@ -91,7 +89,7 @@ class Document(Mapping[Any, Any]):
         return f"<Document {self.kind} {list(self.tree)[:20]}>"
 
     def leaves(self) -> Iterator[tuple[Path, Array | Observable]]:
-        """Every array and observable, those in `extras` too."""
+        """Yield every array and observable, those in `extras` too."""
         yield from leaves(self.tree)
         yield from leaves(self.extras, (EXTRAS,))
 
@@ -104,7 +102,7 @@ class Document(Mapping[Any, Any]):
         return sum(array.nbytes for array in self.arrays())
 
     def mapped(self, change: Callable[[Path, Any], Any]) -> "Document":
-        """A copy in which each array and observable of the tree is what `change` makes of it."""
+        """Return a copy in which each array and observable of the tree is what `change` makes of it."""
         return evolve(self, tree=mapped(self.tree, change))
 
     def to_nir(self, type_check: bool = False) -> Any:
@@ -142,7 +140,7 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
 
 
 def to_model_value(value: Any, path: Path = ()) -> Any:
-    """A caller's value in the model's own types. Arrays are not copied."""
+    """Return a caller's value in the model's own types. Arrays are not copied."""
     limits.check(len(path), limits.DEPTH, f"nesting below {show_path(path[:3])}")
     if value is None or type(value) in SCALARS or isinstance(value, Array | Observable):
         return value

@@ -1,4 +1,4 @@
-"""An array that is kept as codes, and decoded on reading."""
+"""This module holds arrays that are kept as codes and decoded on reading, and the bases that they may need."""
 
 import copy
 import hashlib
@@ -15,14 +15,13 @@ from nirflow.storage.arrays.frames import Frame, frames_of, frames_per_read, rea
 from nirflow.storage.arrays.regions import Region, Shape
 from nirflow.storage.errors import DataError, NirflowError, UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model import stage_registry
+from nirflow.storage.model import encoded_frames, stage_registry
 from nirflow.storage.model.document import Document, Path, show_path
-from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpad
-from nirflow.storage.parallel.executor import InlineExecutor
+from nirflow.storage.model.observables import Events, Observable
+from nirflow.storage.model.padding import unpadded
 
 WORKING_BYTES = 5 * MIB
-"""Twice this is what encoding or decoding one frame takes."""
+"""Encoding or decoding one frame takes twice this many bytes."""
 
 
 class Encoded(Array):
@@ -35,24 +34,17 @@ class Encoded(Array):
         self, shape: Shape, dtype: Any, codes: Array, steps: list[dict[str, Any]], path: str, fresh: bool = False
     ) -> None:
         self.frames = frames_of(tuple(shape))
-        if (
-            codes.dtype != np.uint8
-            or codes.ndim != 2
-            or codes.shape[0] != len(self.frames)
-            or np.dtype(dtype).hasobject
-        ):
+        has_row_per_frame = codes.ndim == 2 and codes.shape[0] == len(self.frames)
+        if codes.dtype != np.uint8 or not has_row_per_frame or np.dtype(dtype).hasobject:
             raise DataError(f"the codes of {path} do not fit its shape")
-        first, *rest = self.frames.block or (1,)
-        block = (
-            (first * codes.block[0] if fresh and len(self.frames) == self.frames.grid[0] else first, *rest)
-            if shape
-            else ()
-        )
+        block = self.frames.block
+        if shape and fresh and len(self.frames) == self.frames.grid[0]:
+            block = (block[0] * codes.block[0], *block[1:])
         super().__init__(shape, dtype, block, codes.min_read_bytes + WORKING_BYTES)
         self.codes, self.steps, self.path, self.fresh = codes, steps, path, fresh
         self.base: Array | None = None
         self.original: Array | None = None
-        """What a fresh one was made from, for a format that has its own codes for the same encoding."""
+        """A fresh one was made from this, which serves a format that has its own codes for the same encoding."""
         self._decoders: list[Any] | None = None
 
     @property
@@ -71,15 +63,12 @@ class Encoded(Array):
             view_of(out, within)[...] = view_of(self.decode(number, held[number - first]), in_frame)
 
     def decode(self, number: int, blob: Any) -> Values:
-        from nirflow.storage.model import encoded_frames
-
         frame = Frame(number, self.frames.region(number), self.path, self.base)
         if self.base_hash and self.base is None:
-            raise DataError(
-                f"{self.path} is a difference from a base document, {self.base_hash[:16]}; give that as base"
-            )
+            cause = f"{self.path} is a difference from a base document, {self.base_hash[:16]}"
+            raise DataError(f"{cause}; give that as base")
         if self._decoders is None:
-            self._decoders = [decoder(step, self.path) for step in self.steps]
+            self._decoders = [_load_decoder(step, self.path) for step in self.steps]
         try:
             data, metadata = encoded_frames.unpack(blob)
             for stage, noted in reversed(list(zip(self._decoders, metadata, strict=True))):
@@ -91,13 +80,12 @@ class Encoded(Array):
             raise DataError(f"{self.path} cannot be decoded: {type(error).__name__}: {error}") from error
 
 
-def decoder(step: dict[str, Any], path: str) -> Any:
+def _load_decoder(step: dict[str, Any], path: str) -> Any:
     try:
         kind = stage_registry.load(step["name"])
     except UsageError:
-        raise DataError(
-            f"{path} is encoded by the stage {step['name']!r}; install or register that to read it"
-        ) from None
+        remedy = "install or register that to read it"
+        raise DataError(f"{path} is encoded by the stage {step['name']!r}; {remedy}") from None
     if not getattr(kind, "stored", hasattr(kind, "backward")):
         raise DataError(f"{path} claims to be encoded by {step['name']}, which is no encoding")
     if step["version"] > getattr(kind, "version", 1):
@@ -109,8 +97,8 @@ def decoder(step: dict[str, Any], path: str) -> Any:
 
 
 def values_of(leaf: Array | Observable) -> Array | None:
-    """The array that holds a leaf's values, as against its indices and times."""
-    return leaf if isinstance(leaf, Array) else leaf.data if isinstance(leaf, Grid) else leaf.value
+    """Return the array that holds a leaf's values, as against its indices and times."""
+    return leaf if isinstance(leaf, Array) else leaf.value_array
 
 
 def with_values(leaf: Array | Observable, values: Array) -> Array | Observable:
@@ -118,24 +106,22 @@ def with_values(leaf: Array | Observable, values: Array) -> Array | Observable:
         return values
     if isinstance(leaf, Events) and leaf.grid_dtype:
         leaf = replace(leaf, grid_dtype=values.dtype.name if values.dtype.kind in "biufc" else None)
-    return replace(leaf, data=values) if isinstance(leaf, Grid) else replace(leaf, value=values)
+    return leaf.with_value_array(values)
 
 
-def _numbers(document: Document) -> Iterator[tuple[str, Array]]:
+def _numeric_arrays(document: Document) -> Iterator[tuple[str, Array]]:
     for path, leaf in document.leaves():
-        values = values_of(
-            unpad(leaf, InlineExecutor()) if isinstance(leaf, PaddedEvents) and leaf.value is not None else leaf
-        )
+        values = None if values_of(leaf) is None else values_of(unpadded(leaf))
         if values is not None and not values.is_text and path[0] in document.tree:
             yield show_path(path), values
 
 
 class Base:
-    """A document that differences are taken from, pinned by a hash of its arrays in any format."""
+    """A Base is a document that differences are taken from. A hash of its arrays pins it, in any format."""
 
     def __init__(self, document: Document, address: str | None = None) -> None:
         self.address = address
-        self.arrays = dict(_numbers(document))
+        self.arrays = dict(_numeric_arrays(document))
         digest = hashlib.sha256()
         for path, array in sorted(self.arrays.items()):
             digest.update(repr((path, array.shape, str(array.dtype))).encode())
@@ -155,9 +141,8 @@ def with_bases(document: Document, bases: Sequence[Base]) -> Document:
             return leaf
         base = next((base for base in bases if base.hash == values.base_hash), None)
         if base is None:
-            raise DataError(
-                f"this was made against the base {values.base_hash[:16]}, but {bases[0].hash[:16]} was given"
-            )
+            cause = f"this was made against the base {values.base_hash[:16]}"
+            raise DataError(f"{cause}, but {bases[0].hash[:16]} was given")
         values = copy.copy(values)
         values.base = base.arrays.get(values.path)
         return with_values(leaf, values)

@@ -1,4 +1,4 @@
-"""What validation has to say about a document."""
+"""This module holds what validation has to say about a document."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,11 +13,11 @@ Severity = Literal["error", "warning"]
 class Finding:
     severity: Severity
     code: str
-    """Stable; docs/validation.md lists them."""
+    """Codes are stable, and docs/validation.md lists them."""
     path: str
-    """Where in the document."""
+    """This says where in the document it is."""
     message: str
-    """What was found against what was expected, for the first of `count` occurrences."""
+    """This says what was found against what was expected, for the first of `count` occurrences."""
     remedy: str
     count: int = 1
 
@@ -31,9 +31,10 @@ class Finding:
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding per code and path, from those of an array's blocks in order."""
+    """Merge the findings of an array's blocks, given in order, into one for each code and path."""
     first: dict[tuple[str, str], Finding] = {}
     for finding in findings:
-        earlier = first.get(key := (finding.code, finding.path))
+        key = finding.code, finding.path
+        earlier = first.get(key)
         first[key] = replace(earlier, count=earlier.count + finding.count) if earlier else finding
     return list(first.values())

@@ -1,4 +1,4 @@
-"""Tells spikes from signals, such as voltages, by what an observable is called. No value is looked at."""
+"""This module tells spikes from signals, such as voltages, by what an observable is called. No value is looked at."""
 
 import re
 from typing import Literal
@@ -15,7 +15,7 @@ _SINGLE_LETTERS = ("v", "u", "i")
 
 
 def kind_by_name(name: object) -> ObservableKind | None:
-    """Goes by the words of a name such as `out_spikes` or `V_m`. A name with words of both kinds says nothing."""
+    """Judge by the words of a name such as `out_spikes` or `V_m`. A name with words of both kinds says nothing."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", str(name)).lower()
     words = re.findall(r"[^\W\d_]+", spaced)
     is_spikes = any(_SPIKES.fullmatch(word) for word in words)

@@ -1,4 +1,4 @@
-"""NIR's node types and their fields."""
+"""This module lists NIR's node types and their fields."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from nirflow.storage.arrays.base import Array, InMemory
 class NodeType:
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    """Absent from old files; NIR has a default for each."""
+    """Old files lack these, and NIR has a default for each."""
 
     def knows(self, field: str) -> bool:
         return field in (*self.required, *self.optional, "type", "metadata")
@@ -45,14 +45,14 @@ NODE_TYPES = {
 
 
 def as_text(value: object) -> str | None:
-    """A name or type as text, however the file stored it."""
+    """Return a name or type as text, however the file stored it."""
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
     return value if isinstance(value, str) else None
 
 
 def with_array_parameters(node: dict[str, Any]) -> dict[str, Any]:
-    """A parameter that is one NumPy number is still an array, so that it gets its own place in a store."""
+    """Make an array of each parameter that is one NumPy number, so that it gets its own place in a store."""
     return {
         key: InMemory(np.asarray(item)) if isinstance(item, np.number | np.bool_) else item
         for key, item in node.items()
@@ -60,7 +60,7 @@ def with_array_parameters(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def edges_of(graph: dict[str, Any]) -> list[tuple[Any, Any]] | None:
-    """A graph's edges as pairs of names, or None if they are not that."""
+    """Return a graph's edges as pairs of names, or None if they are not that."""
     edges = graph.get("edges")
     if isinstance(edges, Array):
         edges = edges.read().tolist() if edges.dtype.kind in "OSU" or not edges.size else None

@@ -1,4 +1,4 @@
-"""What a recording keeps in its extras of the NumPy file that it was read from.
+"""This module names what a recording keeps in its extras of the NumPy file that it was read from.
 
 `extras["numpy"]` has content for which a recording has no place: by member, an array, or the further fields of events.
 `extras["order"]["numpy"]` has only layout: by member, a note of where its values are now and how they were saved.
@@ -12,7 +12,7 @@ from nirflow.storage.model.document import ORDER, Document
 
 KEY = "numpy"
 NODE = "neurons"
-"""Stands in where a file names none."""
+"""This node stands in where a file names none."""
 
 Note = dict[str, Any]
 """Its "form" is grid, events, array or times. Its "path" leads to the values, unless it has them itself as "saved"."""
@@ -24,7 +24,7 @@ def notes_of(document: Document) -> dict[str, Note] | None:
 
 
 def without_numpy_notes(document: Document) -> Document:
-    """Gives the document for a target that never goes back to the NumPy file."""
+    """Return the document for a target that never goes back to the NumPy file."""
     if notes_of(document) is None:
         return document
     extras = dict(document.extras)

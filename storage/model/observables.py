@@ -1,11 +1,11 @@
-"""What a recording holds for each node: a grid of time steps, or a list of events."""
+"""This module defines what a recording holds for each node: a grid of time steps, or a list of events."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, InitVar, dataclass, field, fields
+from dataclasses import MISSING, InitVar, dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, cast, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,15 @@ from nirflow.storage.model.time import Seconds, seconds_for
 from nirflow.storage.options import spelled_errors
 
 if TYPE_CHECKING:
-    from nirflow.storage.views.indexing import Pick, Window
     from nirflow.storage.views.read_events import Spikes
 
+Pick = int | slice | Sequence[int] | NDArray[Any] | None
+"""A Pick chooses samples or neurons by a number, a slice, a list or a mask. None chooses all."""
+Window = tuple[Seconds | None, Seconds | None] | None
+"""A Window is a start and a stop in time, either of which may be open."""
 
 DERIVED = {"derived": True}
-"""Marks a field that only saves reading, and is no part of the content."""
+"""This marks a field that only saves reading, and is no part of the content."""
 
 GRID_OPTIONS = ("dt", "time", "neurons", "reduce", "clip")
 
@@ -34,24 +37,34 @@ def refuse_unknown(keywords: Iterable[str], known: Sequence[str]) -> None:
             raise UsageError(f"there is no option {name!r} here; the options are {', '.join(known)}")
 
 
-class _Readable(ABC):
-    """Reading, the same for every stored form. docs/python.md has the details.
+class _ObservableBase(ABC):
+    """Every stored form is read in the same way. docs/python.md has the details.
 
     `samples` and `neurons` are a number, a slice, a list or a mask; neurons are counted flat. `time` is a
     pair of start and stop. Times are seconds, or text such as "250ms".
     """
 
     kind: ObservableKind | None
+    _value_field: ClassVar[str]
 
     @property
     @abstractmethod
     def columns(self) -> dict[str, Array]:
-        """Its arrays, by the name of their field."""
+        """Return its arrays, by the name of their field."""
+
+    @property
+    def value_array(self) -> Array | None:
+        """Return the array that holds its values, as against its indices and times. Bare events have none."""
+        return cast("Array | None", getattr(self, self._value_field))
+
+    def with_value_array(self, values: Array) -> Self:
+        return cast(Self, replace(cast(Any, self), **{self._value_field: values}))
 
     def __post_init__(self) -> None:
         for name, given in self.columns.items():
             empty = name == "idx" and isinstance(given, list) and not np.size(given)  # which NumPy takes for floats
-            object.__setattr__(self, name, column := as_array(np.array(given, int) if empty else given, name))
+            column = as_array(np.array(given, int) if empty else given, name)
+            object.__setattr__(self, name, column)
             if not is_numeric(column.dtype):
                 raise DataError(f"{name} must hold numbers, found {column.dtype}")
         if self.kind not in (None, *get_args(ObservableKind)):
@@ -64,22 +77,22 @@ class _Readable(ABC):
 
     @cached_property
     def learnt(self) -> dict[Any, Any]:
-        """Keeps what a pass over its values has found, so that no second pass is needed."""
+        """Keep what a pass over its values has found, so that no second pass is needed."""
         return {}
 
     @spelled_errors()
     def grid(
         self,
         dt: Seconds | None = None,
-        samples: "Pick" = None,
-        time: "Window" = None,
-        neurons: "Pick" = None,
+        samples: Pick = None,
+        time: Window = None,
+        neurons: Pick = None,
         *,
         reduce: str | None = None,
         clip: bool = False,
         **unknown: Any,
     ) -> Values:
-        """A (sample, time, neuron...) array of the steps that the window touches.
+        """Return a (sample, time, neuron...) array of the steps that the window touches.
 
         Spikes are counted and a signal is averaged by time, unless `reduce` says sum, mean, max or min.
         An event outside the recording is an error, unless `clip` leaves it out.
@@ -94,15 +107,15 @@ class _Readable(ABC):
     def to_dask(
         self,
         dt: Seconds | None = None,
-        samples: "Pick" = None,
-        time: "Window" = None,
-        neurons: "Pick" = None,
+        samples: Pick = None,
+        time: Window = None,
+        neurons: Pick = None,
         *,
         reduce: str | None = None,
         clip: bool = False,
         **unknown: Any,
     ) -> Any:
-        """`grid`, as a lazy Dask array."""
+        """Return what `grid` does, as a lazy Dask array."""
         from nirflow.storage.views import read_grid
 
         refuse_unknown(unknown, (*GRID_OPTIONS, "samples"))
@@ -112,15 +125,15 @@ class _Readable(ABC):
     @spelled_errors()
     def events(
         self,
-        samples: "Pick" = None,
-        time: "Window" = None,
-        neurons: "Pick" = None,
+        samples: Pick = None,
+        time: Window = None,
+        neurons: Pick = None,
         *,
         unit: Seconds = "s",
         counts: bool | None = None,
         **unknown: Any,
     ) -> "Spikes":
-        """The events from start up to stop, as they are stored, with their times in `unit`.
+        """Return the events from start up to stop, as they are stored, with their times in `unit`.
 
         A grid's cell is an event at the start of its step. Whole numbers of spikes are `counts` and all others are
         values, unless said otherwise.
@@ -132,8 +145,10 @@ class _Readable(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Grid(_Readable, LikeNumPy):
-    """It is a lazy (sample, time, neuron...) array. Step k covers [t0 + k·dt, t0 + (k+1)·dt) seconds."""
+class Grid(_ObservableBase, LikeNumPy):
+    """A Grid is a lazy (sample, time, neuron...) array. Step k covers [t0 + k·dt, t0 + (k+1)·dt) seconds."""
+
+    _value_field = "data"
 
     data: Array
     dt: float
@@ -163,18 +178,6 @@ class Grid(_Readable, LikeNumPy):
         return self.data.dtype
 
     @property
-    def ndim(self) -> int:
-        return self.data.ndim
-
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes
-
-    @property
-    def size(self) -> int:
-        return self.data.size
-
-    @property
     def n_samples(self) -> int:
         return self.data.shape[0]
 
@@ -192,8 +195,10 @@ class Grid(_Readable, LikeNumPy):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class EventList(_Readable):
-    """What the two layouts of events share. The recording lasts from `t0` to `t_max` seconds."""
+class EventList(_ObservableBase):
+    """This is what the two layouts of events share. The recording lasts from `t0` to `t_max` seconds."""
+
+    _value_field = "value"
 
     idx: Array
     time: Array
@@ -204,9 +209,9 @@ class EventList(_Readable):
     kind: ObservableKind | None = None
     """If nothing says, its name does once it is in a document. Otherwise events are spikes."""
     neuron_shape: Shape = ()
-    """The shape whose row-major positions `idx` counts. It is (n_neurons,) unless it is given with several axes."""
+    """`idx` counts the row-major positions of this shape. It is (n_neurons,) unless it is given with several axes."""
     dt: float | None = None
-    """The step of their clock, or of the grid that they were made from."""
+    """This is the step of their clock, or of the grid that they were made from."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -224,27 +229,33 @@ class EventList(_Readable):
         return {"idx": self.idx, "time": self.time} | ({} if self.value is None else {"value": self.value})
 
     @property
+    def min_read_bytes(self) -> int:
+        return max(column.min_read_bytes for column in self.per_event.values())
+
+    @property
     def are_cells(self) -> bool:
-        """Tells whether they stand for a grid with steps of `dt`, whose other cells are 0, as NIR's rows do."""
+        """Tell whether they stand for a grid with steps of `dt`, whose other cells are 0, as NIR's rows do."""
         return bool(self.dt)
 
     @property
     def no_event(self) -> Any:
-        """The index that marks padding: -1, or what an unsigned type makes of it, unless that is a neuron's."""
+        """Return the index that marks padding: -1, or what an unsigned type makes of it, unless that is a neuron's."""
         wrapped = np.array(-1).astype(self.idx.dtype)[()]
         return -1 if self.idx.dtype.kind == "u" and wrapped < self.n_neurons else wrapped
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PaddedEvents(EventList):
-    """Events as NIR keeps them: a row per sample, filled up with the index -1."""
+    """These are events as NIR keeps them: a row per sample, filled up with the index -1."""
 
     time_unit: ClassVar[None] = None
     """NIR's times are seconds, never ticks."""
+    grid_dtype: ClassVar[None] = None
+    are_rows: ClassVar[bool] = True
     holds: bool = False
-    """Whether the values are readings of a signal that hold on. Otherwise it is 0 between them, as in NIR."""
+    """If true, the values are readings of a signal that hold on. Otherwise it is 0 between them, as in NIR."""
     lengths: NDArray[np.int64] | None = field(default=None, repr=False, metadata=DERIVED)
-    """If known, where each row's trailing padding of -1 and infinity starts."""
+    """If known, this says where each row's trailing padding of -1 and infinity starts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -262,7 +273,7 @@ class PaddedEvents(EventList):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Events(EventList):
-    """Flat columns, in which sample s is `offsets[s]:offsets[s + 1]`.
+    """These events lie in flat columns, in which sample s is `offsets[s]:offsets[s + 1]`.
 
     `width` and `fills` say how the rows were padded, if they were. Padding that stood before a row's
     last event, or differed from `fills`, is still in the columns, with the index -1.
@@ -272,13 +283,13 @@ class Events(EventList):
     width: int | None = None
     fills: dict[str, Any] | None = None
     time_unit: float | None = None
-    """The seconds in one tick, if `time` counts ticks."""
+    """This is the length of one tick in seconds, if `time` counts ticks."""
     grid_dtype: str | None = None
-    """That of the grid that they were made from, if they were."""
+    """This is the dtype of the grid that they were made from, if they were."""
     grid_neurons: InitVar[Shape | None] = None
-    """The name under which stores and journals keep `neuron_shape`."""
+    """Stores and journals keep `neuron_shape` under this name."""
     bounds: tuple[int, NDArray[np.float64]] | None = field(default=None, repr=False, metadata=DERIVED)
-    """A number of events, and the least and greatest time of each run of so many. Lets a window read few."""
+    """This has a number of events, and the least and greatest time of each run of so many, so a window reads few."""
 
     def __post_init__(self, grid_neurons: Shape | None) -> None:
         if grid_neurons:
@@ -298,17 +309,22 @@ class Events(EventList):
         return self.offsets.shape[0] - 1
 
     @property
+    def are_rows(self) -> bool:
+        """Tell whether they were NIR's padded rows."""
+        return self.width is not None
+
+    @property
     def holds(self) -> bool:
-        """Tells whether the values are readings of a signal, each of which holds until its neuron's next."""
-        return self.value is not None and self.kind == "signal" and self.width is None and not self.are_cells
+        """Tell whether the values are readings of a signal, each of which holds until its neuron's next."""
+        return self.value is not None and self.kind == "signal" and not self.are_rows and not self.are_cells
 
     @property
     def are_cells(self) -> bool:
-        return bool(self.dt) and (self.grid_dtype is not None or self.width is not None)
+        return bool(self.dt) and (self.grid_dtype is not None or self.are_rows)
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:
-        """`offsets`, read and checked."""
+        """Return `offsets`, read and checked."""
         starts = self.offsets.read().astype(np.int64)
         if starts[0] != 0 or starts[-1] != self.idx.size or (np.diff(starts) < 0).any():
             raise DataError(f"offsets must rise from 0 to the number of events, {self.idx.size}")
@@ -316,12 +332,12 @@ class Events(EventList):
 
     @cached_property
     def longest(self) -> int:
-        """The most events that a sample has."""
+        """Return the most events that a sample has."""
         return int(np.diff(self.starts).max(initial=0))
 
 
 def stored_fields(observable: Grid | EventList) -> dict[str, Any]:
-    """Gives the fields that make an observable what it is, as stores name them, except those at their defaults."""
+    """Return the fields that make an observable what it is, as stores name them, except those at their defaults."""
     found = {}
     for item in fields(observable):
         value = getattr(observable, item.name)
@@ -332,4 +348,5 @@ def stored_fields(observable: Grid | EventList) -> dict[str, Any]:
     return found
 
 
+AnyEvents = Events | PaddedEvents
 Observable = Grid | Events | PaddedEvents

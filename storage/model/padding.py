@@ -1,8 +1,8 @@
-"""Padded rows of events as flat columns, and back, without changing a bit and without reading ahead."""
+"""This module turns padded rows of events into flat columns and back, without changing a bit or reading ahead."""
 
 import functools
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,15 @@ from nirflow.storage.arrays.base import SLAB, Array, Converted, InMemory, Values
 from nirflow.storage.arrays.regions import Region, extent
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.observables import EventList, Events, PaddedEvents
-from nirflow.storage.model.time_units import InSeconds
-from nirflow.storage.parallel.executor import Executor
+from nirflow.storage.model.time_units import lazy_seconds
+from nirflow.storage.parallel.executor import Executor, InlineExecutor
+
+T = TypeVar("T")
+
+
+def unpadded(leaf: T | PaddedEvents) -> T | Events:
+    """Unpad padded events in this thread, and return anything else as it is."""
+    return unpad(leaf, InlineExecutor()) if isinstance(leaf, PaddedEvents) else leaf
 
 
 def unpad_all(document: Document, executor: Executor) -> Document:
@@ -20,7 +27,7 @@ def unpad_all(document: Document, executor: Executor) -> Document:
 
 
 def unpad(events: PaddedEvents, executor: Executor) -> Events:
-    """Finds where each row ends by reading from the right, which touches little but the padding."""
+    """Make flat events. Each row's end is found by reading from the right, which touches little but the padding."""
     samples, width = events.idx.shape
     strip = max(events.idx.block[1], min(width, 256), 1)
     step = events.idx.block[0]
@@ -28,53 +35,53 @@ def unpad(events: PaddedEvents, executor: Executor) -> Events:
     bands = [slice(start, min(start + step, samples)) for start in range(0, samples, step)]
     fills = _observed_fills(events, bands)
     lengths = [np.zeros(1, np.int64)]
-    cost = 4 * SLAB + 4 * max(column.min_read_bytes for column in events.per_event.values())
+    cost = 4 * SLAB + 4 * events.min_read_bytes
     executor.each(functools.partial(_row_lengths, events, fills, strip), bands, lengths.append, cost)
     starts = np.concatenate(lengths).cumsum()
-    flat: dict[str, Any] = {name: _Flat(column, starts) for name, column in events.per_event.items()}
+    flat: dict[str, Any] = {name: _UnpaddedColumn(column, starts) for name, column in events.per_event.items()}
     rows: dict[str, Any] = {} if events.holds else {"width": width, "fills": fills}
-    return Events(**_shared(events) | flat | rows, offsets=InMemory(starts))
+    return Events(**_common_fields(events) | flat | rows, offsets=InMemory(starts))
 
 
 def pad(events: Events) -> PaddedEvents:
-    """As NIR has them: in seconds, and with 64-bit indices unless a file had others."""
+    """Make rows as NIR has them: in seconds, and with 64-bit indices unless a file had others."""
     if events.time_unit is not None:
         ticks, unit = events.time, events.time_unit
         # A grid's steps start at k·dt, in `nir` too.
-        time = Converted(ticks, np.float64, unit) if events.grid_dtype else InSeconds(ticks, unit)
+        time = Converted(ticks, np.float64, unit) if events.grid_dtype else lazy_seconds(ticks, unit)
         events = replace(events, time=time, time_unit=None)
     if events.width is None and events.idx.dtype.kind in "iu":
         events = replace(events, idx=Converted(events.idx, np.int64))
     width = max(events.width or 0, events.longest)
     fills = _usual_fills(events) | (events.fills or {})
     rows: dict[str, Any] = {
-        name: _Rows(column, events.starts, width, fills[name]) for name, column in events.per_event.items()
+        name: _PaddedColumn(column, events.starts, width, fills[name]) for name, column in events.per_event.items()
     }
     # NIR's rows have no step. It is kept only where values could not be averaged or counted without it.
-    shared = _shared(events)
+    shared = _common_fields(events)
     shared["holds"] = events.holds
     shared["dt"] = events.dt if events.value is not None and events.are_cells else None
     return PaddedEvents(**shared | rows, lengths=np.diff(events.starts) if fills["time"] == np.inf else None)
 
 
-def _shared(events: EventList) -> dict[str, Any]:
+def _common_fields(events: EventList) -> dict[str, Any]:
     return {field.name: getattr(events, field.name) for field in fields(EventList)}
 
 
 def _usual_fills(events: EventList) -> dict[str, Any]:
     fills = {name: column.dtype.type(0) for name, column in events.per_event.items()}
-    time = events.time.dtype
-    return (
-        fills
-        | {"idx": np.array(-1).astype(events.idx.dtype)[()]}
-        | ({"time": time.type(np.inf)} if time.kind == "f" else {})
-    )
+    fills["idx"] = np.array(-1).astype(events.idx.dtype)[()]
+    if events.time.dtype.kind == "f":
+        fills["time"] = events.time.dtype.type(np.inf)
+    return fills
 
 
 def _observed_fills(events: PaddedEvents, bands: list[slice]) -> dict[str, Any]:
-    """What the first padded row ends in."""
+    """Return the values that the first padded row ends in."""
     width = events.idx.shape[1]
-    for rows in bands if width else []:
+    if not width:
+        return _usual_fills(events)
+    for rows in bands:
         ends = events.idx.read((rows, slice(width - 1, width)))
         if (found := np.flatnonzero(ends == events.no_event)).size:
             return {name: column[rows.start + int(found[0]), -1] for name, column in events.per_event.items()}
@@ -100,8 +107,8 @@ def _row_lengths(events: PaddedEvents, fills: dict[str, Any], strip: int, rows: 
     return lengths
 
 
-class _Flat(Array):
-    """The used part of each row of `rows`, end to end."""
+class _UnpaddedColumn(Array):
+    """This array is the used part of each row of `rows`, end to end."""
 
     def __init__(self, rows: Array, starts: NDArray[np.int64]) -> None:
         total = int(starts[-1])
@@ -130,8 +137,8 @@ class _Flat(Array):
                         out[origin + start : origin + stop] = row[start - columns.start : stop - columns.start]
 
 
-class _Rows(Array):
-    """A flat column as rows of `width`, filled up with `fill`."""
+class _PaddedColumn(Array):
+    """This array shows a flat column as rows of `width`, filled up with `fill`."""
 
     def __init__(self, flat: Array, starts: NDArray[np.int64], width: int, fill: Any) -> None:
         super().__init__((len(starts) - 1, width), flat.dtype, min_read_bytes=flat.min_read_bytes)

@@ -1,4 +1,4 @@
-"""The stages that are installed or registered. A file can name nothing else, so it never causes an import."""
+"""This module knows the installed and registered stages. A file can name no other, so it never causes an import."""
 
 import functools
 from importlib.metadata import EntryPoint, entry_points
@@ -23,7 +23,7 @@ def names() -> list[str]:
 
 
 def any_registered() -> bool:
-    """Whether this process knows stages that another would not."""
+    """Tell whether this process knows stages that another would not."""
     return bool(_registered)
 
 
@@ -41,7 +41,7 @@ def load(name: str) -> Any:
 
 
 def name_of(kind: type) -> str | None:
-    """The name under which readers will find this class."""
+    """Return the name under which readers will find this class."""
     package = kind.__module__.partition(".")[0]
     likely = [*_registered, *(name for name, entry in _installed().items() if entry.module.startswith(package))]
     return next((name for name in likely if load(name) is kind), None)

@@ -1,4 +1,4 @@
-"""The one rule that says which step a time is in.
+"""This module holds the one rule that says which step a time is in.
 
 Step k covers [t0 + k·dt, t0 + (k+1)·dt). A floating-point time within 2 ulps of its own dtype of an edge,
 and within dt/16 of it, is on that edge. float16 is widened first. Integer ticks are divided as integers.
@@ -20,7 +20,7 @@ from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import UsageError
 
 Seconds = float | str
-"""A number of seconds, or text with a unit, such as "250ms"."""
+"""A time is a number of seconds, or text with a unit, such as "250ms"."""
 
 MOST_STEPS = 2**40
 _UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "µs": 10**6, "μs": 10**6, "ns": 10**9}
@@ -29,7 +29,7 @@ _INFINITE_HALF = 0x7C00
 
 
 def seconds(value: Any) -> float:
-    """A float32 0.001 means 0.001, not the 0.0010000000474974513 that widening would make of it."""
+    """Return a time in seconds. A float32 0.001 means 0.001, not the 0.0010000000474974513 that widening gives."""
     if isinstance(value, np.ndarray) and not hasattr(value, "units") and not value.ndim:
         value = value[()]
     if isinstance(value, Real | Decimal) and not isinstance(value, bool | np.timedelta64):
@@ -43,7 +43,7 @@ def seconds(value: Any) -> float:
 
 
 def seconds_for(option: str, value: Any) -> float:
-    """Does as `seconds`, and names the option if its value is no time."""
+    """Do as `seconds` does, and name the option if its value is no time."""
     try:
         return seconds(value)
     except UsageError as error:
@@ -51,14 +51,14 @@ def seconds_for(option: str, value: Any) -> float:
 
 
 def sortable(times: Values) -> Values:
-    """Values that compare as `times` do. NumPy is slow on float16, whose bits will do if finite and unsigned."""
+    """Return values that compare as `times` do. NumPy is slow on float16, whose bits do if finite and unsigned."""
     if times.dtype == np.float16 and (bits := times.view(np.uint16)).max(initial=0) < _INFINITE_HALF:
         return bits
     return times
 
 
 def end_after(last: float, dtype: np.dtype[Any]) -> float:
-    """An end for a recording of which only the last event is known. One at the very end would count a step early."""
+    """Return an end just after a recording's last event, because an event at the very end would count a step early."""
     slack = 4 * float(np.spacing(np.float32(abs(last)))) if dtype.kind == "f" and dtype.itemsize == 4 else 0.0
     return float(f"{last + max(slack, 1e-12 * abs(last), 1e-12):.14g}") if math.isfinite(last) else last
 
@@ -73,26 +73,26 @@ class Steps:
             raise UsageError(f"dt must be a positive time and t0 a finite one, found {self.dt} and {self.t0}")
 
     def of(self, times: Values, tick: float | None = None) -> NDArray[np.int64]:
-        """The step of each time. Integers count in `tick` seconds. What is not finite is in no real step."""
+        """Return the step of each time. Integers count in `tick` seconds. What is not finite is in no real step."""
         return self._locate(times, tick, upward=False)
 
     def until(self, time: Any) -> int:
-        """How many steps it takes to reach a time: the next edge, unless it is on one."""
+        """Return how many steps it takes to reach a time: the next edge, unless it is on one."""
         times = np.atleast_1d(time)
         return int(self._locate(times if times.dtype.kind == "f" else times.astype(float), None, upward=True)[0])
 
     @functools.cached_property
     def first(self) -> int | None:
-        """`t0` in steps, if it is a whole number of them."""
+        """Return `t0` in steps, if it is a whole number of them."""
         return Steps(self.dt).edge_at(self.t0) if self.t0 else 0
 
     def edge_at(self, time: float) -> int | None:
-        """Gives the step that starts at a time, if one does."""
+        """Return the step that starts at a time, if one does."""
         step = self.until(time)
         return step if self.of(np.array([time]))[0] == step else None
 
     def positions(self, times: Values, tick: float | None = None) -> NDArray[np.float64]:
-        """Gives times as steps with a fraction, which is exactly 0 for a time on an edge."""
+        """Return times as steps with a fraction, which is exactly 0 for a time on an edge."""
         steps = self.of(times, tick)
         negated = -times.astype(times.dtype if times.dtype.kind == "f" else np.int64)
         is_on_edge = steps == -Steps(self.dt, -self.t0).of(negated, tick)
@@ -100,7 +100,7 @@ class Steps:
         return np.asarray(steps + np.where(is_on_edge, 0, fractions.clip(0, 1)))
 
     def start(self, steps: Any) -> Any:
-        """The time at which each of these steps starts."""
+        """Return the time at which each of these steps starts."""
         if self.first is None:
             return self.t0 + steps * self.dt
         return (steps + self.first if self.first else steps) * self.dt
@@ -110,21 +110,21 @@ class Steps:
         return -((offset - ticks * scale) // divisor)
 
     def first_tick(self, step: int, tick: float) -> int:
-        """The least tick that is in `step` or later."""
+        """Return the least tick that is in `step` or later."""
         scale, offset, divisor = _ratio(self.dt, self.t0, tick)
         return -(-(step * divisor + offset) // scale)
 
     def in_ticks(self, steps: Values, tick: float) -> NDArray[np.float64]:
-        """Gives the start of each of these steps in ticks, with a fraction where it falls inside one."""
+        """Return the start of each of these steps in ticks, with a fraction where it falls inside one."""
         scale, offset, divisor = _ratio(self.dt, self.t0, tick)
         return np.asarray((steps * float(divisor) + float(offset)) / float(scale))
 
     def spans_whole(self, tick: float) -> bool:
-        """Tells whether each step consists of whole ticks."""
+        """Tell whether each step consists of whole ticks."""
         return _ratio(self.dt, self.t0, tick)[0] == 1
 
     def resolves(self, dtype: np.dtype[Any], latest: float) -> bool:
-        """Whether rounding a time to `dtype` always leaves it within the tolerance of its edge."""
+        """Tell whether rounding a time to `dtype` always leaves it within the tolerance of its edge."""
         if dtype.kind != "f":
             return True
         latest = float(latest)
@@ -154,7 +154,7 @@ class Steps:
 
 
 def _distance(times: Values, t0: float, edge: Values, dt: float, tolerance: Values) -> Values:
-    """times - t0 - edge·dt - tolerance, with the rounding errors of the sum and the product put back."""
+    """Return times - t0 - edge·dt - tolerance, with the rounding errors of the sum and the product put back."""
     since = times - t0
     back = since - times
     lost = (times - (since - back)) - (t0 + back)
@@ -165,7 +165,7 @@ def _distance(times: Values, t0: float, edge: Values, dt: float, tolerance: Valu
 
 
 def _halves(value: Any) -> tuple[Any, Any]:
-    """Two floats of 26 bits that add up to `value`, so that their products are exact."""
+    """Return two floats of 26 bits that add up to `value`, so that their products are exact."""
     scaled = value * (2.0**27 + 1)
     high = scaled - (scaled - value)
     return high, value - high
@@ -173,14 +173,14 @@ def _halves(value: Any) -> tuple[Any, Any]:
 
 @functools.lru_cache(256)
 def _ratio(dt: float, t0: float, tick: float) -> tuple[int, int, int]:
-    """Integers for which a tick's step is (tick · scale - offset) // divisor."""
+    """Return the integers for which a tick's step is (tick · scale - offset) // divisor."""
     per_step, start = (_simplest(Fraction(repr(float(x))) / Fraction(repr(float(tick)))) for x in (dt, t0))
     scale = math.lcm(per_step.denominator, start.denominator)
     return scale, int(start * scale), int(per_step * scale)
 
 
 def _simplest(ratio: Fraction) -> Fraction:
-    """Neither 1/30000 s nor its multiples are floats, yet 1 ms is exactly 30 such ticks."""
+    """Return the simple fraction that was meant: 1/30000 s is no float, yet 1 ms is exactly 30 such ticks."""
     simple = ratio.limit_denominator(10**6)
     return simple if abs(simple - ratio) <= abs(ratio) / 2**50 else ratio
 

@@ -1,11 +1,11 @@
-"""Converts times to seconds. Every format does so here, so that a time on the edge of a step stays on it."""
+"""This module converts times to seconds for every format, so that a time on the edge of a step stays on it."""
 
+import functools
 from fractions import Fraction
 
 import numpy as np
 
-from nirflow.storage.arrays.base import SLAB, Array, Values
-from nirflow.storage.arrays.regions import Region
+from nirflow.storage.arrays.base import SLAB, Array, Elementwise, Values
 from nirflow.storage.errors import UsageError
 from nirflow.storage.model.time import seconds
 
@@ -15,7 +15,7 @@ _MOST_DECIMALS = 12
 
 
 def unit_named(name: str) -> float | None:
-    """Gives the seconds in a unit such as "ms" or "Milliseconds", or None if the name is no unit of time."""
+    """Return the seconds in a unit such as "ms" or "Milliseconds", or None if the name is no unit of time."""
     name = name.strip().lower()
     try:
         return seconds(_SPELLED_OUT.get(name.removesuffix("s"), name)) if name.isalpha() else None
@@ -24,7 +24,7 @@ def unit_named(name: str) -> float | None:
 
 
 def in_seconds(times: Values, unit: float) -> Values:
-    """Converts times that count in `unit` seconds. Floats that are seconds already keep their type.
+    """Convert times that count in `unit` seconds. Floats that are seconds already keep their type.
 
     Multiplying by 0.001 rounds three times, which can take 136.6 ms out of the tolerance of 0.1366 s. So a time that
     is a whole number of nanoseconds, as far as its type can tell, is rounded once from that number.
@@ -45,26 +45,19 @@ def in_seconds(times: Values, unit: float) -> Values:
 
 
 def as_event_times(times: Array, unit: float) -> tuple[Array, float | None]:
-    """Gives the `time` and the `time_unit` of events. Integers stay ticks, and floats become seconds."""
+    """Return the `time` and the `time_unit` of events. Integers stay ticks, and floats become seconds."""
     if times.dtype.kind != "f":
         return times, unit
-    return (times if unit == 1 else InSeconds(times, unit)), None
+    return (times if unit == 1 else lazy_seconds(times, unit)), None
 
 
-class InSeconds(Array):
-    """Applies `in_seconds` to a lazy array."""
-
-    def __init__(self, inner: Array, unit: float) -> None:
-        super().__init__(inner.shape, np.float64, inner.block, inner.min_read_bytes + 4 * SLAB)
-        self.inner, self.unit = inner, unit
-
-    def read_into(self, region: Region, out: Values) -> None:
-        for box, within in self.slabs(region):
-            out[within] = in_seconds(self.inner.read(box), self.unit)
+def lazy_seconds(times: Array, unit: float) -> Array:
+    """Apply `in_seconds` to a lazy array."""
+    return Elementwise(times, np.float64, functools.partial(in_seconds, unit=unit), 4 * SLAB)
 
 
 def _as_decimals(times: Values) -> Values:
-    """Widens each float32 to the shortest decimal that gives it: 136.7, and not 136.69999695."""
+    """Widen each float32 to the shortest decimal that gives it: 136.7, and not 136.69999695."""
     narrow = times.reshape(-1)
     wide, left = narrow.astype(np.float64), np.arange(narrow.size)
     for places in range(_MOST_DECIMALS + 1):

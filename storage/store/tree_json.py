@@ -1,19 +1,16 @@
-"""A document's tree as strict JSON that keeps every type, and the place of each array in the store."""
+"""This module writes a document's tree as typed JSON, and gives each array its place in the store."""
 
-import base64
-import math
+import functools
 import operator
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nirflow.storage import limits
 from nirflow.storage.arrays import dtypes
-from nirflow.storage.arrays.base import Array, InMemory
-from nirflow.storage.model import encoded
+from nirflow.storage.arrays.base import Array
+from nirflow.storage.model import encoded, typed_json
 from nirflow.storage.model.document import Path, Subrecording
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Events, Grid, Observable, stored_fields
@@ -35,7 +32,7 @@ class Placed:
 
 
 class Describer:
-    """Collects in `placed` the arrays that its descriptions refer to by number."""
+    """A Describer collects in `placed` the arrays that its descriptions refer to by number."""
 
     def __init__(self) -> None:
         self.placed: list[Placed] = []
@@ -43,7 +40,7 @@ class Describer:
         self.encodings: dict[str, list[str]] = {}
 
     def describe(self, value: Any, path: Path, key: str, names: Sequence[str] | None = None) -> Any:
-        """`key` is the folder for arrays in `value`. `names` are those of its members, if already chosen."""
+        """Return `value` as JSON. `key` is the folder for its arrays, and `names` its members' folders, if chosen."""
         if type(value) is str and value.isascii():
             return value
         if isinstance(value, dict):
@@ -57,14 +54,11 @@ class Describer:
         if isinstance(value, list | tuple):
             items = [self.describe(item, (*path, i), join(key, str(i))) for i, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
-        if isinstance(value, Array):
-            if value.is_text or not value.dtype.itemsize:
-                items = [_scalar(item) for item in value.read().flat] if value.is_text else []
-                return {"text": {"dtype": dtypes.to_json(value.dtype), "shape": list(value.shape), "items": items}}
+        if isinstance(value, Array) and not typed_json.is_inline(value):
             return self._place(Placed(key, path, value))
         if isinstance(value, Grid | Events):
             return self._observable(value, path, key)
-        return _scalar(value)
+        return typed_json.describe_inline(value)
 
     def _observable(self, observable: Grid | Events, path: Path, key: str) -> Any:
         described = {}
@@ -81,83 +75,31 @@ class Describer:
         if isinstance(array, encoded.Encoded) and array.fresh:  # a group, so that nobody takes codes for values
             self.encodings[placed.key] = [step["name"] for step in array.steps]
             codes = self._place(Placed(join(placed.key, "codes"), placed.path, array.codes, None, "codes"))
-            form = {"shape": list(array.shape), "dtype": dtypes.to_json(array.dtype), "path": _scalar(array.path)}
+            path = typed_json.describe_inline(array.path)
+            form = {"shape": list(array.shape), "dtype": dtypes.to_json(array.dtype), "path": path}
             return {"encoded": form | {"steps": array.steps, "codes": codes}}
         self.placed.append(placed)
         return {"array": len(self.placed) - 1}
 
 
-def _scalar(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        held = np.asarray(value)
-        return {"numpy": [dtypes.to_json(held.dtype), _base64(held.tobytes())]}
-    if isinstance(value, bytes):
-        return {"bytes": _base64(value)}
-    if isinstance(value, complex):
-        return {"complex": [_scalar(value.real), _scalar(value.imag)]}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": struct.pack(">d", value).hex()}
-    if isinstance(value, int) and abs(value) > 2**53:
-        return {"int": hex(value)}
-    if isinstance(value, str) and not value.isascii() and any("\ud800" <= char <= "\udfff" for char in value):
-        return {"str": _base64(value.encode("utf-8", "surrogatepass"))}
-    return value
+def restore(described: Any, arrays: Sequence[Array]) -> Any:
+    """Reverse `Describer.describe`. A malformed description raises one of Python's own errors."""
+    readers = {tag: functools.partial(_read_observable, tag) for tag in _OBSERVABLES}
+    return typed_json.restore(described, arrays, readers | {"encoded": functools.partial(_read_encoded, arrays)})
 
 
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def _read_observable(tag: str, body: Any, inner: typed_json.Restore) -> Any:
+    given = {name: inner(item) for name, item in body.items()}
+    if not all(isinstance(item, _FIELDS.get(name, _NUMBER)) for name, item in given.items()):
+        raise ValueError(f"a field of {tag} has the wrong type")
+    if bounds := getattr(given.get("time"), "bounds", None):
+        given["bounds"] = bounds
+    return _OBSERVABLES[tag](**given)
 
 
-def restore(described: Any, arrays: Sequence[Array], depth: int = 0) -> Any:
-    """The reverse of `Describer.describe`. Raises what Python does on a description that is not one."""
-    limits.check(depth, limits.DEPTH + 4, "nesting in the store's description")
-
-    def inner(item: Any) -> Any:
-        return restore(item, arrays, depth + 1)
-
-    if isinstance(described, list):
-        return [inner(item) for item in described]
-    if not isinstance(described, dict):
-        return described
-    ((tag, body),) = described.items()
-    match tag:
-        case "dict" | "subrecording":
-            return (dict if tag == "dict" else Subrecording)((inner(key), inner(item)) for key, item in body)
-        case "tuple":
-            return tuple(inner(item) for item in body)
-        case "array":
-            return arrays[body]
-        case "grid" | "events":
-            given = {name: inner(item) for name, item in body.items()}
-            if not all(isinstance(item, _FIELDS.get(name, _NUMBER)) for name, item in given.items()):
-                raise ValueError(f"a field of {tag} has the wrong type")
-            bounds = getattr(given.get("time"), "bounds", None)
-            return _OBSERVABLES[tag](**given | ({"bounds": bounds} if bounds else {}))
-        case "encoded":
-            steps = [
-                {"name": str(s["name"]), "version": int(s["version"]), "options": dict(s["options"])}
-                for s in body["steps"]
-            ]
-            shape, dtype = tuple(map(operator.index, body["shape"])), dtypes.from_json(body["dtype"])
-            return encoded.Encoded(shape, dtype, arrays[body["codes"]["array"]], steps, str(inner(body["path"])))
-        case "text":
-            dtype = dtypes.from_json(body["dtype"])
-            items = [inner(item) for item in body["items"]]
-            if not dtype.itemsize:
-                return InMemory(np.ndarray(body["shape"], dtype))
-            if dtype.kind != "O" or not all(isinstance(item, str | bytes) for item in items):
-                raise ValueError("not an array of text")
-            return InMemory(np.array(items, dtype).reshape(body["shape"]))
-        case "numpy":
-            return np.frombuffer(base64.b64decode(body[1]), dtypes.from_json(body[0])).copy()[0]
-        case "bytes":
-            return base64.b64decode(body)
-        case "str":
-            return base64.b64decode(body).decode("utf-8", "surrogatepass")
-        case "complex":
-            return complex(*map(inner, body))
-        case "float":
-            return struct.unpack(">d", bytes.fromhex(body))[0]
-        case "int":
-            return int(body, 16)
-    raise ValueError(f"unknown tag {tag!r}")
+def _read_encoded(arrays: Sequence[Array], body: Any, inner: typed_json.Restore) -> Any:
+    steps = [
+        {"name": str(s["name"]), "version": int(s["version"]), "options": dict(s["options"])} for s in body["steps"]
+    ]
+    shape, dtype = tuple(map(operator.index, body["shape"])), dtypes.from_json(body["dtype"])
+    return encoded.Encoded(shape, dtype, arrays[body["codes"]["array"]], steps, str(inner(body["path"])))

@@ -1,4 +1,4 @@
-"""Sees to it that every option that describes a file is used or refused, whatever the format.
+"""This module makes sure that every option that describes a file is used or refused, whatever the format.
 
 Each document passes through `apply_hints` after its format has read it. That applies the options which work alike for
 all formats, and then holds each option against the result. A format that overlooks one therefore refuses it.
@@ -16,21 +16,21 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.model.document import Document, Path, show_path
 from nirflow.storage.model.hints import Hints, agrees, flag_of, path_matches
 from nirflow.storage.model.kinds import kind_by_name
-from nirflow.storage.model.observables import EventList, Grid, Observable
+from nirflow.storage.model.observables import Grid, Observable
 from nirflow.storage.model.time import seconds
 from nirflow.storage.views.event_clock import on_clock
 
 _LONE_ARRAY = "npy"
 """The name of such a file's grid is ours, and says nothing of its kind. Its earliest stores do not note that."""
 _UNSEEN = ("axes", "columns", "time_unit")
-"""The options whose effect a document does not show."""
+"""A document does not show the effect of these options."""
 
 
 def apply_hints(document: Document, hints: Hints) -> Document:
-    """Gives the document as the options describe it. Unless they are shared, one that it does not take is refused."""
+    """Return the document as the options describe it. Refuse one that it does not take, unless they are shared."""
     if document.kind == "recording":
         document = evolve(document, declared=dict(document.declared), left_out=list(document.left_out))
-        document = document.mapped(lambda path, leaf: _describe(document, path, leaf, hints))
+        document = document.mapped(lambda path, leaf: _apply_to_leaf(document, path, leaf, hints))
     unused = {}
     for name, given in hints.given().items():
         if reason := _why_unused(document, hints, name, given):
@@ -42,14 +42,14 @@ def apply_hints(document: Document, hints: Hints) -> Document:
 
 
 def refuse_unused(documents: Sequence[Document], hints: Hints) -> None:
-    """Refuses an option that none of the documents has taken. Events that are on no clock may keep their times."""
+    """Refuse an option that none of the documents has taken. Events that are on no clock may keep their times."""
     for name in hints.given():
         is_for_events = name == "dt" and any(map(_has_only_free_events, documents))
         if not is_for_events and all(name in document.unused for document in documents):
             raise DataError(documents[0].unused[name])
 
 
-def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
+def _apply_to_leaf(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
     if not isinstance(leaf, Observable):
         return leaf
     is_lone = document.origin == _LONE_ARRAY and isinstance(leaf, Grid) and document.provenance.readers is None
@@ -57,8 +57,9 @@ def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
         leaf = replace(leaf, kind=kind)
     before: dict[str, Any] = {}
     said = hints.kind_of(show_path(path))
-    if said not in (None, leaf.kind) and not (said == "signal" and _is_bare(leaf)):
-        before["kind"], leaf = leaf.kind, replace(leaf, kind=said)
+    if said not in (None, leaf.kind) and not (said == "signal" and leaf.value_array is None):
+        before["kind"] = leaf.kind
+        leaf = replace(leaf, kind=said)
     if hints.sensor and len(leaf.neuron_shape) == 1 and (shape := _sensor_shape(hints.sensor, int(leaf.n_neurons))):
         before["neuron_shape"] = ()
         if isinstance(leaf, Grid):
@@ -75,7 +76,7 @@ def _describe(document: Document, path: Path, leaf: Any, hints: Hints) -> Any:
 
 
 def _sensor_shape(sensor: tuple[int, int], neurons: int) -> tuple[int, ...] | None:
-    """A sensor has one plane of pixels, or one for each polarity."""
+    """Return the shape of a sensor with so many neurons: one plane of pixels, or one for each polarity."""
     width, height = sensor
     return {width * height: (height, width), 2 * width * height: (2, height, width)}.get(neurons)
 
@@ -92,7 +93,7 @@ def _why_unused(document: Document, hints: Hints, name: str, given: Any) -> str 
         return _why_unnamed(observables, name, given)
     if name in _UNSEEN:
         return f"nothing in this file depends on being told its {name.replace('_', ' ')}"
-    found = [value for leaf in observables.values() if (value := _value(leaf, name)) is not None]
+    found = [value for leaf in observables.values() if (value := _value_of_option(leaf, name)) is not None]
     if any(agrees(given, value) for value in found):
         return None
     if not found and name == "dt":
@@ -107,19 +108,19 @@ def _why_unnamed(observables: dict[str, Observable], name: str, patterns: Sequen
         named = [leaf for path, leaf in observables.items() if path_matches(pattern, path)]
         if not named:
             return f"nothing is named {pattern}; there are {', '.join(list(observables)[:12])}"
-        if name == "signals" and all(map(_is_bare, named)):
+        if name == "signals" and all(leaf.value_array is None for leaf in named):
             return f"{pattern} is a list of events without values"
     return None
 
 
 def _is_recorded(document: Document, name: str, given: Any) -> bool:
-    """A store was made with options that its document does not show, and giving them again agrees with it."""
+    """Tell whether a store was made with this value of an option that its document does not show."""
     recorded = document.provenance.hints.get(name)
     return name in _UNSEEN and recorded is not None and getattr(Hints(**{name: recorded}), name) == given
 
 
-def _value(leaf: Observable, name: str) -> Any:
-    """Gives what an observable has in the place of an option, if anything."""
+def _value_of_option(leaf: Observable, name: str) -> Any:
+    """Return what an observable has in the place of an option, if anything."""
     if name == "sensor":
         return leaf.neuron_shape[:-3:-1] if len(leaf.neuron_shape) > 1 else None
     if name == "t_max" and isinstance(leaf, Grid):
@@ -133,10 +134,6 @@ def _shown(name: str, value: Any) -> str:
     if name in ("dt", "t0", "t_max"):
         return f"{seconds(value):.12g} s"
     return ("x" if name == "sensor" else ",").join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-
-
-def _is_bare(leaf: Observable) -> bool:
-    return isinstance(leaf, EventList) and leaf.value is None
 
 
 def _has_only_free_events(document: Document) -> bool:

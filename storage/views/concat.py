@@ -1,4 +1,4 @@
-"""Pieces of recordings as one recording, if they fit together."""
+"""This module joins pieces of recordings into one recording, if they fit together."""
 
 import functools
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from nirflow.storage.arrays.base import Array, Converted, InMemory
-from nirflow.storage.arrays.concat import Concatenated, Repeated
+from nirflow.storage.arrays.concat import Concatenated, Ones
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
 from nirflow.storage.model.observables import Events, Grid
@@ -29,24 +29,25 @@ _REMEDIES = {
 _ASSUMPTIONS = 3  # that a result names
 
 
+# The reprs of this class and of `Common` go into the keys of stored exports, so their names and fields must stay.
 @dataclass
 class _Shared:
-    """What one observable is like in all pieces."""
+    """This holds what one observable is like in all pieces."""
 
     agreement: Agreement = field(default_factory=Agreement)
     end: float = -np.inf
     ends_differ: bool = False
     clock: dict[str, Any] = field(default_factory=dict)
-    """For events: the `dt` that all have, and a `grid_dtype` that holds the grids of all; or None."""
+    """For events, this has the `dt` that all have and a `grid_dtype` that holds the grids of all, or None for each."""
     time_unit: float | None = None
     has_bare: bool = False
     has_pulses: bool = False
-    """Whether some are spikes of the height 1/dt."""
+    """If true, some are spikes of the height 1/dt."""
     others: list[Grid | Events] = field(default_factory=list, repr=False)
 
     @functools.cached_property
     def needs_counts(self) -> bool:
-        """Once all are added, tells whether pulses lie beside other spikes, which have another scale."""
+        """Tell, once all are added, whether pulses lie beside other spikes, which have another scale."""
         return self.has_pulses and not all(map(is_silent, self.others))
 
     def add(self, item: Grid | Events) -> None:
@@ -60,36 +61,42 @@ class _Shared:
             self.has_bare |= item.value is None
             self.ends_differ |= bool(self.clock) and item.t_max != self.end
             self.end = max(self.end, item.t_max)
-            own = {"dt": item.dt, "grid_dtype": item.grid_dtype}
-            before = self.clock or own
-            if before["dt"] != item.dt or not (before["grid_dtype"] and item.grid_dtype):
-                own = {"dt": item.dt if before["dt"] == item.dt else None, "grid_dtype": None}
-            elif before["grid_dtype"] != item.grid_dtype:
-                own["grid_dtype"] = np.result_type(before["grid_dtype"], item.grid_dtype).name
-            self.clock = own
+            self._add_clock(item.dt, item.grid_dtype)
         self.agreement.add(item)
+
+    def _add_clock(self, dt: float | None, grid_dtype: str | None) -> None:
+        before = self.clock or {"dt": dt, "grid_dtype": grid_dtype}
+        if before["dt"] != dt:
+            dt = grid_dtype = None
+        elif not (before["grid_dtype"] and grid_dtype):
+            grid_dtype = None
+        elif before["grid_dtype"] != grid_dtype:
+            grid_dtype = np.result_type(before["grid_dtype"], grid_dtype).name
+        self.clock = {"dt": dt, "grid_dtype": grid_dtype}
 
 
 @dataclass
 class Common:
-    """What suits all the pieces that were added, so that all parts are alike."""
+    """This holds the types and shapes that suit all the pieces that were added, so that all parts are alike."""
 
     observables: dict[Path, _Shared] = field(default_factory=dict)
     dtypes: dict[tuple[Path, str], np.dtype[Any]] = field(default_factory=dict)
     facts: dict[tuple[Path, str], Any] = field(default_factory=dict, repr=False)
     said_by: dict[tuple[Path, str], str] = field(default_factory=dict, repr=False)
-    """The first piece from which each fact is known."""
+    """This names the first piece from which each fact is known."""
     _widths: dict[tuple[Path, str], set[np.dtype[Any]]] = field(default_factory=dict, repr=False)
 
     def add(self, name: str, document: Document) -> None:
-        """Refuses a piece that does not fit those before it."""
+        """Add a piece, or refuse it if it does not fit those before it."""
         facts, observables = _facts(document), observables_of(document)
         for (path, what), expected in self.facts.items():
             if (found := facts.get((path, what))) != expected:
-                raise self._misfit(path, what, found, expected)
+                raise self._mismatch_error(path, what, found, expected)
         for path, shared in self.observables.items():
-            if wrong := mismatch(_bridged(signature(observables[path])), _bridged(shared.agreement.known)):
-                raise self._misfit(path, *wrong)
+            if wrong := mismatch(
+                _ignoring_values(signature(observables[path])), _ignoring_values(shared.agreement.known)
+            ):
+                raise self._mismatch_error(path, *wrong)
             if wrong := shared.agreement.other_gaps(observables[path]):
                 cause = f"{show_path(path)} has the values {wrong.found}, but others have those {wrong.expected}"
                 raise DataError(f"{cause}; give them one form with --stage to-grid:dt=...")
@@ -110,7 +117,7 @@ class Common:
         self.said_by = dict.fromkeys(said, name) | self.said_by
 
     def join(self, named: Sequence[tuple[str, Document]]) -> Document:
-        """Puts pieces that were added end to end."""
+        """Put pieces that were added end to end."""
         documents = [document for _, document in named]
         first, all_observables = documents[0], list(map(observables_of, documents))
         columns = {
@@ -120,7 +127,8 @@ class Common:
 
         def join(path: Path, leaf: Grid | Events) -> Grid | Events:
             items, shared = [observables[path] for observables in all_observables], self.observables[path]
-            items = [cast("Grid | Events", pulses_to_counts(item)) for item in items] if shared.needs_counts else items
+            if shared.needs_counts:
+                items = [cast("Grid | Events", pulses_to_counts(item)) for item in items]
             if isinstance(leaf, Grid):
                 data = _end_to_end([item.columns["data"] for item in items], self.dtypes[path, "data"])
                 return replace(leaf, data=data, kind=shared.agreement.kind)
@@ -128,7 +136,7 @@ class Common:
             if shared.ends_differ:
                 ends = np.repeat([seconds(item.t_max) for item in events], [item.n_samples for item in events])
                 columns.setdefault("t_max", InMemory(ends))
-            return self._events(events, path)
+            return self._join_events(events, path)
 
         tree = first.mapped(join).tree
         left_out = list(dict.fromkeys(what for document in documents for what in document.left_out))
@@ -138,17 +146,17 @@ class Common:
         return Document("recording", tree, first.extras | {SAMPLE_COLUMNS: columns}, left_out=left_out, assumed=assumed)
 
     def has_duration(self) -> bool:
-        """Tells whether any observable lasts at all."""
+        """Tell whether any observable lasts at all."""
         return any(not -np.inf < shared.end <= shared.agreement.known["start"] for shared in self.observables.values())
 
-    def _events(self, items: Sequence[Events], path: Path) -> Events:
-        """Beside events with values, a bare one gets the value 1, which is what it adds to a grid."""
+    def _join_events(self, items: Sequence[Events], path: Path) -> Events:
+        """Join events. Beside events with values, a bare one gets the value 1, which is what it adds to a grid."""
         shared, changed = self.observables[path], dict[str, Any]()
         for name in ("idx", "time", "value"):
             if (dtype := self.dtypes.get((path, name))) is not None:
                 if name == "value" and shared.has_bare and shared.clock["grid_dtype"] and dtype.itemsize < 8:
                     dtype = np.result_type(dtype, shared.clock["grid_dtype"])  # it must hold their counts too
-                parts = [item.per_event.get(name, Repeated(1, item.idx.size, dtype)) for item in items]
+                parts = [item.per_event.get(name, Ones(item.idx.size, dtype)) for item in items]
                 changed[name] = _end_to_end(parts, dtype)
         widths = [item.width for item in items if item.width is not None]
         offsets = np.append(0, np.concatenate([np.diff(item.starts) for item in items]).cumsum())
@@ -158,17 +166,16 @@ class Common:
 
     def _widen(self, path: Path, name: str, dtype: np.dtype[Any]) -> None:
         if dtype not in (found := self._widths.setdefault((path, name), set())):
-            self.dtypes[path, name] = _holding(found | {dtype}, path)
+            self.dtypes[path, name] = _common_dtype(found | {dtype}, path)
             found.add(dtype)
 
-    def _misfit(self, path: Path, what: str, found: Any, expected: Any) -> DataError:
+    def _mismatch_error(self, path: Path, what: str, found: Any, expected: Any) -> DataError:
         other = self.said_by[path, what]
         if what == "values":
             return DataError(f"its neurons differ from those of {other} in the column {show_path(path)}")
         remedy = f"; {_REMEDIES[what]}" if what in _REMEDIES else ""
-        return DataError(
-            f"{show_path(path) if path else 'it'} has the {what} {found}, but {expected} in {other}{remedy}"
-        )
+        subject = show_path(path) if path else "it"
+        return DataError(f"{subject} has the {what} {found}, but {expected} in {other}{remedy}")
 
 
 def observables_of(document: Document) -> dict[Path, Grid | Events]:
@@ -177,19 +184,19 @@ def observables_of(document: Document) -> dict[Path, Grid | Events]:
 
 
 def unjoinable_extras(document: Document) -> list[str]:
-    """Names what a recording's `extras` hold besides its columns, which has no place in a joined recording."""
+    """Name what a recording's `extras` hold besides its columns, which has no place in a joined recording."""
     extras = document.extras
     named = [*extras.get("members", {}), *(f"the attributes of {path}" for path in extras.get("attributes", {}))]
     known = (SAMPLE_COLUMNS, NEURON_COLUMNS, "members", "attributes", "order")  # an order of names is no content
     return named + [f"the source's {key} metadata" for key in extras if key not in known]
 
 
-def _bridged(said: dict[str, Any]) -> dict[str, Any]:
+def _ignoring_values(said: dict[str, Any]) -> dict[str, Any]:
     return said | {"form": said["form"].removeprefix("valued ")}
 
 
 def _facts(document: Document) -> dict[tuple[Path, str], Any]:
-    """Gives what has to be equal besides the observables' signatures."""
+    """Return what has to be equal besides the observables' signatures."""
     observables = observables_of(document)
     by_neuron = {(node, name): c for node, columns in document.neuron_columns.items() for name, c in columns.items()}
     facts: dict[tuple[Path, str], Any] = {
@@ -199,8 +206,7 @@ def _facts(document: Document) -> dict[tuple[Path, str], Any]:
         ((), "neuron columns"): sorted(map(show_path, by_neuron)),
     }
     for path, item in observables.items():
-        is_padded = isinstance(item, Events) and item.width is not None
-        facts[path, "padding mark"] = int(cast(Events, item).no_event) if is_padded else -1
+        facts[path, "padding mark"] = int(item.no_event) if isinstance(item, Events) and item.are_rows else -1
     for name, column in document.sample_columns.items():
         facts[(name,), "rows"] = f"{'text' if column.dtype.kind in 'OSU' else 'numbers'} of shape {column.shape[1:]}"
     for path, column in by_neuron.items():
@@ -208,14 +214,13 @@ def _facts(document: Document) -> dict[tuple[Path, str], Any]:
     return facts
 
 
-def _holding(dtypes: set[np.dtype[Any]], path: Path) -> np.dtype[Any]:
+def _common_dtype(dtypes: set[np.dtype[Any]], path: Path) -> np.dtype[Any]:
     if any(dtype.kind in "OSU" for dtype in dtypes):
         return np.dtype(object)
     common = np.result_type(*dtypes) if len(dtypes) > 1 else next(iter(dtypes))
     if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
-        raise DataError(
-            f"no type holds all of {', '.join(sorted(map(str, dtypes)))} in {show_path(path)}; use `--stage cast`"
-        )
+        names = ", ".join(sorted(map(str, dtypes)))
+        raise DataError(f"no type holds all of {names} in {show_path(path)}; use `--stage cast`")
     return common
 
 

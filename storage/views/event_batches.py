@@ -1,4 +1,4 @@
-"""Reads the events of some samples, a bounded number at a time, from either layout."""
+"""This module reads the events of some samples, a bounded number at a time, from either layout."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,20 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError
-from nirflow.storage.model.observables import Events, PaddedEvents
+from nirflow.storage.model.observables import AnyEvents, Events, PaddedEvents
 
 AT_ONCE = 2**18
-"""Events. Working on them takes some 50 bytes each."""
+"""So many events are read at once. Working on them takes some 50 bytes each."""
 
-Window = tuple[float, float]
+Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Span:
-    """Positions `start:stop` of a sample's events, wanted for the caller's `row`."""
+    """A Span is the positions `start:stop` of a sample's events, which the caller wants for its `row`."""
 
     row: int
     sample: int
@@ -28,8 +29,8 @@ class Span:
 
 
 @dataclass
-class Stretch:
-    """The events of several spans, end to end."""
+class EventBatch:
+    """An EventBatch holds the events of several spans, end to end."""
 
     spans: list[Span]
     columns: dict[str, Values]
@@ -41,26 +42,32 @@ class Stretch:
     def rows(self) -> NDArray[np.int64]:
         return np.repeat(np.array([span.row for span in self.spans], np.int64), self.lengths)
 
-    def fault(self, wrong: NDArray[np.bool_], column: str, problem: str) -> DataError:
-        at = int(wrong.argmax())
-        number = int(np.searchsorted(ends := np.cumsum(self.lengths), at, "right"))
+    def shift_by_row(self, cells: NDArray[np.int64], row_size: int, origin: int = 0) -> None:
+        """Add to each event's entry of `cells` the start of its row, counted from `origin`."""
+        start = 0
+        for span, length in zip(self.spans, self.lengths):
+            cells[start : start + length] += span.row * row_size - origin
+            start += length
+
+    def error_at(self, wrong: NDArray[np.bool_], column: str, problem: str) -> DataError:
+        """Return an error that names the first event that is `wrong`."""
+        at, ends = int(wrong.argmax()), np.cumsum(self.lengths)
+        number = int(np.searchsorted(ends, at, "right"))
         position = self.spans[number].stop - (int(ends[number]) - at)
         where = f"sample {self.spans[number].sample}, position {position}"
         return DataError(f"{where} has the {column} {self.columns[column][at]}, {problem}")
 
 
-def event_batches(
-    events: Events | PaddedEvents, samples: Sequence[int], window: Window | None = None
-) -> Iterator[Stretch]:
-    """In order, with any padding. With a `window` in seconds, some of what lies outside it is left out."""
+def event_batches(events: AnyEvents, samples: Sequence[int], window: Interval | None = None) -> Iterator[EventBatch]:
+    """Yield the events in order, with any padding. Some of what lies outside a `window` in seconds is left out."""
     return (read(events, group) for group in grouped(events, samples, window))
 
 
-def grouped(events: Events | PaddedEvents, samples: Sequence[int], window: Window | None) -> Iterator[list[Span]]:
+def grouped(events: AnyEvents, samples: Sequence[int], window: Interval | None) -> Iterator[list[Span]]:
     spans: list[Span] = []
     held = 0
     for row, sample in enumerate(samples):
-        for first, last in _needed(events, sample, window):
+        for first, last in _ranges_in_window(events, sample, window):
             for start in range(first, last, AT_ONCE):
                 stop = min(start + AT_ONCE, last)
                 if spans and held + stop - start > AT_ONCE:
@@ -72,38 +79,33 @@ def grouped(events: Events | PaddedEvents, samples: Sequence[int], window: Windo
         yield spans
 
 
-def read(events: Events | PaddedEvents, spans: list[Span], only: Collection[str] | None = None) -> Stretch:
-    regions: list[Region] = []
+def read(events: AnyEvents, spans: list[Span], only: Collection[str] | None = None) -> EventBatch:
+    """Read the events of `spans`, in all columns or `only` some. Spans that adjoin are read together."""
+    boxes: list[Region] = []
     for span in spans:
         if isinstance(events, Events):
             origin = int(events.starts[span.sample])
             region: Region = (slice(origin + span.start, origin + span.stop),)
         else:
             region = (slice(span.sample, span.sample + 1), slice(span.start, span.stop))
-        if regions and regions[-1][0].stop == region[0].start and regions[-1][1:] == region[1:]:
-            region = (slice(regions.pop()[0].start, region[0].stop), *region[1:])
-        regions.append(region)
+        if boxes and boxes[-1][0].stop == region[0].start and boxes[-1][1:] == region[1:]:
+            region = (slice(boxes.pop()[0].start, region[0].stop), *region[1:])
+        boxes.append(region)
     columns = {}
     for name in only or events.per_event:
         column = events.per_event[name]
         columns[name] = np.empty(sum(span.stop - span.start for span in spans), column.dtype)
-        requests, at = [], 0
-        for region in regions:
-            shape = [part.stop - part.start for part in region]
-            size = shape[0] * (shape[1] if len(shape) > 1 else 1)
-            requests.append((region, columns[name][at : at + size].reshape(shape)))
-            at += size
-        column.read_each(requests)
-    return Stretch(spans, columns)
+        column.read_each(list(zip(boxes, regions.split(columns[name], boxes))))
+    return EventBatch(spans, columns)
 
 
 def extremes(times: Values, run: int) -> NDArray[np.float64]:
-    """For `Events.bounds`: the least and greatest of each `run` of times."""
+    """Return the least and greatest of each `run` of times, for `Events.bounds`."""
     starts = np.arange(0, len(times), run)
     return np.stack([np.minimum.reduceat(times, starts), np.maximum.reduceat(times, starts)], axis=1).astype(float)
 
 
-def _needed(events: Events | PaddedEvents, sample: int, window: Window | None) -> list[tuple[int, int]]:
+def _ranges_in_window(events: AnyEvents, sample: int, window: Interval | None) -> list[tuple[int, int]]:
     if isinstance(events, PaddedEvents):
         return [(0, events.idx.shape[1])]
     start, stop = int(events.starts[sample]), int(events.starts[sample + 1])
@@ -115,5 +117,7 @@ def _needed(events: Events | PaddedEvents, sample: int, window: Window | None) -
     for number in np.flatnonzero(~((pairs[:, 1] < window[0]) | (pairs[:, 0] > window[1]))).tolist():
         first = (start // size + number) * size
         low, high = max(first, start) - start, min(first + size, stop) - start
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == low else low, high))
+        if runs and runs[-1][1] == low:
+            low = runs.pop()[0]
+        runs.append((low, high))
     return runs

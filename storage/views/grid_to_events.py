@@ -1,4 +1,4 @@
-"""A grid as events: one for each cell that is not zero, or for counts as many as the cell says."""
+"""This module shows a grid as events: one for each cell that is not zero, or for counts as many as the cell says."""
 
 import functools
 import math
@@ -18,15 +18,15 @@ from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.time import Steps, seconds
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.views.bin_stats import bounds_of
-from nirflow.storage.views.events_to_grid import Binned
-from nirflow.storage.views.infer_kind import Tally, are_counts
+from nirflow.storage.views.events_to_grid import BinnedEvents
+from nirflow.storage.views.infer_kind import CountCheck, are_counts
 from nirflow.storage.views.resample_spikes import own_steps
 
 _USUAL_CELLS = 2**21
 
 
 def occupied(values: Values) -> tuple[NDArray[np.int64], Values | None]:
-    """The flat positions of what is not zero and, unless those are all True, the values there."""
+    """Return the flat positions of what is not zero and, unless those are all True, the values there."""
     flat = values.reshape(-1)
     if flat.dtype.kind == "b":
         return np.flatnonzero(flat), None
@@ -35,38 +35,40 @@ def occupied(values: Values) -> tuple[NDArray[np.int64], Values | None]:
 
 
 def occupied_by_signal(values: Values) -> tuple[NDArray[np.int64], Values | None]:
-    """Does as `occupied`, but keeps -0.0 too, and always gives the values."""
+    """Do as `occupied` does, but keep -0.0 too, and always return the values."""
     flat = values.reshape(-1)
     cells = np.flatnonzero(~same_bits(flat, np.zeros((), flat.dtype)))
     return cells, flat[cells]
 
 
 @dataclass(frozen=True)
-class _Found:
-    """The occupied cells of one tile: some samples, a stretch of their steps, and all neurons."""
+class _TileCells:
+    """These are the occupied cells of one tile, which has some samples, a stretch of their steps, and all neurons."""
 
+    at: tuple[int, int]
+    """These are the numbers of the tile's band of samples and of its stretch of steps."""
     cells: NDArray[Any]
     values: Values | None
     rows: NDArray[np.int64]
-    """Where each sample's cells start."""
+    """This says where each sample's cells start."""
 
     def ends(self) -> NDArray[np.int64]:
-        """With the values as counts: how many events there are before each cell, and in all."""
+        """Return how many events there are before each cell, and in all, if the values are counts."""
         assert self.values is not None
         return np.append(0, self.values.real.astype(np.int64).cumsum())
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in vars(self).values() if part is not None)
+        return sum(part.nbytes for part in (self.cells, self.values, self.rows) if part is not None)
 
 
-class _Tiles:
-    """Finds the events of a grid tile by tile. What the first pass found is kept while there is room."""
+class _GridTiles:
+    """This finds the events of a grid tile by tile. What the first pass found is kept while there is room."""
 
     def __init__(self, grid: Grid, largest: int, is_signal: bool) -> None:
         self.data, self.is_signal = Flattened(grid.data), is_signal
         self.repeats = False
-        """Whether a cell stands for as many events as it says."""
+        """If true, a cell stands for as many events as it says."""
         _, steps, width = self.data.shape
         band, stretch, _ = self.data.block
         self.width = max(1, width)
@@ -76,7 +78,7 @@ class _Tiles:
         self.tile = regions.grown((band, stretch, self.width), self.data.shape, min(most, _USUAL_CELLS))
         self.tile = (self.tile[0], min(self.tile[1], max(1, steps)), self.width)
         self.min_read_bytes = self.data.min_read_bytes + math.prod(self.tile) * (self.data.dtype.itemsize + 24) // 2
-        self.kept: dict[tuple[int, int], _Found] = {}
+        self.kept: dict[tuple[int, int], _TileCells] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"kept": {}}
@@ -85,45 +87,45 @@ class _Tiles:
         corners = zip((band, stretch, 0), self.tile, self.data.shape)
         return tuple(slice(i * size, min((i + 1) * size, whole)) for i, size, whole in corners)
 
-    def find(self, at: tuple[int, int]) -> _Found:
+    def find(self, at: tuple[int, int]) -> _TileCells:
         if at in self.kept:
             return self.kept[at]
         region = self.region(*at)
         samples, steps, _ = regions.extent(region)
         cells, values = (occupied_by_signal if self.is_signal else occupied)(self.data.read(region))
         rows = np.searchsorted(cells, np.arange(samples + 1) * steps * self.width)
-        return _Found(cells.astype(np.min_scalar_type(math.prod(self.tile))), values, rows)
+        return _TileCells(at, cells.astype(np.min_scalar_type(math.prod(self.tile))), values, rows)
 
 
 def to_events(grid: Grid, counts: bool | None, executor: Executor, largest: int, room: ByteBudget) -> Events:
-    """Reads the grid once to count. Times are the steps' numbers, which no rounding can move."""
-    steps, tiles = own_steps(grid), _Tiles(grid, largest, grid.kind == "signal" and not counts)
-    tally = Tally(steps.dt)
+    """Return lazy events, reading the grid once to count. Times are the steps' numbers, which no rounding can move."""
+    steps, tiles = own_steps(grid), _GridTiles(grid, largest, grid.kind == "signal" and not counts)
+    check = CountCheck(steps.dt)
     bands, stretches, _ = regions.count(tiles.data.shape, tiles.tile)
     cells, sums = np.zeros((2, grid.n_samples, max(1, stretches)), np.int64)
 
-    def take(result: tuple[tuple[int, int], _Found]) -> None:
-        at, found = result
-        cells[place := (tiles.region(*at)[0], at[1])] = np.diff(found.rows)
+    def take(found: _TileCells) -> None:
+        place = tiles.region(*found.at)[0], found.at[1]
+        cells[place] = np.diff(found.rows)
         if found.values is not None:
-            tally.add(found.values)
-            sums[place] = np.diff(found.ends()[found.rows]) if tally.wrong is None else 0
+            check.add(found.values)
+            sums[place] = np.diff(found.ends()[found.rows]) if check.wrong is None else 0
         if room.take(found.nbytes):
-            tiles.kept[at] = found
+            tiles.kept[found.at] = found
 
     places = ((band, stretch) for band in range(bands) for stretch in range(stretches))
-    executor.each(functools.partial(_survey, tiles), places, take, 2 * tiles.min_read_bytes)
+    executor.each(tiles.find, places, take, 2 * tiles.min_read_bytes)
     if counts:
-        tally.require_counts()
+        check.require_counts()
     if counts and grid.dtype.kind not in "biufc":
         raise DataError(f"counts cannot be of the type {grid.dtype}; cast them to another first")
-    valued = not are_counts(grid, counts, lambda _: tally)
-    tiles.repeats = not valued and tally.most > 1
+    valued = not are_counts(grid, counts, check)
+    tiles.repeats = not valued and check.most > 1
     sizes = sums if tiles.repeats else cells
     starts = np.append(0, sizes.cumsum())
-    time = np.dtype(np.float64) if steps.first is None else _signed(abs(steps.first) + grid.n_steps)
-    kinds = {"idx": _signed(grid.n_neurons), "time": time} | ({"value": grid.data.dtype} if valued else {})
-    columns: dict[str, Any] = {name: _Column(tiles, starts, name, dtype, steps) for name, dtype in kinds.items()}
+    time = np.dtype(np.float64) if steps.first is None else _signed_dtype(abs(steps.first) + grid.n_steps)
+    kinds = {"idx": _signed_dtype(grid.n_neurons), "time": time} | ({"value": grid.data.dtype} if valued else {})
+    columns: dict[str, Any] = {name: _EventColumn(tiles, starts, name, dtype, steps) for name, dtype in kinds.items()}
     return Events(
         **columns,
         offsets=InMemory(starts[:: sizes.shape[1]].copy()),
@@ -139,22 +141,24 @@ def to_events(grid: Grid, counts: bool | None, executor: Executor, largest: int,
 
 
 def _kind_of_events(grid: Grid, valued: bool) -> ObservableKind | None:
-    """Values of which nothing is said would pass for graded spikes, and events without values are no signal."""
+    """Choose a kind. Values of which nothing is said would pass for graded spikes, and bare events are no signal."""
     if valued:
         return grid.kind or "unknown"
     return "spikes" if grid.kind == "signal" else grid.kind
 
 
 def grid_of(events: Events, executor: Executor) -> Grid:
-    """Gives the lazy grid that `to_events` made these events from, with its dtype, shape and kind."""
+    """Return the lazy grid that `to_events` made these events from, with its dtype, shape and kind."""
     if events.dt is None:
         raise DataError("these events were not made from a grid")
-    binned = Binned(replace(events, bounds=bounds_of(events, executor)), seconds(events.dt), "sum", False, np.uint32)
+    binned = BinnedEvents(
+        replace(events, bounds=bounds_of(events, executor)), seconds(events.dt), "sum", False, np.uint32
+    )
     return Grid(binned, events.dt, events.t0, events.kind)
 
 
 def gives_back(events: Events, grid: Grid, executor: Executor, largest: int) -> bool:
-    """Tells whether `grid_of` gives the grid that the events were made from."""
+    """Tell whether `grid_of` gives the grid that the events were made from."""
     again = grid_of(events, executor).data
     if (again.shape, again.dtype) != (grid.data.shape, grid.data.dtype):
         return False
@@ -169,20 +173,16 @@ def _same(a: Array, b: Array, region: Region) -> bool:
     return np.array_equal(a.read(region), b.read(region), equal_nan=a.dtype.kind not in "biu")
 
 
-def _survey(tiles: _Tiles, at: tuple[int, int]) -> tuple[tuple[int, int], _Found]:
-    return at, tiles.find(at)
-
-
-def _signed(most: int) -> np.dtype[Any]:
+def _signed_dtype(most: int) -> np.dtype[Any]:
     return np.promote_types(np.min_scalar_type(-most - 1), np.int16)
 
 
-class _Column(Array):
-    """`starts` has the first event of each sample's each stretch, in order."""
+class _EventColumn(Array):
+    """This is one column of a grid's events. `starts` has the first event of each stretch of each sample, in order."""
 
-    def __init__(self, tiles: _Tiles, starts: NDArray[np.int64], name: str, dtype: Any, steps: Steps) -> None:
+    def __init__(self, tiles: _GridTiles, starts: NDArray[np.int64], name: str, dtype: Any, steps: Steps) -> None:
         total, bands = int(starts[-1]), max(1, -(-tiles.data.shape[0] // tiles.tile[0]))
-        band = 4 * total // bands if tiles.tile[0] > 1 else 1  # see `padding._Flat`
+        band = 4 * total // bands if tiles.tile[0] > 1 else 1  # see `padding._UnpaddedColumn`
         super().__init__((total,), dtype, (1 << max(0, band - 1).bit_length(),), tiles.min_read_bytes)
         self.tiles, self.starts, self.name, self.steps = tiles, starts, name, steps
 
@@ -206,12 +206,11 @@ class _Column(Array):
                 start = max(int(self.starts[segment]), span.start)
                 stop = min(int(self.starts[final + 1]), span.stop)
                 skipped = int(events[row]) + start - int(self.starts[segment])
-                out[start - span.start : stop - span.start] = self._part(
-                    at, found, ends, skipped, skipped + stop - start
-                )
+                values = self._part(found, ends, skipped, skipped + stop - start)
+                out[start - span.start : stop - span.start] = values
 
-    def _part(self, at: tuple[int, int], found: _Found, ends: Values | None, start: int, stop: int) -> Values:
-        """This column for events `start:stop` of a tile."""
+    def _part(self, found: _TileCells, ends: Values | None, start: int, stop: int) -> Values:
+        """Return this column for the events `start:stop` of a tile."""
         if self.name == "value" and found.values is not None:
             return found.values[start:stop]
         if ends is None:
@@ -223,7 +222,7 @@ class _Column(Array):
         rows = cells // self.tiles.width
         if self.name == "idx":
             return np.asarray(cells - rows * self.tiles.width)
-        stretch = self.tiles.region(*at)[1]
+        stretch = self.tiles.region(*found.at)[1]
         length = stretch.stop - stretch.start
         numbers = (rows - rows // length * length).astype(np.int64) + stretch.start
         return np.asarray(self.steps.start(numbers) if self.steps.first is None else numbers + self.steps.first)

@@ -1,4 +1,4 @@
-"""What a caller may choose of an observable, samples, neurons and a window of time, and how reading it is shared."""
+"""This module resolves a caller's choice of samples, neurons and time, and shares the reading among threads."""
 
 import functools
 import math
@@ -6,21 +6,18 @@ import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.time import Seconds, Steps, seconds_for
+from nirflow.storage.model.observables import Pick, Window as Window
+from nirflow.storage.model.time import Steps, seconds_for
 from nirflow.storage.parallel.executor import cores
-from nirflow.storage.views import event_batches
+from nirflow.storage.views.event_batches import Interval
 
 R = TypeVar("R")
-
-Pick = int | slice | Sequence[int] | NDArray[Any] | None
-Window = tuple[Seconds | None, Seconds | None] | None
 
 
 def to_indices(pick: Pick, size: int, name: str) -> Sequence[int]:
@@ -36,21 +33,19 @@ def to_indices(pick: Pick, size: int, name: str) -> Sequence[int]:
     return [index % size for index in indices.tolist()]
 
 
-def window_in_seconds(time: Window) -> event_batches.Window:
+def window_in_seconds(time: Window) -> Interval:
     if time is not None and (not isinstance(time, tuple | list) or len(time) != 2):
         raise UsageError(f'time is a pair of start and stop, such as (0.1, "250ms"); found {time!r}')
     start, stop = time or (None, None)
-    window = (
-        -math.inf if start is None else seconds_for("time", start),
-        math.inf if stop is None else seconds_for("time", stop),
-    )
-    if not window[0] <= window[1]:
+    first = -math.inf if start is None else seconds_for("time", start)
+    last = math.inf if stop is None else seconds_for("time", stop)
+    if not first <= last:
         raise UsageError(f"the time window ends before it starts: {time}")
-    return window
+    return first, last
 
 
-def within(steps: Steps, time: Window, count: int) -> slice:
-    """The steps that a window touches."""
+def steps_in_window(steps: Steps, time: Window, count: int) -> slice:
+    """Return the steps that a window touches."""
     start, stop = window_in_seconds(time)
     first = 0 if start == -math.inf else min(max(int(steps.of(np.array([start]))[0]), 0), count)
     last = count if stop == math.inf else min(steps.until(stop), count)
@@ -58,7 +53,7 @@ def within(steps: Steps, time: Window, count: int) -> slice:
 
 
 def runs(samples: Sequence[int]) -> list[tuple[slice, slice]]:
-    """Consecutive samples: their places in `samples`, and in the array."""
+    """Return each run of consecutive samples as its place in `samples` and its place in the array."""
     found, start = [], 0
     for at in range(1, len(samples) + 1):
         if at == len(samples) or samples[at] != samples[at - 1] + 1:
@@ -67,7 +62,7 @@ def runs(samples: Sequence[int]) -> list[tuple[slice, slice]]:
     return found
 
 
-def shared(work: Callable[[slice], R], count: int, nbytes: int) -> list[R]:
+def map_in_threads(work: Callable[[slice], R], count: int, nbytes: int) -> list[R]:
     """Divide `count` items of about `nbytes` among threads. A data loader's workers are parallel already."""
     threads = 1 if multiprocessing.parent_process() else min(cores(), 16)
     parts = max(1, min(threads, count, count * nbytes // MIB))
@@ -78,5 +73,5 @@ def shared(work: Callable[[slice], R], count: int, nbytes: int) -> list[R]:
 
 @functools.cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    """One per process, because threads do not survive a fork."""
+    """Return this process's own pool, because threads do not survive a fork."""
     return ThreadPoolExecutor(16, thread_name_prefix="nirflow-read")

@@ -1,4 +1,4 @@
-"""What becomes of events that share a step."""
+"""This module counts or reduces the events that share a step. It works on NumPy arrays only."""
 
 from itertools import pairwise
 from typing import Any
@@ -8,14 +8,11 @@ from numpy.typing import NDArray
 
 from nirflow.storage.arrays.base import Values
 from nirflow.storage.errors import DataError, UsageError
-from nirflow.storage.views.infer_kind import UnknownKindError
 
 _STRIP = 2**19
 _DENSE = 128  # cells for each event, up to which passes over the cells cost less than sorting the events
 
 RULES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
-ALONE = "alone"
-"""Stands in for the rule where the kind of events is unknown. It asks for the kind only if two share a step."""
 
 
 class CountOverflow(DataError):
@@ -24,13 +21,12 @@ class CountOverflow(DataError):
 
 def check_rule(rule: str | None) -> None:
     if rule not in (None, *RULES):
-        raise UsageError(
-            f"reduce: unknown rule {rule!r} for values that share a step; the rules are {', '.join(RULES)}"
-        )
+        known = ", ".join(RULES)
+        raise UsageError(f"reduce: unknown rule {rule!r} for values that share a step; the rules are {known}")
 
 
 def reduced_dtype(dtype: np.dtype[Any], rule: str) -> np.dtype[Any]:
-    """Wide enough for the result, whatever the values."""
+    """Return a dtype that is wide enough for the result of `rule`, whatever the values."""
     if rule in ("max", "min"):
         return dtype.newbyteorder("=")
     if dtype.kind in "biu":
@@ -42,11 +38,18 @@ def count_dtype(most: int) -> np.dtype[Any]:
     return np.min_scalar_type(max(most, 1))
 
 
-def most_in(dtype: np.dtype[Any]) -> int:
-    """The largest count that `dtype` holds exactly."""
+def largest_count(dtype: np.dtype[Any]) -> int:
+    """Return the largest count that `dtype` holds exactly."""
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).max)
     return 1 if dtype.kind == "b" else 1 << int(np.finfo(dtype).nmant) + 1
+
+
+def renumbering(neurons: NDArray[Any], n_neurons: int) -> NDArray[np.int64]:
+    """Return each neuron's place in the selection `neurons`, or -1."""
+    places = np.full(max(1, int(n_neurons)), -1)
+    places[neurons] = np.arange(len(neurons))
+    return places
 
 
 def count_into(out: Values, cells: NDArray[np.int64], blank: slice) -> None:
@@ -61,12 +64,12 @@ def count_into(out: Values, cells: NDArray[np.int64], blank: slice) -> None:
     out[blank] = 0
     if out.dtype == np.uint8 and out[blank].size < _DENSE * cells.size and cells.min() >= blank.start:
         np.add.at(out, cells, np.uint8(1))
-        if _total(out[blank]) == cells.size:  # else a count has wrapped round
+        if _sum_bytes(out[blank]) == cells.size:  # else a count has wrapped round
             return
         out[blank] = 0
     cells, counts = np.unique(cells, return_counts=True)
     counts += out[cells].real.astype(np.int64)
-    if (most := int(counts.max(initial=0))) > most_in(out.dtype):
+    if (most := int(counts.max(initial=0))) > largest_count(out.dtype):
         raise CountOverflow(f"{most:,} events share a step, which {out.dtype} cannot count; ask for a wider dtype")
     out[cells] = counts
 
@@ -75,18 +78,16 @@ def _rises(cells: Values) -> bool:
     return bool((cells[1:] > cells[:-1]).all())
 
 
-def _total(counts: Values) -> int:
-    """The sum of bytes. Widening is slow, so they are first added as bytes, as far as no sum can overflow."""
+def _sum_bytes(counts: Values) -> int:
+    """Sum bytes. Widening is slow, so they are first added as bytes, as far as no sum can overflow."""
     rows = min(32, 255 // max(1, int(counts.max())))
     whole = counts.size - counts.size % rows
-    return int(
-        counts[:whole].reshape(rows, -1).sum(0, np.uint8).sum(dtype=np.int64) + counts[whole:].sum(dtype=np.int64)
-    )
+    partial_sums = counts[:whole].reshape(rows, -1).sum(0, np.uint8)
+    return int(partial_sums.sum(dtype=np.int64) + counts[whole:].sum(dtype=np.int64))
 
 
 class Reduction:
-    """Reduces values into flat `out`, which starts at zero. They are taken in order, so that the result
-    is the same however they are divided among the calls."""
+    """A Reduction fills flat `out`, which starts at zero, in order, so the result is the same for any batching."""
 
     def __init__(self, out: Values, rule: str) -> None:
         self.out, self.rule = out, rule
@@ -94,11 +95,6 @@ class Reduction:
 
     def add(self, cells: NDArray[np.int64], values: Values) -> None:
         values = values.astype(self.out.dtype, copy=False)
-        if self.seen is not None and self.rule == ALONE:
-            if self.seen[cells].any() or len(np.unique(cells)) < len(cells):
-                raise UnknownKindError.about_steps()
-            self.out[cells], self.seen[cells] = values, True
-            return
         if self.seen is not None and self.rule == "mean":
             np.add.at(self.seen, cells, np.uint32(1))
         elif self.seen is not None:

@@ -1,4 +1,4 @@
-"""Reading any observable as events."""
+"""This module reads any observable as events."""
 
 import functools
 import math
@@ -12,22 +12,23 @@ from numpy.typing import NDArray
 from nirflow.storage.arrays.base import Flattened, Values
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
+from nirflow.storage.model.observables import AnyEvents, Grid, Observable, Pick, Window
 from nirflow.storage.model.time import Seconds, Steps, seconds_for
 from nirflow.storage.views import event_batches
+from nirflow.storage.views.event_batches import EventBatch, Interval
 from nirflow.storage.views.grid_to_events import occupied, occupied_by_signal
-from nirflow.storage.views.indexing import Pick, Window, shared, to_indices, window_in_seconds
-from nirflow.storage.views.infer_kind import Tally, are_counts
+from nirflow.storage.views.indexing import map_in_threads, to_indices, window_in_seconds
+from nirflow.storage.views.infer_kind import CountCheck, are_counts
 from nirflow.storage.views.read_grid import gather
 from nirflow.storage.views.resample_spikes import own_steps
 
 _Parts = tuple[NDArray[np.int64], list[tuple[Values, ...]]]
-"""How many events each sample has, and in parts their neurons, times and any values."""
+"""This has the number of events of each sample, and in parts their neurons, times and any values."""
 
 
 @dataclass(frozen=True, eq=False)
 class Spikes:
-    """Events in memory. It unpacks as `idx, time`, or as `idx, time, value` if they have values."""
+    """These events are in memory. They unpack as `idx, time`, or as `idx, time, value` if they have values."""
 
     idx: NDArray[np.int64]
     time: NDArray[np.float64]
@@ -48,21 +49,23 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
         raise UsageError(f"counts is True, False or None, found {counts!r}")
     if isinstance(item, Grid):
         counts = are_counts(item, counts)
-        read = functools.partial(_cells, item, window, counts)
+        read = functools.partial(_read_cells, item, window, counts)
         size = item.data.nbytes // max(1, item.n_samples)
     else:
         factor = float(item.time_unit or 1)
-        if item.time_unit and not getattr(item, "grid_dtype", None):
+        if item.time_unit and not item.grid_dtype:
             # By way of seconds, whole microseconds would no longer be whole.
             factor, unit_length = float(Fraction(repr(factor)) / Fraction(repr(unit_length))), 1.0
-        read = functools.partial(_listed, item, window, factor)
+        read = functools.partial(_read_listed, item, window, factor)
         size = 16 * item.idx.size // max(1, item.n_samples)
-    parts = shared(lambda part: read(picked[part]), len(picked), size)
-    idx, times, *value = (np.concatenate(column) for column in zip(*(part for _, some in parts for part in some)))
+    parts = map_in_threads(lambda part: read(picked[part]), len(picked), size)
+    pieces = [piece for _, some in parts for piece in some]
+    idx, times, *value = map(np.concatenate, zip(*pieces))
     offsets = np.concatenate([[0], *(lengths for lengths, _ in parts)]).cumsum()
     if counts and value:
-        (tally := Tally()).add(value[0][value[0] != 0])
-        tally.require_counts()
+        check = CountCheck()
+        check.add(value[0][value[0] != 0])
+        check.require_counts()
         repeats = value.pop().real.astype(np.int64)
         idx, times, offsets = idx.repeat(repeats), times.repeat(repeats), np.append(0, repeats.cumsum())[offsets]
     if neurons is not None:
@@ -74,7 +77,7 @@ def events(item: Observable, samples: Pick, time: Window, neurons: Pick, unit: S
     return Spikes(idx, times, value[0] if value else None, offsets)
 
 
-def _cells(item: Grid, window: event_batches.Window, counts: bool, samples: Sequence[int]) -> _Parts:
+def _read_cells(item: Grid, window: Interval, counts: bool, samples: Sequence[int]) -> _Parts:
     steps, array, width = own_steps(item), Flattened(item.data), max(1, item.n_neurons)
     first, last = (min(max(steps.until(edge), 0), item.n_steps) for edge in window)
     length = max(0, last - first)
@@ -98,40 +101,38 @@ def _cells(item: Grid, window: event_batches.Window, counts: bool, samples: Sequ
     return lengths, parts
 
 
-def _listed(item: Events | PaddedEvents, window: event_batches.Window, factor: float, samples: Sequence[int]) -> _Parts:
+def _read_listed(item: AnyEvents, window: Interval, factor: float, samples: Sequence[int]) -> _Parts:
     lengths = np.zeros(len(samples), np.int64)
     values = [] if item.value is None else [np.empty(0, item.value.dtype)]
     parts: list[tuple[Values, ...]] = [(np.empty(0, np.int64), np.empty(0), *values)]
-    for stretch in event_batches.event_batches(item, samples, widened(item, window)):
-        idx, times, keep = stretch.columns["idx"], stretch.columns["time"], in_window(item, stretch, window)
-        lengths += np.bincount(stretch.rows()[keep], minlength=len(samples))
+    for batch in event_batches.event_batches(item, samples, widened(item, window)):
+        idx, times, keep = batch.columns["idx"], batch.columns["time"], in_window(item, batch, window)
+        lengths += np.bincount(batch.rows()[keep], minlength=len(samples))
         wide = times[keep].astype(np.float64)
-        values = [] if item.value is None else [stretch.columns["value"][keep]]
+        values = [] if item.value is None else [batch.columns["value"][keep]]
         parts.append((idx[keep].astype(np.int64), wide if factor == 1 else wide * factor, *values))
     return lengths, parts
 
 
-def in_window(
-    item: Events | PaddedEvents, stretch: event_batches.Stretch, window: event_batches.Window
-) -> NDArray[np.bool_]:
-    """Which entries are events from the window's start up to its stop. Both are edges, as those of a step are."""
-    keep, tick = stretch.columns["idx"] != item.no_event, item.time_unit
+def in_window(item: AnyEvents, batch: EventBatch, window: Interval) -> NDArray[np.bool_]:
+    """Mark the entries that are events from the window's start up to its stop. Both are edges, as a step's are."""
+    keep, tick = batch.columns["idx"] != item.no_event, item.time_unit
     for edge, after in zip(_open_ended(item, window), (True, False)):
         if math.isfinite(edge):
-            keep &= (Steps(_length(item, window), edge).of(stretch.columns["time"], tick) >= 0) == after
+            keep &= (Steps(_length(item, window), edge).of(batch.columns["time"], tick) >= 0) == after
     return np.asarray(keep)
 
 
-def widened(item: Events | PaddedEvents, window: event_batches.Window) -> event_batches.Window:
-    """By more than any tolerance."""
+def widened(item: AnyEvents, window: Interval) -> Interval:
+    """Widen a window by more than any tolerance."""
     start, stop = _open_ended(item, window)
     return start - _length(item, window) / 8, stop + _length(item, window) / 8
 
 
-def _open_ended(item: Events | PaddedEvents, window: event_batches.Window) -> event_batches.Window:
-    """The end itself is in the recording."""
+def _open_ended(item: AnyEvents, window: Interval) -> Interval:
+    """Open a window that reaches the recording's end, because the end itself is in the recording."""
     return window[0], window[1] if window[1] < item.t_max else math.inf
 
 
-def _length(item: Events | PaddedEvents, window: event_batches.Window) -> float:
+def _length(item: AnyEvents, window: Interval) -> float:
     return max(float(min(window[1], item.t_max) - max(window[0], item.t0)), 1e-12)

@@ -1,4 +1,4 @@
-"""Reading any observable as a grid."""
+"""This module reads any observable as a grid."""
 
 import math
 import warnings
@@ -13,17 +13,16 @@ from nirflow.storage.arrays.base import Array, Flattened, Values
 from nirflow.storage.arrays.tiling import tile
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEvents
-from nirflow.storage.model.padding import unpad
+from nirflow.storage.model.observables import AnyEvents, Events, Grid, Observable, Pick, Window
+from nirflow.storage.model.padding import unpadded
 from nirflow.storage.model.time import Seconds, Steps, seconds, seconds_for
 from nirflow.storage.options import spell
-from nirflow.storage.parallel.executor import InlineExecutor
-from nirflow.storage.views.drift import drift
-from nirflow.storage.views.events_to_grid import Binned
-from nirflow.storage.views.indexing import Pick, Window, runs, shared, to_indices, within
+from nirflow.storage.views.event_clock import drift_warning
+from nirflow.storage.views.events_to_grid import ALONE, BinnedEvents
+from nirflow.storage.views.indexing import map_in_threads, runs, steps_in_window, to_indices
 from nirflow.storage.views.infer_kind import UnknownKindError, kind_of, pulses_to_counts
-from nirflow.storage.views.kernels import ALONE, CountOverflow, check_rule, count_dtype
-from nirflow.storage.views.readings_to_grid import Held
+from nirflow.storage.views.kernels import CountOverflow, check_rule, count_dtype
+from nirflow.storage.views.readings_to_grid import HeldReadings
 from nirflow.storage.views.resample_signal import ResampledSignal
 from nirflow.storage.views.resample_spikes import ResampledSpikes, own_steps
 
@@ -33,7 +32,7 @@ _WORTH_THREADS = MIB // 8  # with smaller samples and chunks, they would mostly 
 def as_grid(
     item: Observable, dt: Seconds | None, rule: str | None, clip: bool, counts: DTypeLike
 ) -> tuple[Array, Steps]:
-    """Gives the whole observable as a lazy (sample, time, neuron...) array, and its steps.
+    """Return the whole observable as a lazy (sample, time, neuron...) array, and its steps.
 
     With no `rule`, spikes are counted and a signal is averaged.
     """
@@ -45,12 +44,13 @@ def as_grid(
     item = pulses_to_counts(item) if rule is None and step != own else item
     if isinstance(item, Grid):
         steps = Steps(t0=own_steps(item).t0, dt=step)
-        return item.data if step == own else _rebinned(item, step, rule or _usual_rule(item)), steps
-    binned = Binned(item, step, "sum", clip, counts)
+        return item.data if step == own else _resampled(item, step, rule or _usual_rule(item)), steps
+    binned = BinnedEvents(item, step, "sum", clip, counts)
     if item.value is None or binned.is_own_grid:
         return binned, binned.timeline.steps
-    if rule is None and kind_of(item) == "unknown" and (step == own or _is_nirs(item)):
-        return Binned(item, step, ALONE, clip, counts), binned.timeline.steps
+    is_nirs = item.are_rows and not item.dt  # NIR's rows stand for a grid, but do not say its step
+    if rule is None and kind_of(item) == "unknown" and (step == own or is_nirs):
+        return BinnedEvents(item, step, ALONE, clip, counts), binned.timeline.steps
     rule = rule or _usual_rule(item)
     return binned if rule == "sum" else _reduced(item, step, rule, clip), binned.timeline.steps
 
@@ -61,31 +61,26 @@ def _usual_rule(item: Observable) -> str:
     return "sum" if kind == "spikes" else "mean"
 
 
-def _rebinned(grid: Grid, dt: float, rule: str) -> Array:
-    """A spike happens at the start of its step, and any other value lasts for all of it."""
+def _resampled(grid: Grid, dt: float, rule: str) -> Array:
+    """Give a grid another dt. A spike happens at the start of its step, and any other value lasts for all of it."""
     if rule == "sum" or Steps(dt).spans_whole(own_steps(grid).dt) or kind_of(grid) == "spikes":
         return ResampledSpikes(grid, dt, rule)
     return ResampledSignal(grid, Steps(dt), rule)
 
 
-def _reduced(events: Events | PaddedEvents, dt: float, rule: str, clip: bool) -> Array:
-    """A step that the cells of a grid, or NIR's rows, leave out is 0. Other values of a signal hold on."""
+def _reduced(events: AnyEvents, dt: float, rule: str, clip: bool) -> Array:
+    """Bin values by `rule`. A step that a grid's cells, or NIR's rows, leave out is 0. A signal's other values hold."""
     if events.dt and events.are_cells and kind_of(events) != "spikes":
-        cells = Binned(events, seconds(events.dt), rule, clip, np.uint32)
-        return _rebinned(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
+        cells = BinnedEvents(events, seconds(events.dt), rule, clip, np.uint32)
+        return _resampled(Grid(cells, events.dt, events.t0, "signal"), dt, rule)
     if events.holds:
-        return Held(unpad(events, InlineExecutor()) if isinstance(events, PaddedEvents) else events, dt, rule, clip)
-    return Binned(events, dt, rule, clip, np.uint32)
-
-
-def _is_nirs(events: Events | PaddedEvents) -> bool:
-    """Tells whether they are, or were, rows of a NIR file. Those stand for a grid, but do not say its step."""
-    return not events.dt and (isinstance(events, PaddedEvents) or events.width is not None)
+        return HeldReadings(unpadded(events), dt, rule, clip)
+    return BinnedEvents(events, dt, rule, clip, np.uint32)
 
 
 def takes_rule(item: Observable, rule: str | None) -> bool:
-    """Events without values are always counted."""
-    return rule in (None, "sum") or isinstance(item, Grid) or item.value is not None
+    """Tell whether `rule` applies. Events without values are always counted."""
+    return rule in (None, "sum") or item.value_array is not None
 
 
 def refuse_unused_rule(items: Sequence[Observable], rule: str | None) -> None:
@@ -95,12 +90,12 @@ def refuse_unused_rule(items: Sequence[Observable], rule: str | None) -> None:
 
 
 def cautions(item: Observable, steps: Steps) -> dict[str, str]:
-    """Gives, by the code of their finding, the reasons why an event may be a step off."""
+    """Return, by the code of their finding, the reasons why an event may be a step off."""
     if isinstance(item, Grid):
         return {}
     if not steps.resolves(item.time.dtype, max(abs(item.t_max), abs(steps.t0))):
         return {"coarse-time": f"{item.time.dtype} times up to {item.t_max} s are too coarse for steps of {steps.dt} s"}
-    return {"clock-drift": message} if (message := drift(item, steps.dt)) else {}
+    return {"clock-drift": message} if (message := drift_warning(item, steps.dt)) else {}
 
 
 def grid(
@@ -110,7 +105,8 @@ def grid(
         array, steps = as_grid(item, dt, rule, clip, counts)
         for message in cautions(item, steps).values():
             warnings.warn(spell(message), stacklevel=5)
-        return _read(array, to_indices(samples, item.n_samples, "sample"), within(steps, time, array.shape[1]), neurons)
+        picked = to_indices(samples, item.n_samples, "sample")
+        return _read(array, picked, steps_in_window(steps, time, array.shape[1]), neurons)
 
     try:
         return read(np.uint8)
@@ -130,7 +126,7 @@ def to_dask(
     array = array if neurons is None else Flattened(array)
     chunks = tile(array, 64 * MIB, "sample").block
     lazy = dask.array.from_array(array, chunks, name=False, fancy=False, meta=np.empty((0,) * array.ndim, array.dtype))
-    lazy = lazy[:, within(steps, time, array.shape[1])]
+    lazy = lazy[:, steps_in_window(steps, time, array.shape[1])]
     for axis, pick, name in ((0, samples, "sample"), (2, neurons, "neuron")):
         if pick is not None:
             index = pick if isinstance(pick, slice) else np.array(to_indices(pick, array.shape[axis], name), int)
@@ -142,27 +138,26 @@ def _read(array: Array, samples: Sequence[int], steps: slice, neurons: Pick) -> 
     length = steps.stop - steps.start
     wanted = order = None
     if neurons is not None:
-        wanted, order = np.unique(
-            np.array(to_indices(neurons, math.prod(array.shape[2:]), "neuron"), int), return_inverse=True
-        )
+        indices = to_indices(neurons, math.prod(array.shape[2:]), "neuron")
+        wanted, order = np.unique(np.array(indices, int), return_inverse=True)
     out = np.empty((len(samples), length, *(array.shape[2:] if wanted is None else wanted.shape)), array.dtype)
 
     def fill(rows: slice, part: slice) -> None:
         taken = slice(steps.start + part.start, steps.start + part.stop)
-        if isinstance(array, Binned):
+        if isinstance(array, BinnedEvents):
             array.fill(samples[rows], taken, wanted, out[rows, part])
         else:
             gather(array, samples[rows], taken, wanted, out[rows, part])
 
-    can_seek = not isinstance(array, Binned | Held) or getattr(array.events, "bounds", None)
-    if out.size and len(samples) == 1 and can_seek:
-        shared(lambda part: fill(slice(0, 1), part), length, out.nbytes // length)
-    elif (
-        out.size and isinstance(array, Binned) and max(out[0].nbytes, array.events.time.min_read_bytes) < _WORTH_THREADS
-    ):
+    if not out.size:
+        return out if order is None else out[:, :, order]
+    can_seek = not isinstance(array, BinnedEvents | HeldReadings) or getattr(array.events, "bounds", None)
+    if len(samples) == 1 and can_seek:
+        map_in_threads(lambda part: fill(slice(0, 1), part), length, out.nbytes // length)
+    elif isinstance(array, BinnedEvents) and max(out[0].nbytes, array.events.time.min_read_bytes) < _WORTH_THREADS:
         fill(slice(0, len(samples)), slice(0, length))
-    elif out.size:
-        shared(lambda rows: fill(rows, slice(0, length)), len(samples), out.nbytes // len(samples))
+    else:
+        map_in_threads(lambda rows: fill(rows, slice(0, length)), len(samples), out.nbytes // len(samples))
     return out if order is None or (order[1:] > order[:-1]).all() else out[:, :, order]
 
 

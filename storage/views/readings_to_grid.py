@@ -1,4 +1,4 @@
-"""A signal that is given as a list of readings, as a lazy grid. Each reading holds until its neuron's next."""
+"""This module shows a signal's list of readings as a lazy grid. Each reading holds until its neuron's next."""
 
 import math
 
@@ -15,7 +15,7 @@ from nirflow.storage.views.events_to_grid import Timeline
 from nirflow.storage.views.kernels import RULES, reduced_dtype
 
 
-class Held(Array):
+class HeldReadings(Array):
     """Each step has the mean by time of what holds during it, or the max or min. Before any reading it is NaN."""
 
     def __init__(self, events: Events, dt: float, rule: str, clip: bool) -> None:
@@ -23,9 +23,7 @@ class Held(Array):
         self.events, self.rule, self.clip, self.timeline = events, rule, clip, Timeline(events, dt)
         self.end = float(self.timeline.steps.positions(np.array([seconds(events.t_max)]))[0])
         shape = (events.n_samples, self.timeline.count, *events.neuron_shape)
-        min_read_bytes = (
-            64 * event_batches.AT_ONCE + 8 * SLAB + max(column.min_read_bytes for column in events.per_event.values())
-        )
+        min_read_bytes = 64 * event_batches.AT_ONCE + 8 * SLAB + events.min_read_bytes
         super().__init__(shape, reduced_dtype(events.value.dtype, "mean"), (1, 1, *events.neuron_shape), min_read_bytes)
 
     def read_into(self, region: Region, out: Values) -> None:
@@ -34,18 +32,18 @@ class Held(Array):
                 target[...] = self._steps(sample, box[1]).reshape(-1, *self.shape[2:])[:, *box[2:]]
 
     def _steps(self, sample: int, steps: slice) -> Values:
-        """Looks ever further back, until it has the reading that holds at the start for every neuron."""
+        """Return some steps of a sample. Look ever further back for each neuron's reading that holds at the start."""
         reach = steps.stop - steps.start
         while True:
             first = max(0, steps.start - reach) if self.events.bounds else 0
-            cells = _Cells(steps, int(self.events.n_neurons), self.rule, np.result_type(self.dtype, np.float64))
-            for stretch in event_batches.event_batches(
-                self.events, [sample], self.timeline.window(slice(first, steps.stop))
-            ):
-                numbers, keep = self.timeline.locate(stretch, self.clip)
-                taken = numbers < steps.stop
-                taken &= (numbers >= first) & (True if keep is None else keep)
-                idx, times, values = (stretch.columns[name][taken] for name in ("idx", "time", "value"))
+            cells = _HeldValues(steps, int(self.events.n_neurons), self.rule, np.result_type(self.dtype, np.float64))
+            window = self.timeline.window(slice(first, steps.stop))
+            for batch in event_batches.event_batches(self.events, [sample], window):
+                numbers, keep = self.timeline.locate(batch, self.clip)
+                taken = (numbers >= first) & (numbers < steps.stop)
+                if keep is not None:
+                    taken &= keep
+                idx, times, values = (batch.columns[name][taken] for name in ("idx", "time", "value"))
                 starts = self.timeline.steps.positions(times, self.timeline.tick)
                 cells.add(idx.astype(np.int64), starts, values)
             if not first or cells.has_begun.all():
@@ -53,8 +51,8 @@ class Held(Array):
             reach *= 8
 
 
-class _Cells:
-    """Takes one sample's readings a stretch at a time. Times are counted in steps."""
+class _HeldValues:
+    """This gathers one sample's readings into steps, a batch at a time. Times are counted in steps."""
 
     def __init__(self, steps: slice, neurons: int, rule: str, dtype: np.dtype[np.generic]) -> None:
         self.steps, self.rule = steps, rule

@@ -1,4 +1,4 @@
-"""A signal's grid with another dt. Each of its cells lasts for the whole of its step."""
+"""This module gives a signal's grid another dt. Each of its cells lasts for the whole of its step."""
 
 import math
 
@@ -33,7 +33,7 @@ class ResampledSignal(Array):
                 out[within] = self._reduced(box)
 
     def _reduced(self, region: Region) -> Values:
-        """Positions along time are counted in the grid's own steps here."""
+        """Compute a region. Positions along time are counted in the grid's own steps here."""
         edges = self.steps.in_ticks(np.arange(region[1].start, region[1].stop + 1), self.tick)
         edges = edges.clip(0, self.data.shape[1])
         lengths, combine = np.diff(edges), RULES[self.rule]
@@ -59,7 +59,7 @@ class ResampledSignal(Array):
 
 
 def _cuts(edges: NDArray[np.float64], own: slice) -> NDArray[np.float64]:
-    """Gives the ends of the pieces into which the edges of both sorts of steps cut the time that both cover."""
+    """Return the ends of the pieces into which the edges of both sorts of steps cut the time that both cover."""
     start, stop = max(edges[0], own.start), min(edges[-1], own.stop)
     inner = edges[slice(*edges.searchsorted([start, stop]))]
     return np.union1d(inner, np.arange(own.start, own.stop + 1).clip(start, stop))

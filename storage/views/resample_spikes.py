@@ -1,4 +1,4 @@
-"""A grid with another dt. Each of its cells counts as an event at the start of its step."""
+"""This module gives a grid another dt. Each of its cells counts as an event at the start of its step."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from nirflow.storage.arrays.regions import Region
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.observables import Grid
 from nirflow.storage.model.time import MOST_STEPS, Steps, seconds
-from nirflow.storage.views.kernels import RULES, count_dtype, most_in, reduced_dtype
+from nirflow.storage.views.kernels import RULES, count_dtype, largest_count, reduced_dtype
 
 
 def own_steps(grid: Grid) -> Steps:
@@ -21,7 +21,7 @@ def own_steps(grid: Grid) -> Steps:
 
 
 def count_steps(grid: Grid, steps: Steps) -> int:
-    """Gives how many of these steps it takes to cover a grid. Their `t0` counts from its start."""
+    """Return how many of these steps it takes to cover a grid. Their `t0` counts from its start."""
     count = steps.until_tick(grid.n_steps, own_steps(grid).dt)
     if count > MOST_STEPS:
         raise UsageError(f"dt {steps.dt} s would make more than {MOST_STEPS:,} steps")
@@ -34,17 +34,16 @@ class ResampledSpikes(Array):
         count = count_steps(grid, self.steps)
         dtype = reduced_dtype(self.data.dtype, rule)
         if rule == "sum" and self.data.dtype.kind in "bu" and self.data.dtype.itemsize < 4:
-            dtype = count_dtype(most_in(self.data.dtype) * min(grid.n_steps, self.steps.first_tick(1, self.tick)))
+            dtype = count_dtype(largest_count(self.data.dtype) * min(grid.n_steps, self.steps.first_tick(1, self.tick)))
         samples, length, *neurons = self.data.block
         block = (samples, max(1, math.ceil(length * self.tick / dt)), *neurons)
         super().__init__((grid.n_samples, count, *grid.neuron_shape), dtype, block, self.data.min_read_bytes + 2**22)
 
     def groups(self, region: Region) -> Iterator[tuple[Values, Values, Values, Region]]:
-        """The original's cells that fall in `region`, slab by slab: their values, where along time each new
+        """Yield the original's cells that fall in `region`, slab by slab: their values, where along time each new
         step's group starts, those steps within `region`, and the slab's place in all these cells."""
-        start, stop = (
-            min(self.steps.first_tick(k, self.tick), self.data.shape[1]) for k in (region[1].start, region[1].stop)
-        )
+        start = min(self.steps.first_tick(region[1].start, self.tick), self.data.shape[1])
+        stop = min(self.steps.first_tick(region[1].stop, self.tick), self.data.shape[1])
         for box, within in self.data.slabs((region[0], slice(start, stop), *region[2:])):
             steps = self.steps.of(np.arange(box[1].start, box[1].stop), self.tick) - region[1].start
             starts = np.flatnonzero(np.diff(steps, prepend=-1))

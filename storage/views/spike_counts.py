@@ -1,4 +1,4 @@
-"""Counts from spikes that are saved as pulses of some height, as Nengo's are, and the pulses from those counts."""
+"""This module counts spikes that are saved as pulses of some height, as Nengo's are, and gives the pulses back."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +17,13 @@ LEAST_HEIGHT = 10  # a lower pulse could as well be a count
 class Pulses:
     counts: Array
     least: int
-    """The least count other than 0."""
+    """This is the least count other than 0."""
     heights: dict[int, float] | None
-    """The exact value that stands for each count, unless some count is saved in two ways."""
+    """This has the exact value that stands for each count, unless some count is saved in two ways."""
 
 
 def pulses_in(data: Array, dt: float) -> Pulses | None:
-    """Counts them, if all values are whole multiples of 1/dt and not all are 0."""
+    """Count the pulses, if all values are whole multiples of 1/dt and not all are 0."""
     if data.dtype.kind != "f" or 1 / dt < LEAST_HEIGHT:
         return None
     heights: dict[int, float] = {}
@@ -42,7 +42,7 @@ def pulses_in(data: Array, dt: float) -> Pulses | None:
 
 
 def multiples(values: Values, height: float) -> Values | None:
-    """Gives how many times each value holds `height`, if that is whole for all, to float32's rounding."""
+    """Return how many times each value holds `height`, if that is whole for all, to float32's rounding."""
     with np.errstate(invalid="ignore", over="ignore"):
         exact = values.astype(np.float64) / height
         counts: Values = np.rint(exact)
@@ -60,7 +60,7 @@ class Counts(Array):
 
 
 class Heights(Array):
-    """Gives the pulses back from their counts."""
+    """This array gives the pulses back from their counts."""
 
     def __init__(self, counts: Array, heights: dict[int, float], dtype: np.dtype[Any]) -> None:
         super().__init__(counts.shape, dtype, counts.block, counts.min_read_bytes + 2 * SLAB)
@@ -70,7 +70,8 @@ class Heights(Array):
         out[...] = 0
         for box, within in self.slabs(region):
             counts = self.counts.read(box)
-            found, which = np.unique(counts[is_spike := counts != 0], return_inverse=True)
+            is_spike = counts != 0
+            found, which = np.unique(counts[is_spike], return_inverse=True)
             if strange := set(found.tolist()) - self.heights.keys():
                 raise DataError(f"the file had no {min(strange)} spikes in one step, so they were changed since")
             out[within][is_spike] = np.array([self.heights[count] for count in found.tolist()])[which]
