@@ -148,9 +148,8 @@ def _to_graph_data(tree: dict[Any, Any], path: Path, start: float) -> Any:
         if is_subrecording(node):
             nodes[name] = _to_graph_data(node, (*path, name), start)
         else:
-            nodes[name] = nir.NIRNodeData(
-                {key: _to_data(item, (*path, name, key), start) for key, item in node.items()}
-            )
+            observables = {key: _to_data(item, (*path, name, key), start) for key, item in node.items()}
+            nodes[name] = nir.NIRNodeData(observables)
     return nir.NIRGraphData(nodes)
 
 

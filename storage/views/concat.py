@@ -93,9 +93,8 @@ class Common:
             if (found := facts.get((path, what))) != expected:
                 raise self._mismatch_error(path, what, found, expected)
         for path, shared in self.observables.items():
-            if wrong := mismatch(
-                _ignoring_values(signature(observables[path])), _ignoring_values(shared.agreement.known)
-            ):
+            own = signature(observables[path])
+            if wrong := mismatch(_ignoring_values(own), _ignoring_values(shared.agreement.known)):
                 raise self._mismatch_error(path, *wrong)
             if wrong := shared.agreement.other_gaps(observables[path]):
                 cause = f"{show_path(path)} has the values {wrong.found}, but others have those {wrong.expected}"

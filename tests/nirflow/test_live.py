@@ -255,7 +255,7 @@ def test_batches_share_their_neurons_shape_and_kind(tmp_path):
 
 def test_an_option_is_used_or_refused_and_what_is_not_recorded_is_reported(tmp_path):
     for call in (nirflow.record, nirflow.recover):
-        with pytest.raises(UsageError, match="has no option 'stage'; it takes .*stages"):
+        with pytest.raises(UsageError, match="has no option 'stage'; did you mean stages"):
             call(tmp_path / "r.zarr", stage="to-events")
     with nirflow.record(tmp_path / "r.zarr", dt="1ms") as recorder:
         with pytest.raises(DataError, match="given the dt 0.001 s, but this batch has 0.002 s"):

@@ -19,7 +19,7 @@ from nirflow.tasks.stages.base import Context
 from nirflow.tasks.stages.specs import from_record
 from support import SOAK, bits
 
-ASKS = "--spikes NAME or --signal NAME"
+ASKS = '`spikes="NAME"` or `signals="NAME"`'
 
 
 def column(*values, kind=None, dtype=None):
