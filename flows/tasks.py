@@ -73,7 +73,7 @@ def discover(src: Place | Sequence[Place], **options: Any) -> list[Found]:
     Hidden files and those in no known format are left out, and logged.
     """
     sources, given, _ = read_call("the task discover", options, *as_tuple(src))
-    items = discovering.chosen(discovering.discover(sources, None), given)
+    items = discovering.apply_only_and_exclude(discovering.discover(sources, None), given)
     documents = []
     for item in each_pending(ingesting.skip_other_file, items, Run.start(given, sources)):
         if item.result.outcome == "skipped":

@@ -154,9 +154,9 @@ def inspect(url: Place, plot: Place | None = None, **options: Any) -> dict[str, 
     (location,), given, _ = read_call("inspect", options | {"plot": plot}, url)
     opened = open_location(location, given.hints, given.source_bases)
     if given.plot:
-        from nirflow.tasks.plots.draw import save
+        from nirflow.tasks.plots.draw import save_picture
 
-        save(opened.document, location, given.plot, given.sample)
+        save_picture(opened.document, location, given.plot, given.sample)
     return summarise(opened)
 
 

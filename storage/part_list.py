@@ -32,10 +32,10 @@ def is_part(name: str) -> bool:
 def is_export(folder: Location) -> bool:
     """Tell whether a folder holds an export's parts. One that is unfinished, or has a damaged list, is refused."""
     check_finished(folder)
-    return bool(listed(folder))
+    return bool(read_list(folder))
 
 
-def listed(folder: Location) -> Parts:
+def read_list(folder: Location) -> Parts:
     """Return the parts in order, or nothing if there is no list or it is another tool's."""
     text = (folder / DONE).read_if_there() or b""
     try:
@@ -54,7 +54,7 @@ def withdraw_list(folder: Location) -> Parts:
     """Mark the folder as unfinished, before any part of it changes, and return the list that it had."""
     volume, mark, earlier = folder.volume, folder / UNFINISHED, Parts()
     with suppress(DamageError):
-        earlier = listed(folder)
+        earlier = read_list(folder)
     volume.make_folder(folder.path, parents=True)
     volume.create(mark.path, [f"{WHY_UNFINISHED}\n".encode()])
     volume.flush([mark.path])
@@ -73,7 +73,7 @@ def reinstate_list(folder: Location, earlier: Parts) -> None:
             write_list(folder, earlier)
 
 
-def measured(folder: Location, names: Sequence[str]) -> Parts:
+def take_digests(folder: Location, names: Sequence[str]) -> Parts:
     """Take the digests of the parts as they are now."""
     return {name: _digests(folder / name, thorough=True) for name in names}
 
@@ -101,7 +101,7 @@ def check_part(location: Location, thorough: bool = True) -> bool:
         check_finished(folder := location.parent)
         if (stat := (folder / DONE).stat()) is None:
             return False
-        parts = _listed_once(folder, stat.size, stat.version) if stat.version else listed(folder)
+        parts = _listed_once(folder, stat.size, stat.version) if stat.version else read_list(folder)
         return check_digests(location, parts.get(location.name, {}), thorough)
 
 
@@ -115,7 +115,7 @@ def check_digests(part: Location, expected: dict[str, str], thorough: bool) -> b
 
 @functools.lru_cache(4)
 def _listed_once(folder: Location, size: int, version: str) -> Parts:
-    return listed(folder)
+    return read_list(folder)
 
 
 def _digests(part: Location, thorough: bool) -> dict[str, str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nirflow.storage.arrays import buffers
 from nirflow.storage.arrays.base import SLAB, Array, Values
 from nirflow.storage.arrays.regions import Region, extent
-from nirflow.storage.arrays.tiling import Tiling, tile
+from nirflow.storage.arrays.tiling import Tiling, choose_tiling
 from nirflow.storage.files.atomic_file import write_single
 from nirflow.storage.files.location import Location
 from nirflow.storage.limits import MIB
@@ -49,7 +49,7 @@ class OutputArray:
         cls, path: Path, array: Array, largest: int, observable: Observable | None = None, column: str = ""
     ) -> "OutputArray":
         leading = "" if observable is None or column == "offsets" else "event" if array.ndim == 1 else "sample"
-        return cls(path, array, tile(array, largest, leading), observable, column)
+        return cls(path, array, choose_tiling(array, largest, leading), observable, column)
 
     @property
     def cost(self) -> int:
@@ -63,20 +63,20 @@ class Block:
     """This is the unit of work: block `number` of the draft's array at `position`."""
 
     position: int
-    piece: OutputArray
+    output: OutputArray
     number: int
     probe: Probe | None
 
     @property
     def nbytes(self) -> int:
-        return math.prod(extent(self.piece.tiling.region(self.number))) * self.piece.array.dtype.itemsize
+        return math.prod(extent(self.output.tiling.region(self.number))) * self.output.array.dtype.itemsize
 
     @contextmanager
     def loaded(self) -> Iterator[tuple[Values, list[Finding]]]:
         """Lend its values, together with what the probe finds in them."""
-        region = self.piece.tiling.region(self.number)
-        with buffers.borrowed(extent(region), self.piece.array.dtype) as values:
-            self.piece.array.read_into(region, values)
+        region = self.output.tiling.region(self.number)
+        with buffers.borrowed(extent(region), self.output.array.dtype) as values:
+            self.output.array.read_into(region, values)
             yield values, self.probe(region, values) if self.probe else []
 
 
@@ -93,10 +93,10 @@ class Writing:
     approve: Callable[[list[Finding]], Provenance]
     """This gets the probes' findings after the last block. It raises to stop the commit, or returns the provenance."""
 
-    def blocks(self, pieces: Sequence[OutputArray]) -> Iterator[Block]:
-        for position, piece in enumerate(pieces):
-            probe = self.probe(piece)
-            yield from (Block(position, piece, number, probe) for number in range(len(piece.tiling)))
+    def blocks(self, outputs: Sequence[OutputArray]) -> Iterator[Block]:
+        for position, output in enumerate(outputs):
+            probe = self.probe(output)
+            yield from (Block(position, output, number, probe) for number in range(len(output.tiling)))
 
 
 def bundle_blocks(blocks: Iterable[Block]) -> Iterator[list[Block]]:
@@ -117,15 +117,15 @@ def bundle_blocks(blocks: Iterable[Block]) -> Iterator[list[Block]]:
 class Draft(ABC):
     """A planned output. Making one writes nothing."""
 
-    pieces: list[OutputArray]
+    outputs: list[OutputArray]
     objects = 1
     """The target will consist of so many files or objects."""
 
     @property
     def cost(self) -> int:
         """One task holds at most so many bytes."""
-        nbytes = sum(piece.array.nbytes for piece in self.pieces)
-        return max([min(3 * nbytes, 4 * MIB), *(piece.cost for piece in self.pieces)])
+        nbytes = sum(output.array.nbytes for output in self.outputs)
+        return max([min(3 * nbytes, 4 * MIB), *(output.cost for output in self.outputs)])
 
     @abstractmethod
     def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit: ...

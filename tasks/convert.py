@@ -14,7 +14,7 @@ from nirflow.tasks.run.destination import Destination
 from nirflow.tasks.run.report import Report
 from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import Batch, pending
-from nirflow.tasks.steps.discover import are_many, chosen, discover
+from nirflow.tasks.steps.discover import apply_only_and_exclude, are_many, discover
 from nirflow.tasks.steps.ingest import NO_STORE
 from nirflow.tasks.steps.order import STEPS
 
@@ -30,7 +30,7 @@ def convert(sources: Sequence[Location | Document], target: Location, driver: Dr
     is_one_document = registry.by_suffix(target.name) is not None
     items = driver.discover(lambda: discover(sources, target, joins_parts=is_one_document))
     many = are_many(sources, items)
-    items = chosen(items, options)
+    items = apply_only_and_exclude(items, options)
     destination = Destination.choose(target, options, many, may_be_folder=not isinstance(sources[0], Document))
     run = replace(driver.run.with_options(hints=options.hints.shared(many)), destination=destination)
     with driver.holding(target, destination.is_folder, items), UnchangedSources(run, destination) as unchanged:

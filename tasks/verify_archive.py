@@ -11,7 +11,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import registry
 from nirflow.storage.formats.open import Opened, open_location
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base
+from nirflow.storage.model.encoded import BaseDocument
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.model.provenance import Provenance
 from nirflow.storage.parallel.executor import Executor, InlineExecutor
@@ -28,7 +28,7 @@ from nirflow.tasks.run.work_item import WorkItem, attempt
 from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.stages.delta import Delta
 from nirflow.tasks.stages.specs import from_record
-from nirflow.tasks.steps.discover import chosen
+from nirflow.tasks.steps.discover import apply_only_and_exclude
 from nirflow.tasks.steps.earlier_stores import LACKS
 from nirflow.tasks.steps.ingest import NO_STORE, open_source
 from nirflow.tasks.steps.shortfalls import note_dropped, source_shortfall
@@ -56,7 +56,7 @@ def verify_archive(copies: Location, driver: Driver) -> Report:
     else:
         pairs = [_pair(copy, None) for copy in found]
     run = driver.run.with_options(hints=options.hints.shared(len(pairs) > 1))
-    for batch in in_batches(driver.expect(chosen(list(pairs), options)), _BATCH):
+    for batch in in_batches(driver.expect(apply_only_and_exclude(list(pairs), options)), _BATCH):
         for item in map_files(_verify_small, batch, run):
             driver.finish([attempt(_verify_large, item, run) if item.is_pending else item])
     report = driver.report()
@@ -184,7 +184,7 @@ def _against_source(pair: WorkItem, place: Location, run: Run, executor: Executo
     result.outcome = "verified"
 
 
-def _open_copy(place: Location, bases: list[Base]) -> tuple[Opened, Provenance]:
+def _open_copy(place: Location, bases: list[BaseDocument]) -> tuple[Opened, Provenance]:
     with trusting_manifest():
         copy = open_location(place, bases=bases)
         return copy, copy.document.provenance if copy.store else Provenance()

@@ -44,7 +44,7 @@ class Tiling:
         return tuple(slice(i * step, min((i + 1) * step, size)) for i, step, size in spans)
 
 
-def tile(array: Array, largest: int, leading: str = "") -> Tiling:
+def choose_tiling(array: Array, largest: int, leading: str = "") -> Tiling:
     """Choose blocks that decode each source chunk once, of at most `largest` bytes if the source allows.
 
     `leading` names the first axis, if it is "sample" or "event".

@@ -13,7 +13,7 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.files.scratch import ScratchFile
 from nirflow.storage.files.volume import Bytes, Stat
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.encoded import Base
+from nirflow.storage.model.encoded import BaseDocument
 from nirflow.storage.model.hints import Hints
 
 if TYPE_CHECKING:
@@ -27,7 +27,9 @@ _FETCH_WHOLE = 2 * MIB
 class Source:
     """A Source is one opening of a file or folder."""
 
-    def __init__(self, location: Location, stat: Stat, hints: Hints | None = None, bases: Sequence[Base] = ()) -> None:
+    def __init__(
+        self, location: Location, stat: Stat, hints: Hints | None = None, bases: Sequence[BaseDocument] = ()
+    ) -> None:
         self.location, self.stat, self.hints = location, stat, replace(hints or Hints())
         self.bases = bases
         """Arrays that are stored as differences may have been taken against these."""
@@ -51,7 +53,7 @@ class Source:
                 self._scratch = self._fetch()
 
     @property
-    def bytes_at(self) -> Location:
+    def read_location(self) -> Location:
         """This is where reads go: to the location itself, or to a local copy of its bytes."""
         return self._scratch.find_or_remake(self._fetch_again) if self._scratch else self.location
 
@@ -66,7 +68,7 @@ class Source:
         if self.content is not None:
             view = memoryview(self.content)
             return (view[start:stop] for start, stop in spans)
-        size, file = self.stat.size, self.bytes_at
+        size, file = self.stat.size, self.read_location
         return file.volume.ranges([(file.path, min(start, size), min(stop, size)) for start, stop in spans])
 
     def read(self, start: int, stop: int) -> bytes:

@@ -10,7 +10,7 @@ from nirflow.storage.files.volume import Stat
 from nirflow.storage.formats import registry
 from nirflow.storage.formats.base import Format
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base, with_bases
+from nirflow.storage.model.encoded import BaseDocument, with_bases
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.store.keys import explain_missing
 from nirflow.storage.store.reader import Store
@@ -48,7 +48,7 @@ class Opened:
     @property
     def nbytes(self) -> int:
         """This is its size as stored. That of a folder is known only once it has been read."""
-        return self.store.record.nbytes if self.store and self.format.is_folder else self.source.stat.size
+        return self.store.manifest.nbytes if self.store and self.format.is_folder else self.source.stat.size
 
     @property
     def identity(self) -> str | None:
@@ -68,7 +68,7 @@ class Opened:
 def open_location(
     location: Location,
     hints: Hints | None = None,
-    bases: Sequence[Base] = (),
+    bases: Sequence[BaseDocument] = (),
     *,
     stat: Stat | None = None,
     keep_lazy: bool = False,

@@ -116,7 +116,7 @@ def _numeric_arrays(document: Document) -> Iterator[tuple[str, Array]]:
             yield show_path(path), values
 
 
-class Base:
+class BaseDocument:
     """A Base is a document that differences are taken from. A hash of its arrays pins it, in any format."""
 
     def __init__(self, document: Document, address: str | None = None) -> None:
@@ -132,7 +132,7 @@ class Base:
         self.hash = digest.hexdigest()
 
 
-def with_bases(document: Document, bases: Sequence[Base]) -> Document:
+def with_bases(document: Document, bases: Sequence[BaseDocument]) -> Document:
     """Give each array that is a difference its base. A base that is not the pinned one is refused."""
 
     def change(_: Path, leaf: Array | Observable) -> Array | Observable:

@@ -76,7 +76,7 @@ class _ObservableBase(ABC):
                 object.__setattr__(self, name, parsed if isinstance(time, str) else time)
 
     @cached_property
-    def learnt(self) -> dict[Any, Any]:
+    def cache(self) -> dict[Any, Any]:
         """Keep what a pass over its values has found, so that no second pass is needed."""
         return {}
 

@@ -10,7 +10,7 @@ from nirflow.storage.arrays.regions import Region
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.hdf5 import sandbox
 from nirflow.storage.formats.hdf5.chunked import Hdf5Array
-from nirflow.storage.formats.hdf5.layout import FLAG, MOST_TEXT, Tree, child
+from nirflow.storage.formats.hdf5.layout import FLAG, MOST_TEXT, Hdf5Contents, child
 from nirflow.storage.formats.hdf5.values import text_as_bytes
 from nirflow.storage.proof.listing import Listing
 from nirflow.storage.writing import Draft
@@ -30,17 +30,17 @@ class Contents:
     """These are neither arrays nor groups, and so cannot be in a copy."""
 
 
-def of_draft(draft: Draft) -> Contents | None:
+def list_draft(draft: Draft) -> Contents | None:
     """Return what the file would hold, or None if it is of a format that has no such library."""
     from nirflow.storage.formats.numpy.write import NpyDraft
 
     if isinstance(draft, NpyDraft):
-        return Contents("NumPy", {_member_key(name): output.array for name, output in zip(draft.names, draft.pieces)})
+        return Contents("NumPy", {_member_key(name): output.array for name, output in zip(draft.names, draft.outputs)})
     tree = getattr(draft, "tree", None)
-    return _of_tree(tree) if isinstance(tree, Tree) else None
+    return _of_tree(tree) if isinstance(tree, Hdf5Contents) else None
 
 
-def of_file(source: Source, library: str) -> Contents:
+def list_file(source: Source, library: str) -> Contents:
     """Return what `library` finds in the file. Large arrays are read by it on demand."""
     if library == "h5py":
         return _list_with_h5py(source)
@@ -50,7 +50,7 @@ def of_file(source: Source, library: str) -> Contents:
     return Contents(library, {_member_key(name): array for name, array in found.arrays.items()}, others=found.others)
 
 
-def _of_tree(tree: Tree) -> Contents:
+def _of_tree(tree: Hdf5Contents) -> Contents:
     contents = Contents("h5py")
     waiting: list[tuple[str, Any]] = [("/", tree.root)]
     while waiting:

@@ -67,11 +67,11 @@ class _AuditedArray:
 def check_listing(store: Store) -> list[Damage]:
     """Find what shows without reading chunks: objects missing, added or of the wrong size, and wrong metadata."""
     found = [Damage("the zip file", flaw)] if (flaw := store.objects.flaw()) else []
-    if store.record.root != store.root:
+    if store.manifest.root != store.root:
         found.append(Damage(METADATA, EDITED))
-    arrays, groups = store.record.metadata
+    arrays, groups = store.manifest.metadata
     expected = arrays | groups
-    listed = store.objects.sizes([*expected, *store.record.objects()])
+    listed = store.objects.sizes([*expected, *store.manifest.objects()])
     sizes = {key: size for key, size in listed.items() if not is_temporary(key)}
 
     def problem(key: str) -> str | None:
@@ -97,7 +97,7 @@ def additions(store: Store) -> list[str]:
     return [f"{damage.key}, which {damage.problem}" for damage in found[:_MOST_NAMED]] + more
 
 
-def check(store: Store, executor: Executor) -> list[Damage]:
+def check_store(store: Store, executor: Executor) -> list[Damage]:
     """Do what `check_listing` does, and check every byte of every chunk and shard."""
     found = {damage.key: damage for damage in check_listing(store)}
     columns = _columns(store.document())

@@ -82,7 +82,7 @@ def _build(
     try:
         with claiming(folder, writing.fingerprint) as claim:
             check_vacant()
-            manifest = layout.record(fill(layout, claim, writing, cost), writing)
+            manifest = layout.make_manifest(fill(layout, claim, writing, cost), writing)
             objects = manifest.objects()
             yield [f"{folder.path}/{key}" for key in objects]
             if len(tickets := claim.check()) > 1:

@@ -18,7 +18,7 @@ from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store import blosc, shard
 from nirflow.storage.store.keys import folder_names
 from nirflow.storage.store.manifest import ArrayEntry, Manifest
-from nirflow.storage.store.tree_json import Describer, Placed
+from nirflow.storage.store.tree_json import Describer, PlacedArray
 from nirflow.storage.views.event_batches import extremes
 from nirflow.storage.writing import Block, OutputArray, WriteOptions, Writing
 
@@ -50,7 +50,7 @@ class StoreLayout:
             "tree": describer.describe(document.tree, (), "", names),
             "extras": describer.describe(document.extras, (EXTRAS,), extras),
         }
-        self.pieces: list[OutputArray] = []
+        self.outputs: list[OutputArray] = []
         self.entries: list[ArrayEntry] = []
         self.groups: dict[str, dict[str, Any]] = {}
         dimensions = _DimensionNamer()
@@ -59,7 +59,7 @@ class StoreLayout:
             attributes = _attributes(placed.observable)
             own = attributes if isinstance(placed.observable, Grid) else {}
             codec = next(reversed(_codecs(output)), None)
-            self.pieces.append(output)
+            self.outputs.append(output)
             self.entries.append(
                 ArrayEntry(placed.key, output.array.dtype, output.tiling, codec, dimensions.name(placed), own)
             )
@@ -78,19 +78,19 @@ class StoreLayout:
     def objects(self) -> int:
         return 1 + len(self.groups) + sum(1 + len(entry.tiling) for entry in self.entries)
 
-    def record(self, receipts: list[Receipt], writing: Writing) -> Manifest:
+    def make_manifest(self, receipts: list[Receipt], writing: Writing) -> Manifest:
         receipts = sorted(receipts, key=lambda receipt: (receipt.position, receipt.number))
         provenance = writing.approve([finding for receipt in receipts for finding in receipt.findings])
         entries = [replace(entry, objects=[], bounds=[]) for entry in self.entries]
         for receipt in receipts:
             entries[receipt.position].objects.append((receipt.size, receipt.digest))
             entries[receipt.position].bounds.extend(receipt.bounds)
-        self.finished = Manifest(self.document, entries, self.groups, provenance.to_json())
-        return self.finished
+        self.manifest = Manifest(self.document, entries, self.groups, provenance.to_json())
+        return self.manifest
 
 
-def encode(block: Block) -> tuple[list[Bytes], Receipt]:
-    output, tiling = block.piece, block.piece.tiling
+def encode_block(block: Block) -> tuple[list[Bytes], Receipt]:
+    output, tiling = block.output, block.output.tiling
     typesize = dtypes.storage_type(output.array.dtype)[0].itemsize
     with block.loaded() as (values, findings):
         parts, digest = shard.encode(dtypes.to_stored(values), tiling.block, tiling.chunk, typesize, _codecs(output))
@@ -134,7 +134,7 @@ class _DimensionNamer:
         self.in_group: dict[tuple[str, str], int] = {}
         self.below: dict[tuple[str, str], set[int]] = {}
 
-    def name(self, placed: Placed) -> list[str]:
+    def name(self, placed: PlacedArray) -> list[str]:
         *groups, own = placed.key.split("/")
         shape = placed.array.shape + dtypes.storage_type(placed.array.dtype)[1]
         if isinstance(placed.observable, Grid):

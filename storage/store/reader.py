@@ -14,7 +14,7 @@ from nirflow.storage.store.tree_json import restore
 class Store:
     objects: Objects
     root: bytes
-    record: Manifest
+    manifest: Manifest
 
     def document(self, plain: bool = False) -> Document:
         """Return the store's document. With `plain`, zarr-python reads its values."""
@@ -23,10 +23,10 @@ class Store:
             from nirflow.storage.store.zarr_python_read import ZarrPythonArray
 
             array_class = ZarrPythonArray
-        arrays = [array_class(self.objects, entry) for entry in self.record.entries]
-        body = self.record.document
+        arrays = [array_class(self.objects, entry) for entry in self.manifest.entries]
+        body = self.manifest.document
         with trusting_manifest():
             tree, extras = restore(body["tree"], arrays), restore(body["extras"], arrays)
             if body["kind"] not in get_args(Kind) or not isinstance(tree, dict) or not isinstance(extras, dict):
                 raise ValueError("it describes no document")
-            return Document(body["kind"], tree, extras, body["origin"], Provenance.from_json(self.record.provenance))
+            return Document(body["kind"], tree, extras, body["origin"], Provenance.from_json(self.manifest.provenance))

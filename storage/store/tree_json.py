@@ -23,7 +23,7 @@ _FIELDS |= {"fills": dict, "kind": str, "grid_dtype": str, "grid_neurons": tuple
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedArray:
     key: str
     path: Path
     array: Array
@@ -35,7 +35,7 @@ class Describer:
     """A Describer collects in `placed` the arrays that its descriptions refer to by number."""
 
     def __init__(self) -> None:
-        self.placed: list[Placed] = []
+        self.placed: list[PlacedArray] = []
         self.node_types: dict[str, str] = {}
         self.encodings: dict[str, list[str]] = {}
 
@@ -55,7 +55,7 @@ class Describer:
             items = [self.describe(item, (*path, i), join(key, str(i))) for i, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, Array) and not typed_json.is_inline(value):
-            return self._place(Placed(key, path, value))
+            return self._place(PlacedArray(key, path, value))
         if isinstance(value, Grid | Events):
             return self._observable(value, path, key)
         return typed_json.describe_inline(value)
@@ -65,16 +65,16 @@ class Describer:
         for name, value in stored_fields(observable).items():
             if isinstance(value, Array):
                 own = key if isinstance(observable, Grid) else join(key, name)
-                described[name] = self._place(Placed(own, path, value, observable, name))
+                described[name] = self._place(PlacedArray(own, path, value, observable, name))
             elif name != "kind" or value != kind_by_name(path[-1]):  # which opening it tells again
                 described[name] = self.describe(value, path, key)
         return {"grid" if isinstance(observable, Grid) else "events": described}
 
-    def _place(self, placed: Placed) -> Any:
+    def _place(self, placed: PlacedArray) -> Any:
         array = placed.array
         if isinstance(array, encoded.Encoded) and array.fresh:  # a group, so that nobody takes codes for values
             self.encodings[placed.key] = [step["name"] for step in array.steps]
-            codes = self._place(Placed(join(placed.key, "codes"), placed.path, array.codes, None, "codes"))
+            codes = self._place(PlacedArray(join(placed.key, "codes"), placed.path, array.codes, None, "codes"))
             path = typed_json.describe_inline(array.path)
             form = {"shape": list(array.shape), "dtype": dtypes.to_json(array.dtype), "path": path}
             return {"encoded": form | {"steps": array.steps, "codes": codes}}

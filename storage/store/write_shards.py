@@ -15,7 +15,7 @@ from nirflow.storage.store import audit
 from nirflow.storage.store.claim import Claim
 from nirflow.storage.store.folder import FolderObjects, delete
 from nirflow.storage.store.keys import WORK, is_object
-from nirflow.storage.store.layout import Receipt, StoreLayout, encode
+from nirflow.storage.store.layout import Receipt, StoreLayout, encode_block
 from nirflow.storage.store.stored_array import StoredArray
 from nirflow.storage.writing import Block, Writing, bundle_blocks
 
@@ -39,7 +39,7 @@ def fill(layout: StoreLayout, claim: Claim, writing: Writing, cost: int) -> list
             receipts.append(receipt)
             writing.advance(nbytes, False)
 
-    bundles = bundle_blocks(filter(is_left, writing.blocks(layout.pieces)))
+    bundles = bundle_blocks(filter(is_left, writing.blocks(layout.outputs)))
     keyed = ([(block, layout.entries[block.position].key(block.number)) for block in bundle] for bundle in bundles)
     writing.executor.each(functools.partial(_write, claim), keyed, take, cost)
     return receipts
@@ -80,7 +80,7 @@ def check_present(objects: dict[str, int], found: dict[str, Stat], claim: Claim)
 
 def _write(claim: Claim, blocks: list[tuple[Block, str]]) -> list[tuple[Receipt, int]]:
     folder = claim.folder
-    encoded = [(*encode(block), key, block.nbytes) for block, key in blocks]
+    encoded = [(*encode_block(block), key, block.nbytes) for block, key in blocks]
 
     def store(item: tuple[list[Bytes], Receipt, str, int]) -> tuple[Receipt, int]:
         parts, receipt, key, nbytes = item

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import SLAB
 from nirflow.storage.arrays.regions import Region
-from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.arrays.tiling import choose_tiling
 from nirflow.storage.model.observables import Events
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.views import event_batches
@@ -42,7 +42,7 @@ class BinStats:
         self.most = max(self.most, other.most)
 
 
-def survey_events(events: Events, dt: float, clip: bool, executor: Executor) -> BinStats:
+def count_binned_events(events: Events, dt: float, clip: bool, executor: Executor) -> BinStats:
     """Count what binning would do. Short samples are counted several at a time, and a long one window by window."""
     total = BinStats(bounds=bounds_of(events, executor))
     binned = BinnedEvents(replace(events, bounds=total.bounds, value=None), dt, "sum", clip, "u1")
@@ -126,11 +126,11 @@ def _extremes(events: Events, part: slice) -> NDArray[np.float64]:
     return event_batches.extremes(events.time.read((part,)), _RUN)
 
 
-def survey_grid(resampled: ResampledSpikes, executor: Executor, largest: int) -> int:
+def count_merged_cells(resampled: ResampledSpikes, executor: Executor, largest: int) -> int:
     """Count the cells that are not zero and share their new step with an earlier one."""
     if resampled.steps.dt <= resampled.tick:
         return 0
-    tiling, merged = tile(resampled, largest, "sample"), list[int]()
+    tiling, merged = choose_tiling(resampled, largest, "sample"), list[int]()
     cost = math.prod(tiling.block) + 2 * resampled.min_read_bytes
     blocks = map(tiling.region, range(len(tiling)))
     executor.each(functools.partial(_count_merged, resampled), blocks, merged.append, cost)

@@ -49,9 +49,9 @@ def drift_warning(item: Observable, dt: float) -> str | None:
     """Return a warning if all times lie near edges of steps of `dt`, and some of them just under."""
     if isinstance(item, Grid) or item.time.dtype.kind != "f" or item.time.dtype.itemsize < 4:
         return None
-    if ("drifts", dt) not in item.learnt:
-        item.learnt["drifts", dt] = _may_drift(item, dt) and getattr(on_clock(item, dt), "time_unit", None) == dt
-    if not item.learnt["drifts", dt]:
+    if ("drifts", dt) not in item.cache:
+        item.cache["drifts", dt] = _may_drift(item, dt) and getattr(on_clock(item, dt), "time_unit", None) == dt
+    if not item.cache["drifts", dt]:
         return None
     return (
         f"all times lie near edges of steps of {dt:.12g} s, but some just under theirs, which puts them a step early; "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, ByteBudget, Flattened, InMemory, Values, same_bits
 from nirflow.storage.arrays.regions import Region
-from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.arrays.tiling import choose_tiling
 from nirflow.storage.errors import DataError
 from nirflow.storage.model.kinds import ObservableKind
 from nirflow.storage.model.observables import Events, Grid
@@ -157,12 +157,12 @@ def grid_of(events: Events, executor: Executor) -> Grid:
     return Grid(binned, events.dt, events.t0, events.kind)
 
 
-def gives_back(events: Events, grid: Grid, executor: Executor, largest: int) -> bool:
+def reproduces_grid(events: Events, grid: Grid, executor: Executor, largest: int) -> bool:
     """Tell whether `grid_of` gives the grid that the events were made from."""
     again = grid_of(events, executor).data
     if (again.shape, again.dtype) != (grid.data.shape, grid.data.dtype):
         return False
-    tiling, results = tile(grid.data, largest // 4, "sample"), list[bool]()
+    tiling, results = choose_tiling(grid.data, largest // 4, "sample"), list[bool]()
     cost = 3 * math.prod(tiling.block) * grid.data.dtype.itemsize + 2 * again.min_read_bytes
     same = functools.partial(_same, again, grid.data)
     executor.each(same, map(tiling.region, range(len(tiling))), results.append, cost)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
-from nirflow.storage.model.observables import Pick, Window as Window
+from nirflow.storage.model.observables import Pick, Window
 from nirflow.storage.model.time import Steps, seconds_for
 from nirflow.storage.parallel.executor import cores
 from nirflow.storage.views.event_batches import Interval

@@ -19,7 +19,7 @@ class UnknownKindError(DataError):
     @classmethod
     def about(cls, matter: str, option: str = "") -> "UnknownKindError":
         """Make the error. `matter` says what depends on the kind, and `option` is the operation's way to decide."""
-        ways = "give --spikes NAME or --signal NAME (in Python spikes= or signal=, or the observable's kind=)"
+        ways = "give --spikes NAME or --signal NAME, or in Python the observable's kind="
         otherwise = f", or {option}" if option else ""
         return cls(f"nothing says whether these are spikes or a signal, and {matter}; {ways}{otherwise}")
 
@@ -47,9 +47,9 @@ def kind_of(item: Observable) -> ObservableKind:
     values = item.value_array
     if (evident := evident_kind(item)) != "unknown" or values is None:
         return evident
-    if "is_binary" not in item.learnt:
-        item.learnt["is_binary"] = all(((slab == 0) | (slab == 1)).all() for slab in values.read_slabs())
-    return "spikes" if item.learnt["is_binary"] else "unknown"
+    if "is_binary" not in item.cache:
+        item.cache["is_binary"] = all(((slab == 0) | (slab == 1)).all() for slab in values.read_slabs())
+    return "spikes" if item.cache["is_binary"] else "unknown"
 
 
 @dataclass
@@ -102,12 +102,12 @@ def are_counts(grid: Grid, asked: bool | None = None, check: CountCheck | None =
         return asked
     if grid.kind == "signal" or dtype.kind not in "iufc":
         return False
-    if grid.learnt.get("is_binary") or (grid.kind == "spikes" and dtype.kind == "u" and dtype.itemsize <= 4):
+    if grid.cache.get("is_binary") or (grid.kind == "spikes" and dtype.kind == "u" and dtype.itemsize <= 4):
         return True
     if check is None:
-        if "counts" not in grid.learnt:
-            grid.learnt["counts"] = _check_counts(grid.data, seconds(grid.dt))
-        check = cast(CountCheck, grid.learnt["counts"])
+        if "counts" not in grid.cache:
+            grid.cache["counts"] = _check_counts(grid.data, seconds(grid.dt))
+        check = cast(CountCheck, grid.cache["counts"])
     if check.wrong is not None or check.most <= 1:
         return check.wrong is None
     if grid.kind == "spikes":
@@ -134,7 +134,7 @@ def pulses_to_counts(item: Observable) -> Observable:
     """Return spikes that all have a height of some multiple of 1/dt as counts, and anything else as it is."""
     if stated_kind(item) != "spikes" or not item.dt or item.value_array is None:
         return item
-    if "pulses" not in item.learnt:
-        item.learnt["pulses"] = pulses_in(item.value_array, seconds(item.dt))
-    pulses = item.learnt["pulses"]
+    if "pulses" not in item.cache:
+        item.cache["pulses"] = pulses_in(item.value_array, seconds(item.dt))
+    pulses = item.cache["pulses"]
     return item if pulses is None else item.with_value_array(pulses.counts)

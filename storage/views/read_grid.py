@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Flattened, Values
-from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.arrays.tiling import choose_tiling
 from nirflow.storage.errors import UsageError
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.observables import AnyEvents, Events, Grid, Observable, Pick, Window
@@ -89,7 +89,7 @@ def refuse_unused_rule(items: Sequence[Observable], rule: str | None) -> None:
         raise UsageError(f"reduce={rule} cannot apply: events without values are always counted")
 
 
-def cautions(item: Observable, steps: Steps) -> dict[str, str]:
+def timing_warnings(item: Observable, steps: Steps) -> dict[str, str]:
     """Return, by the code of their finding, the reasons why an event may be a step off."""
     if isinstance(item, Grid):
         return {}
@@ -103,7 +103,7 @@ def grid(
 ) -> Values:
     def read(counts: DTypeLike) -> Values:
         array, steps = as_grid(item, dt, rule, clip, counts)
-        for message in cautions(item, steps).values():
+        for message in timing_warnings(item, steps).values():
             warnings.warn(spell(message), stacklevel=5)
         picked = to_indices(samples, item.n_samples, "sample")
         return _read(array, picked, steps_in_window(steps, time, array.shape[1]), neurons)
@@ -121,10 +121,10 @@ def to_dask(
 
     most = 0 if isinstance(item, Grid) else item.longest if isinstance(item, Events) else item.idx.shape[1]
     array, steps = as_grid(item, dt, rule, clip, count_dtype(most))
-    for message in cautions(item, steps).values():
+    for message in timing_warnings(item, steps).values():
         warnings.warn(spell(message), stacklevel=4)
     array = array if neurons is None else Flattened(array)
-    chunks = tile(array, 64 * MIB, "sample").block
+    chunks = choose_tiling(array, 64 * MIB, "sample").block
     lazy = dask.array.from_array(array, chunks, name=False, fancy=False, meta=np.empty((0,) * array.ndim, array.dtype))
     lazy = lazy[:, steps_in_window(steps, time, array.shape[1])]
     for axis, pick, name in ((0, samples, "sample"), (2, neurons, "neuron")):

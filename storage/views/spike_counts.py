@@ -38,7 +38,7 @@ def pulses_in(data: Array, dt: float) -> Pulses | None:
     if not (found := heights.keys() - {0}):
         return None
     dtype = np.min_scalar_type(max(found)) if min(found) > 0 else np.dtype(np.int16)
-    return Pulses(Counts(data, 1 / dt, dtype), min(found), heights if is_exact else None)
+    return Pulses(PulseCounts(data, 1 / dt, dtype), min(found), heights if is_exact else None)
 
 
 def multiples(values: Values, height: float) -> Values | None:
@@ -49,7 +49,7 @@ def multiples(values: Values, height: float) -> Values | None:
         return counts if ((np.abs(exact - counts) <= 1e-6 * np.abs(counts)) & (np.abs(counts) < 2**15)).all() else None
 
 
-class Counts(Array):
+class PulseCounts(Array):
     def __init__(self, pulses: Array, height: float, dtype: np.dtype[Any]) -> None:
         super().__init__(pulses.shape, dtype, pulses.block, pulses.min_read_bytes)
         self.pulses, self.height = pulses, height
@@ -59,7 +59,7 @@ class Counts(Array):
             out[within] = np.rint(self.pulses.read(box) / self.height)
 
 
-class Heights(Array):
+class PulseHeights(Array):
     """This array gives the pulses back from their counts."""
 
     def __init__(self, counts: Array, heights: dict[int, float], dtype: np.dtype[Any]) -> None:

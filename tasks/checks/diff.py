@@ -12,7 +12,7 @@ import numpy as np
 from nirflow.storage.arrays.base import Array, InMemory, Values, same_bits
 from nirflow.storage.arrays.buffers import borrowed
 from nirflow.storage.arrays.regions import Region, extent, whole
-from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.arrays.tiling import choose_tiling
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import EXTRAS, Document, Path, show_path
 from nirflow.storage.model.observables import EventList, Events, Grid, Observable, PaddedEvents, stored_fields
@@ -166,7 +166,7 @@ class _DifferenceFinder:
     def compare_blocks(self, path: Path, a: Array, b: Array) -> None:
         common = copy.copy(a)  # blocks that suit both, so that neither's chunks are decoded over and over
         common.block, common.min_read_bytes = tuple(map(max, a.block, b.block)), max(a.min_read_bytes, b.min_read_bytes)
-        tiling = tile(common, self.engine.largest_block)
+        tiling = choose_tiling(common, self.engine.largest_block)
         cost = OutputArray(path, common, tiling).cost * 5 // 4
         self.engine.budget.check_fits(cost, f"comparing {show_path(path)}")
         found: list[_UnequalValues] = []

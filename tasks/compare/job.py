@@ -11,7 +11,7 @@ from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.compare import page
 from nirflow.tasks.compare.options import CompareOptions
 from nirflow.tasks.compare.results import Comparison
-from nirflow.tasks.compare.run import Named, compare
+from nirflow.tasks.compare.run import NamedDocument, compare
 from nirflow.tasks.compare.tables import remarks
 from nirflow.tasks.driver import Driver
 from nirflow.tasks.run.report import Report, Result
@@ -20,7 +20,7 @@ from nirflow.tasks.run.work_item import Batch, WorkItem, each_pending
 from nirflow.tasks.steps.ingest import read_document
 
 
-def open_sides(sources: Sequence[Location | Document], own: CompareOptions, run: Run) -> list[Named]:
+def open_sides(sources: Sequence[Location | Document], own: CompareOptions, run: Run) -> list[NamedDocument]:
     """Open A and B, and refuse a hint that neither of them takes."""
     hints, sides = run.options.hints, []
     for source, name, given in zip(sources, "AB", (hints, Hints(**hints.given() | own.b_hints.given()))):
@@ -31,11 +31,11 @@ def open_sides(sources: Sequence[Location | Document], own: CompareOptions, run:
     return sides
 
 
-def compare_sides(sides: Sequence[Named], own: CompareOptions, run: Run) -> Comparison:
+def compare_sides(sides: Sequence[NamedDocument], own: CompareOptions, run: Run) -> Comparison:
     """Compare the sides, and save the page if the options ask for one."""
     options, (a, b) = run.options, sides
     if options.html:
-        page.check_place(options.html)
+        page.check_target(options.html)
     graph = read_document(options.graph.given, Hints(), []) if options.graph else None
     comparison = compare(a, b, own, graph, options.hints.dt, run.engine, run.progress)
     if options.html:

@@ -46,7 +46,7 @@ The lag is the steps by which B is later. For a signal, B is about gain × A + o
 """
 
 
-def check_place(target: Location) -> None:
+def check_target(target: Location) -> None:
     """Refuse a target that is no HTML file, or that holds anything but an earlier comparison."""
     if not target.name.lower().endswith((".html", ".htm")):
         raise UsageError("the page's name must end in .html", target)

@@ -9,7 +9,7 @@ from nirflow.storage.model.observables import Grid, Observable
 from nirflow.storage.model.signature import mismatch, signature
 from nirflow.storage.model.time import Steps, seconds
 from nirflow.storage.options import spell
-from nirflow.storage.views.read_grid import cautions
+from nirflow.storage.views.read_grid import timing_warnings
 from nirflow.tasks.compare import pairs, signals, spikes
 from nirflow.tasks.compare.options import CompareOptions
 from nirflow.tasks.compare.results import Compared, Comparison
@@ -20,12 +20,12 @@ from nirflow.tasks.run.progress import Progress
 _MAY_DIFFER = ("form", "dt", "steps", "time type", "start", "kind")
 """These may differ between the two. `pairs.common_kind` sees to the kind."""
 
-Named = tuple[str, Document]
+NamedDocument = tuple[str, Document]
 
 
 def compare(
-    a: Named,
-    b: Named,
+    a: NamedDocument,
+    b: NamedDocument,
     options: CompareOptions,
     graph: Document | None,
     usual_dt: float | None,
@@ -50,7 +50,7 @@ def compare(
             steps, is_spikes = _common_steps(items, options.step, usual_dt), pairs.common_kind(*items) == "spikes"
             notes += [f"{path}: {note}" for note in _check_comparable(items, is_spikes)]
             for side, item in zip("AB", items):
-                notes += [f"{path}: in {side}, {caution}" for caution in cautions(item, steps).values()]
+                notes += [f"{path}: in {side}, {caution}" for caution in timing_warnings(item, steps).values()]
             planned.append((path, items, is_spikes, steps))
     if options.fail_under is not None and not any(is_spikes for _, _, is_spikes, _ in planned):
         raise DataError("no spikes are in both recordings, so there is no score to hold against --fail-under")

@@ -11,7 +11,7 @@ import numpy as np
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Flattened, Values
 from nirflow.storage.arrays.regions import Region, Shape
-from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.arrays.tiling import choose_tiling
 from nirflow.storage.model.observables import Events, Grid, Observable
 from nirflow.storage.model.time import Steps, seconds
 from nirflow.storage.parallel.executor import InlineExecutor
@@ -105,7 +105,7 @@ def fit(
         largest = max(largest, gap)
         done(math.prod(regions.extent(region)) / math.prod(a.shape[1:]))
 
-    tiling = tile(a, 8 * _CELLS)
+    tiling = choose_tiling(a, 8 * _CELLS)
     cost = 36 * math.prod(tiling.block) + 2 * max(a.min_read_bytes, b.min_read_bytes)
     engine.budget.check_fits(cost, "comparing signals")
     engine.each(functools.partial(_sum_region, (a, b), centres), map(tiling.region, range(len(tiling))), take, cost)

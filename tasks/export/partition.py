@@ -11,7 +11,7 @@ from nirflow.storage.model.document import Document
 from nirflow.storage.model.observables import Grid
 from nirflow.storage.views.concat import observables_of
 from nirflow.tasks.run.work_item import WorkItem
-from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.base import StageContext
 from nirflow.tasks.stages.select import Select
 
 
@@ -51,7 +51,7 @@ class ExportSource:
                 sizes += np.diff(item.starts) * sum(column.dtype.itemsize for column in item.per_event.values())
         return sizes
 
-    def cut(self, samples: range, context: Context) -> "ExportSource":
+    def cut(self, samples: range, context: StageContext) -> "ExportSource":
         if len(samples) == self.n_samples:
             return self
         document = Select(samples=samples).run(self.document, context, {})
@@ -61,7 +61,7 @@ class ExportSource:
 
 
 def partition(
-    pieces: Sequence[ExportSource], nbytes: int | None, samples: int | None, context: Context
+    pieces: Sequence[ExportSource], nbytes: int | None, samples: int | None, context: StageContext
 ) -> Iterator[list[ExportSource]]:
     """Yield parts of at most so many bytes of values and so many samples, but of at least one sample."""
     firsts = [0, *itertools.accumulate(piece.n_samples for piece in pieces)]

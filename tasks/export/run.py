@@ -189,7 +189,7 @@ class _Export:
                 return
         if is_listed:
             names = [output.target.location.name for output in outputs if output.reference]
-            part_list.write_list(self.target, part_list.measured(self.target, names))
+            part_list.write_list(self.target, part_list.take_digests(self.target, names))
 
     def _refuse_strays(self, names: set[str]) -> None:
         """Refuse parts of another export, which a reader of the folder would take for part of this dataset."""

@@ -24,7 +24,7 @@ from nirflow.tasks.export.conditions import Condition, labels
 from nirflow.tasks.export.options import ExportOptions
 from nirflow.tasks.export.patterns import repeated
 from nirflow.tasks.stages.apply import apply_stages
-from nirflow.tasks.stages.base import Applied, Context, Stage
+from nirflow.tasks.stages.base import Applied, Stage, StageContext
 from nirflow.tasks.stages.select import Select, each_range
 
 Fields = Mapping[str, str | int]
@@ -46,7 +46,7 @@ class SampleSelector:
     where: Sequence[Condition]
     edits: Sequence[Stage]
     hints: Hints
-    context: Context
+    context: StageContext
     _labels: dict[str, set[Any]] = field(default_factory=lambda: collections.defaultdict(set))
     """This has all values that the sources have in each column that is filtered on."""
     _fields: set[str] = field(default_factory=set)

@@ -13,7 +13,7 @@ from nirflow.tasks.run.options import Options
 from nirflow.tasks.run.report import Result
 from nirflow.tasks.run.search import Found, contains
 from nirflow.tasks.run.work_item import Batch, WorkItem, pending
-from nirflow.tasks.steps.discover import chosen, discover
+from nirflow.tasks.steps.discover import apply_only_and_exclude, discover
 
 
 def find_sources(
@@ -32,7 +32,7 @@ def find_sources(
             columns[item.number] = pattern.fields(file.location) if file else {}
             if selector.admits(columns[item.number]):
                 items.append(item)
-    items = _without_repeats(chosen(items, options))
+    items = _without_repeats(apply_only_and_exclude(items, options))
     files = {item.number: file for item in pending(items) if (file := _file(item))}
     for number, name in zip(files, _distinct_names(list(files.values()))):
         columns[number] = {"source_file": name, **columns[number]}

@@ -48,7 +48,7 @@ def image_bytes(figure: Figure, format: str) -> bytes:
         return file.getvalue()
 
 
-def save(document: Document, source: Location, target: Location, sample: int) -> None:
+def save_picture(document: Document, source: Location, target: Location, sample: int) -> None:
     """Save a document's picture. It replaces only a picture that nirflow has drawn."""
     if (format := os.path.splitext(target.name)[1][1:].lower()) not in _FORMATS:
         raise UsageError(f"a picture's suffix is one of {', '.join(f'.{known}' for known in _FORMATS)}", target)

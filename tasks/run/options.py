@@ -13,7 +13,7 @@ from nirflow.tasks.execution.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from nirflow.storage.model.document import Document
-    from nirflow.storage.model.encoded import Base
+    from nirflow.storage.model.encoded import BaseDocument
     from nirflow.tasks.checks.graph import Outline
     from nirflow.tasks.stages.base import Stage
 
@@ -54,7 +54,7 @@ def _stages(given: Any, folder: str) -> "tuple[Stage, ...]":
     return tuple(stage(spec, folder) for spec in as_tuple(given))
 
 
-def _base(given: Any, folder: str) -> "Base":
+def _base(given: Any, folder: str) -> "BaseDocument":
     from nirflow.tasks.stages.delta import as_base
 
     return as_base(given, folder)
@@ -153,7 +153,7 @@ class Options:
         load=locate,
     )
     sample: int = option(0, "The sample to plot.  [default: 0]", "N", type=int, commands=["inspect"])
-    base: "Base | None" = option(
+    base: "BaseDocument | None" = option(
         None,
         "What a store made by the stage delta was taken against.",
         "SRC",
@@ -171,12 +171,12 @@ class Options:
     """This names the job that the call is a run of. A job is incremental, and never overlaps itself."""
 
     @property
-    def source_bases(self) -> "list[Base]":
+    def source_bases(self) -> "list[BaseDocument]":
         """A source that is stored as a difference may need these."""
         return [self.base] if self.base else []
 
     @property
-    def target_bases(self) -> "list[Base]":
+    def target_bases(self) -> "list[BaseDocument]":
         """A target may need these to be read back."""
         return self.source_bases + [base for stage in self.stages if (base := stage.needs_base)]
 

@@ -10,7 +10,7 @@ from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.run.destination import Destination
 from nirflow.tasks.run.options import Options
 from nirflow.tasks.run.progress import Meter, Progress
-from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.base import StageContext
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Run:
     def with_options(self, **changes: Any) -> Self:
         return replace(self, options=replace(self.options, **changes))
 
-    def stage_context(self, share: int = 1, thorough: bool = False) -> Context:
+    def stage_context(self, share: int = 1, thorough: bool = False) -> StageContext:
         """Make a context in which stages may keep one `share` of a block between their passes."""
-        return Context(self.engine, ByteBudget(self.engine.largest_block // share), thorough)
+        return StageContext(self.engine, ByteBudget(self.engine.largest_block // share), thorough)
 
     def for_other_process(self, taken: dict[str, str] | None = None) -> Self:
         """Return the run without what must stay here. `taken` is what that process needs of `Destination.taken`."""

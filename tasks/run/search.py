@@ -25,9 +25,9 @@ from nirflow.tasks.run.ledger import LEDGER
 _COMMON = (".yaml", ".yml", ".json")
 """A format shares these suffixes with job files and all manner of settings."""
 
-_Rests = frozenset[tuple[str, ...]]
+_Remainders = frozenset[tuple[str, ...]]
 """These parts of a pattern are still to be matched, one for each way in which it has matched so far."""
-_ALL: _Rests = frozenset([()])
+_ALL: _Remainders = frozenset([()])
 
 
 # This is no dataclass, because Prefect would walk through each in a list of thousands.
@@ -125,7 +125,7 @@ def contains(outer: str, inner: str) -> bool:
 class _Search:
     leave_out: Location | None
 
-    def below(self, folder: Location, prefix: str, rests: _Rests, above: frozenset[str]) -> Iterator[Found]:
+    def below(self, folder: Location, prefix: str, rests: _Remainders, above: frozenset[str]) -> Iterator[Found]:
         """Return what the pattern matches in a folder. `above` has the addresses of the folders that led there."""
         try:
             children = folder.volume.children(folder.path)
@@ -138,16 +138,16 @@ class _Search:
             if () in rests:
                 yield Found(folder, Stat(is_folder=True), prefix[:-1], searched=True)
             else:
-                yield from _strangers(folder, prefix, rests)
+                yield from _files_inside_document(folder, prefix, rests)
             return
         above |= {folder.address}
         for name, stat in _entries(folder, children).items():
             if name == part_list.UNFINISHED:
                 yield Found(folder / name, None, prefix + name, searched=True, flaw=part_list.WHY_UNFINISHED)
-            elif inner := _advanced(rests, name):
+            elif inner := _remaining_patterns(rests, name):
                 yield from self._entry(Found(folder / name, stat, prefix + name, True), rests, inner, above)
 
-    def _entry(self, found: Found, rests: _Rests, inner: _Rests, above: frozenset[str]) -> Iterator[Found]:
+    def _entry(self, found: Found, rests: _Remainders, inner: _Remainders, above: frozenset[str]) -> Iterator[Found]:
         location, stat, is_match = found.location, found.stat, () in inner
         is_spelled = any(rest and rest[0].startswith(".") and _fits(location.name, rest[0]) for rest in rests)
         is_closed = found.is_hidden and (is_match or not is_spelled)
@@ -168,7 +168,7 @@ def _entries(folder: Location, children: dict[str, Stat]) -> dict[str, Stat | No
     """Drop nirflow's own notes, and add what should be there: an export's parts, and stores being replaced."""
     entries: dict[str, Stat | None] = dict(children)
     try:
-        if part_list.DONE in children and (listed := part_list.listed(folder)):
+        if part_list.DONE in children and (listed := part_list.read_list(folder)):
             del entries[part_list.DONE]
             entries = dict.fromkeys(listed) | entries
     except DamageError as error:
@@ -183,24 +183,24 @@ def _entries(folder: Location, children: dict[str, Stat]) -> dict[str, Stat | No
     return entries
 
 
-def _strangers(folder: Location, prefix: str, rests: _Rests) -> Iterator[Found]:
+def _files_inside_document(folder: Location, prefix: str, rests: _Remainders) -> Iterator[Found]:
     """Return the files that a pattern matches inside a store or a model, other than a store's own."""
     for key, stat in folder.volume.files(folder.path).items():
         inner = rests
         for name in key.split("/"):
-            inner = _advanced(inner, name)
+            inner = _remaining_patterns(inner, name)
         if () in inner and not (is_object(key) or is_temporary(key)):
             yield Found(folder / key, (folder / key).stat() or stat, prefix + key, searched=True)
 
 
-def _advanced(rests: _Rests, name: str) -> _Rests:
+def _remaining_patterns(rests: _Remainders, name: str) -> _Remainders:
     """Return what remains to be matched below a name. All that lies below a match is taken."""
     if () in rests:
         return _ALL
     return _with_skips({rest if rest[0] == "**" else rest[1:] for rest in rests if _fits(name, rest[0])})
 
 
-def _with_skips(rests: set[tuple[str, ...]]) -> _Rests:
+def _with_skips(rests: set[tuple[str, ...]]) -> _Remainders:
     """Add the ways in which `**` stands for no folder at all."""
     return frozenset(rests | {tuple(itertools.dropwhile("**".__eq__, rest)) for rest in rests})
 

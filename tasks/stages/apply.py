@@ -7,10 +7,12 @@ from typing import cast
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.provenance import StageRecord
 from nirflow.tasks.checks.codes import finding
-from nirflow.tasks.stages.base import Applied, ArrayStage, Context, DocumentStage, Stage
+from nirflow.tasks.stages.base import Applied, ArrayStage, DocumentStage, Stage, StageContext
 
 
-def apply_stages(document: Document, stages: Sequence[Stage], context: Context) -> tuple[Document, list[StageRecord]]:
+def apply_stages(
+    document: Document, stages: Sequence[Stage], context: StageContext
+) -> tuple[Document, list[StageRecord]]:
     """Return the new document, and each stage's record of what it did where."""
     records: list[StageRecord] = [stage.to_json() | {"lossy": stage.lossy, "applied": Applied()} for stage in stages]
     # Encodings that follow one another run as one chain. Any other stage runs alone.

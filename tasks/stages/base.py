@@ -15,7 +15,7 @@ from nirflow.storage.arrays.frames import Frame
 from nirflow.storage.errors import DataError, NirflowError
 from nirflow.storage.model import stage_registry
 from nirflow.storage.model.document import Document, Path, show_path
-from nirflow.storage.model.encoded import Base
+from nirflow.storage.model.encoded import BaseDocument
 from nirflow.storage.model.findings import Finding
 from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.stages.fingerprint import of_plug_in
@@ -30,7 +30,7 @@ _PATTERN_FORMS = ("{}", "*/{}", "{}/*", "*/{}/*")
 
 
 @dataclass
-class Context:
+class StageContext:
     """A Context holds what stages have to work with, and where they report."""
 
     engine: Engine
@@ -63,7 +63,7 @@ class Stage(ABC):
         return not self.lossy
 
     @property
-    def needs_base(self) -> Base | None:
+    def needs_base(self) -> BaseDocument | None:
         """This is the document beside which alone its result can be read, if there is one."""
         return None
 
@@ -93,7 +93,7 @@ class DocumentStage(Stage):
     """A DocumentStage works on a whole document. Every stage is either this or an ArrayStage."""
 
     @abstractmethod
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         """Return the new document. It is lazy, though this may read the data to plan."""
 
 
@@ -106,9 +106,9 @@ class LeafStage(DocumentStage):
         """Tell whether it applies to this sort of leaf."""
 
     @abstractmethod
-    def apply(self, leaf: Any, path: Path, context: Context, figures: dict[str, Any]) -> Any: ...
+    def apply(self, leaf: Any, path: Path, context: StageContext, figures: dict[str, Any]) -> Any: ...
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         def change(path: Path, leaf: Any) -> Any:
             if not (self.takes(leaf) and self.applies_to(path)):
                 return leaf

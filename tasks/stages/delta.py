@@ -12,22 +12,22 @@ from nirflow.storage.files.location import Location, locate
 from nirflow.storage.formats.open import open_location
 from nirflow.storage.model import stage_registry
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base
+from nirflow.storage.model.encoded import BaseDocument
 from nirflow.tasks.stages.base import INTERNAL, ArrayStage
 from nirflow.tasks.stages.numbers import flat_floats, form_of, restore_form
 
 
-def as_base(given: Any, folder: str = "") -> Base:
+def as_base(given: Any, folder: str = "") -> BaseDocument:
     """Make a base from a path or URL, from anything that `write` takes, or for a pipeline on one array, an array."""
-    if isinstance(given, Base):
+    if isinstance(given, BaseDocument):
         return given
     if isinstance(given, str | os.PathLike | Location):
-        return Base(open_location(place := locate(given, folder)).document, place.address)
+        return BaseDocument(open_location(place := locate(given, folder)).document, place.address)
     if isinstance(given, np.ndarray):
-        return Base(Document("tensors", {"": InMemory(given)}))
+        return BaseDocument(Document("tensors", {"": InMemory(given)}))
     from nirflow.storage.interop.nir import as_document
 
-    return Base(as_document(given))
+    return BaseDocument(as_document(given))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class Delta(ArrayStage):
         return cls(base=str(options["base"]), on=options.get("on"), pinned=True)
 
     @property
-    def needs_base(self) -> Base | None:
+    def needs_base(self) -> BaseDocument | None:
         return None if self.pinned else self.base
 
     def options(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Grid
 from nirflow.storage.model.time import Seconds, Steps, seconds, seconds_for
 from nirflow.storage.views.resample_spikes import own_steps
-from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage, calling_user_code
+from nirflow.tasks.stages.base import INTERNAL, Applied, LeafStage, StageContext, calling_user_code
 from nirflow.tasks.stages.fingerprint import fingerprint, is_keras
 
 _BATCH_BYTES = 2 * MIB
@@ -82,11 +82,11 @@ class Function(LeafStage):
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Grid)
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         changed = super().run(document, context, applied)
         return evolve(document, tree=self._add_outputs(document.tree, changed.tree, ())) if self.into else changed
 
-    def apply(self, leaf: Grid, path: Path, context: Context, figures: dict[str, Any]) -> Grid:
+    def apply(self, leaf: Grid, path: Path, context: StageContext, figures: dict[str, Any]) -> Grid:
         if self.data and self.shape_in and math.prod(self.shape_in) != leaf.n_neurons:
             raise DataError(f"shape_in is {self.shape_in}, but a step has the shape {leaf.neuron_shape}")
         caller = _BatchCaller(self, leaf, show_path(path))

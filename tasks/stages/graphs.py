@@ -15,7 +15,7 @@ from nirflow.storage.model.nir_nodes import NODE_TYPES, edges_of
 from nirflow.tasks.checks.graph import Outline, check_graph
 from nirflow.tasks.checks.shapes import ELEMENTWISE, Node
 from nirflow.tasks.checks.topology import children_of, successors, type_of
-from nirflow.tasks.stages.base import Applied, Context, DocumentStage
+from nirflow.tasks.stages.base import Applied, DocumentStage, StageContext
 
 
 def _subnodes(node: Any) -> dict[Any, Any]:
@@ -29,7 +29,7 @@ class Flatten(DocumentStage):
     name = "flatten"
     lossy = True
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         return evolve(document, tree=self._flat(document.tree, (), applied)) if document.kind == "graph" else document
 
     def _flat(self, graph: Node, path: Path, applied: Applied) -> Node:
@@ -97,7 +97,7 @@ class Upgrade(DocumentStage):
     name = "upgrade"
     lossy = False
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         if document.kind != "graph":
             return document
         return evolve(document, tree=self._upgraded(document.tree, check_graph(document.tree)[0], (), applied))

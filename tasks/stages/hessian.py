@@ -7,7 +7,7 @@ from attrs import evolve
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.deepmd_tree import SCRIPT, is_model, section
 from nirflow.storage.model.document import Document
-from nirflow.tasks.stages.base import Applied, Context, DocumentStage
+from nirflow.tasks.stages.base import Applied, DocumentStage, StageContext
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Hessian(DocumentStage):
         if self.on:
             raise UsageError("hessian applies to a whole model, so it takes no `on`")
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         if document.kind != "model" or not is_model(document.tree):
             return document
         if not (script := section(document.tree, SCRIPT)):

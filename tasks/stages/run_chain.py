@@ -23,7 +23,7 @@ from nirflow.storage.store import blosc
 from nirflow.storage.writing import OutputArray, Probe
 from nirflow.tasks.checks.values import probe_for
 from nirflow.tasks.stages import chain
-from nirflow.tasks.stages.base import Applied, ArrayStage, Context, blaming
+from nirflow.tasks.stages.base import Applied, ArrayStage, StageContext, blaming
 
 _STRUCTURAL_FIELDS = {
     "shape",
@@ -40,7 +40,7 @@ _STRUCTURAL_FIELDS = {
 
 
 def run_chain(
-    stages: Sequence[ArrayStage], document: Document, context: Context, applied: Sequence[Applied]
+    stages: Sequence[ArrayStage], document: Document, context: StageContext, applied: Sequence[Applied]
 ) -> Document:
     """Run encodings that follow one another, or one edit. The figures of a chain go with its last stage."""
 
@@ -100,7 +100,7 @@ class _StageInput:
 
 
 def _plan_array(
-    stages: list[ArrayStage], array: Array, path: str, probe: Probe | None, context: Context
+    stages: list[ArrayStage], array: Array, path: str, probe: Probe | None, context: StageContext
 ) -> tuple[Array, dict[str, Any], bool]:
     """Return the new array, the figures for the report, and whether any zero has become something else."""
     engine, count = context.engine, len(frames_of(array.shape))

@@ -12,12 +12,12 @@ from attrs import evolve
 from nirflow.storage.arrays.base import Array, InMemory
 from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.model.document import NEURON_COLUMNS, SAMPLE_COLUMNS, Document, Path, show_path
-from nirflow.storage.model.observables import Grid, Observable, PaddedEvents
+from nirflow.storage.model.observables import Grid, Observable, PaddedEvents, Window
 from nirflow.storage.model.padding import unpad
 from nirflow.storage.views import indexing, selection
 from nirflow.storage.views.resample_spikes import own_steps
 from nirflow.tasks.checks.codes import finding
-from nirflow.tasks.stages.base import Applied, Context, DocumentStage, blaming
+from nirflow.tasks.stages.base import Applied, DocumentStage, StageContext, blaming
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Select(DocumentStage):
         for item in _split(self.samples) + _split(self.neurons):
             _parse_range(item)
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         if document.kind != "recording":
             if not self.on:
                 message = f"select finds no recording, but a {document.kind}"
@@ -96,7 +96,7 @@ class Select(DocumentStage):
     def _cuts(self) -> bool:
         return any(option is not None for option in (self.samples, self.time, self.neurons))
 
-    def _select_tree(self, tree: dict[Any, Any], path: Path, context: Context, applied: Applied) -> dict[Any, Any]:
+    def _select_tree(self, tree: dict[Any, Any], path: Path, context: StageContext, applied: Applied) -> dict[Any, Any]:
         kept = type(tree)()
         for name, item in tree.items():
             here = (*path, name)
@@ -127,7 +127,7 @@ class Select(DocumentStage):
         if stop <= item.t0:
             raise DataError(f"the window {self.time} ends before the recording's start, at {item.t0:.6g} s")
 
-    def _cut(self, item: Observable, context: Context) -> Observable:
+    def _cut(self, item: Observable, context: StageContext) -> Observable:
         self._check_window(item)
         samples = range(item.n_samples) if self.samples is None else _indices(self.samples, item.n_samples, "sample")
         neurons = None if self.neurons is None else _indices(self.neurons, int(item.n_neurons), "neuron")
@@ -141,7 +141,7 @@ class Select(DocumentStage):
         may_be_signal = events.value is not None and events.kind in ("signal", "unknown")
         return replace(cut, width=cut.longest) if may_be_signal and events.width is not None else cut
 
-    def _whole_steps(self, document: Document) -> indexing.Window:
+    def _whole_steps(self, document: Document) -> Window:
         """Return the window in whole steps if the grids share theirs, so that events keep the grids' origin."""
         grids = [leaf for path, leaf in document.leaves() if isinstance(leaf, Grid) and self.applies_to(path)]
         found, window = set(map(own_steps, grids)), self._window()
@@ -155,11 +155,11 @@ class Select(DocumentStage):
             return window
         return None if math.isinf(first) else first, None if math.isinf(last) else last
 
-    def _window(self) -> indexing.Window:
+    def _window(self) -> Window:
         return self.time and tuple(edge.strip() or None for edge in self.time.split(":"))
 
 
-def _report_left_behind(path: Path, context: Context) -> None:
+def _report_left_behind(path: Path, context: StageContext) -> None:
     message = "select cannot tell which part of this belongs to the selection"
     context.findings.append(finding("left-behind", path, message))
 

@@ -7,9 +7,9 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.model.document import Path
 from nirflow.storage.model.kinds import kind_by_name
 from nirflow.storage.model.observables import Events, Grid
-from nirflow.storage.views.grid_to_events import gives_back, to_events
+from nirflow.storage.views.grid_to_events import reproduces_grid, to_events
 from nirflow.storage.views.infer_kind import UnknownKindError
-from nirflow.tasks.stages.base import INTERNAL, Context, LeafStage
+from nirflow.tasks.stages.base import INTERNAL, LeafStage, StageContext
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class ToEvents(LeafStage):
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Grid)
 
-    def apply(self, leaf: Grid, path: Path, context: Context, figures: dict[str, Any]) -> Events:
+    def apply(self, leaf: Grid, path: Path, context: StageContext, figures: dict[str, Any]) -> Events:
         engine = context.engine
         try:
             events = to_events(leaf, self.counts, engine, engine.largest_block, context.room)
@@ -39,7 +39,7 @@ class ToEvents(LeafStage):
                 raise
             events = to_events(leaf, True, engine, engine.largest_block, context.room)
         figures["events"] = events.idx.size
-        if context.thorough and not gives_back(events, leaf, engine, engine.largest_block):
+        if context.thorough and not reproduces_grid(events, leaf, engine, engine.largest_block):
             raise DataError("the events do not give the grid back")
         return events
 

@@ -14,12 +14,12 @@ from nirflow.storage.model.observables import Events, Grid, Observable, PaddedEv
 from nirflow.storage.model.padding import unpad
 from nirflow.storage.model.time import Seconds, Steps, seconds_for
 from nirflow.storage.views import read_grid
-from nirflow.storage.views.bin_stats import survey_events, survey_grid
+from nirflow.storage.views.bin_stats import count_binned_events, count_merged_cells
 from nirflow.storage.views.infer_kind import kind_of
 from nirflow.storage.views.kernels import check_rule, count_dtype
 from nirflow.storage.views.resample_spikes import ResampledSpikes
 from nirflow.tasks.checks.codes import finding
-from nirflow.tasks.stages.base import INTERNAL, Applied, Context, LeafStage
+from nirflow.tasks.stages.base import INTERNAL, Applied, LeafStage, StageContext
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,29 +51,29 @@ class ToGrid(LeafStage):
     def takes(self, leaf: Any) -> bool:
         return isinstance(leaf, Events | PaddedEvents) or (isinstance(leaf, Grid) and self.dt is not None)
 
-    def run(self, document: Document, context: Context, applied: Applied) -> Document:
+    def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         aimed: list[Any] = [leaf for path, leaf in document.leaves() if self.takes(leaf) and self.applies_to(path)]
         if not self.is_replay:
             with _as_fault_of_data():
                 read_grid.refuse_unused_rule(aimed, self.reduce)
         return super().run(document, context, applied)
 
-    def apply(self, leaf: Observable, path: Path, context: Context, figures: dict[str, Any]) -> Grid:
+    def apply(self, leaf: Observable, path: Path, context: StageContext, figures: dict[str, Any]) -> Grid:
         if isinstance(leaf, PaddedEvents):
             leaf = unpad(leaf, context.engine)
         with _as_fault_of_data():
             array, steps = read_grid.as_grid(leaf, self.dt, self.reduce, self.clip, np.uint8)
         if isinstance(leaf, Grid) and array is leaf.data:
             return leaf
-        context.findings += [finding(code, path, text) for code, text in read_grid.cautions(leaf, steps).items()]
+        context.findings += [finding(code, path, text) for code, text in read_grid.timing_warnings(leaf, steps).items()]
         kind = self._kind_after(leaf)
         if isinstance(leaf, Events):
-            found = survey_events(leaf, steps.dt, self.clip, context.engine)
+            found = count_binned_events(leaf, steps.dt, self.clip, context.engine)
             figures.update(events=found.events, merged=found.merged, clipped=found.clipped)
             leaf = replace(leaf, bounds=found.bounds)
             array, _ = read_grid.as_grid(leaf, steps.dt, self.reduce, self.clip, count_dtype(found.most))
         elif isinstance(array, ResampledSpikes):
-            figures["merged"] = survey_grid(array, context.engine, context.engine.largest_block)
+            figures["merged"] = count_merged_cells(array, context.engine, context.engine.largest_block)
         return Grid(array, steps.dt, steps.t0, kind)
 
     def _kind_after(self, leaf: Observable) -> ObservableKind | None:

@@ -30,7 +30,7 @@ def are_many(sources: Sequence[Location | Document], items: Batch) -> bool:
     return len(sources) > 1 or not items or any(item.found and item.found.searched for item in items)
 
 
-def chosen(items: Batch, options: Options) -> Batch:
+def apply_only_and_exclude(items: Batch, options: Options) -> Batch:
     """Drop the items that `only` does not pick, and skip those that `exclude` names."""
     if options.only:
         picked = set(map(id, apply_only([item.found for item in items if item.found], options.only)))

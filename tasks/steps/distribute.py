@@ -94,5 +94,7 @@ def _is_for_sharing(item: WorkItem) -> bool:
     if not item.is_pending or item.opened is None:
         return False
     source, format = item.opened.source, item.target.format
-    is_own = source.bytes_at is not source.location or any(array.is_on_own_disk for array in item.document.arrays())
+    is_own = source.read_location is not source.location or any(
+        array.is_on_own_disk for array in item.document.arrays()
+    )
     return not is_own and format.is_store and format.is_folder and item.document.nbytes > _WORTH_SHARING

@@ -11,7 +11,7 @@ from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.open import open_location
 from nirflow.storage.model.bare_arrays import with_bare_arrays
 from nirflow.storage.model.document import Document
-from nirflow.storage.model.encoded import Base
+from nirflow.storage.model.encoded import BaseDocument
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.proof import turn_back
 from nirflow.storage.store import audit
@@ -35,7 +35,7 @@ def ingest(batch: Batch, run: Run) -> Batch:
     return each_pending(resolve_target, batch, run)
 
 
-def read_document(source: Location | Document, hints: Hints, bases: Sequence[Base]) -> Document:
+def read_document(source: Location | Document, hints: Hints, bases: Sequence[BaseDocument]) -> Document:
     """Return the document at a location, or the one that is given, as the hints describe it."""
     return open_location(source, hints, bases).document if isinstance(source, Location) else apply_hints(source, hints)
 

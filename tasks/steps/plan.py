@@ -56,15 +56,17 @@ def make_plan(item: WorkItem, run: Run, executor: Executor) -> Plan:
         engine.budget.check_fits(4 * max(atoms), f"one source chunk of {show_path(path)}")
     options = WriteOptions(engine.largest_block, run.options.compression)
     draft = item.target.format.draft(item.document, options, executor)
-    blocks = sum(len(piece.tiling) for piece in draft.pieces)
-    cost = draft.cost + _PER_ARRAY * len(draft.pieces) + _PER_BLOCK * blocks
-    if cost > 2 * draft.cost and len(draft.pieces) > 1:
-        engine.budget.check_fits(cost, f"the account of its {len(draft.pieces):,} arrays")
-    elif draft.pieces:
-        engine.budget.check_fits(cost, f"the work on {show_path(max(draft.pieces, key=lambda piece: piece.cost).path)}")
-    nbytes = sum(piece.array.nbytes for piece in draft.pieces)
+    blocks = sum(len(output.tiling) for output in draft.outputs)
+    cost = draft.cost + _PER_ARRAY * len(draft.outputs) + _PER_BLOCK * blocks
+    if cost > 2 * draft.cost and len(draft.outputs) > 1:
+        engine.budget.check_fits(cost, f"the account of its {len(draft.outputs):,} arrays")
+    elif draft.outputs:
+        engine.budget.check_fits(
+            cost, f"the work on {show_path(max(draft.outputs, key=lambda output: output.cost).path)}"
+        )
+    nbytes = sum(output.array.nbytes for output in draft.outputs)
     peak = engine.budget.peak(draft.cost, 1 + nbytes // 2**20) + cost - draft.cost
-    tilings = [(piece.tiling.block, piece.tiling.chunk) for piece in draft.pieces]
+    tilings = [(output.tiling.block, output.tiling.chunk) for output in draft.outputs]
     fingerprint = digest(content_key(item, run) or os.urandom(16), tilings, versions())
     return Plan(
         draft, fingerprint, Estimate(nbytes, draft.objects, blocks, min(peak, engine.budget.limit)), cost - draft.cost

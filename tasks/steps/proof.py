@@ -51,8 +51,8 @@ def prove(original: Opened, copy: Document, stages: list[StageRecord], engine: E
     both = without_numpy_notes(original.document), without_numpy_notes(copy)
     _require(first_difference(*both, engine, executor, values=False), "it is not what the file holds")
     draft = _as_source(original, copy, engine, executor)
-    if (given := contents.of_draft(draft)) is not None:
-        _compare(contents.of_file(original.source, given.library), given, engine, executor)
+    if (given := contents.list_draft(draft)) is not None:
+        _compare(contents.list_file(original.source, given.library), given, engine, executor)
         return Proof("values", covers_copy=is_all and (given.library == "h5py" or not copy.extras))
     if not isinstance(draft, FileDraft) or not _gives_bytes(draft, original.source, executor):
         raise Unproven("the file does not come back byte for byte")

@@ -7,7 +7,7 @@ from nirflow.storage.arrays.base import ByteBudget
 from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import Batch, WorkItem, each_pending
 from nirflow.tasks.stages.apply import apply_stages
-from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.base import StageContext
 from nirflow.tasks.steps.up_to_date import is_recorded
 from nirflow.tasks.steps.validate import check_structure
 
@@ -22,7 +22,7 @@ def transform(batch: Batch, run: Run) -> Batch:
 def _transform(room: ByteBudget, item: WorkItem, run: Run) -> WorkItem:
     if run.destination and is_recorded(item, run):  # planning a stage may take a pass over the data
         return item
-    result, context = item.result, Context(run.engine, room, run.options.verify)
+    result, context = item.result, StageContext(run.engine, room, run.options.verify)
     document, records = apply_stages(item.document, run.options.stages, context)
     result.stages = [*result.stages, *records]
     if document.kind == "graph":  # the store's findings are of the graph that it holds

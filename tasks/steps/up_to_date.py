@@ -107,7 +107,7 @@ def _store_difference(
     made, key = existing.document.provenance, content_key(item, run)
     has_key = key is not None and made.key == key
     if run.options.overwrite and not lost_owner:  # which is also how a damaged store is repaired
-        return None if has_key and not audit.check(store, executor) else "this is out of date or damaged"
+        return None if has_key and not audit.check_store(store, executor) else "this is out of date or damaged"
     if damage := [found for found in audit.check_listing(store) if found.problem != audit.STRAY]:
         return f"the store here is damaged ({damage[0]})"
     if has_key or (by_value and _has_same_values(item, existing, run, executor)):

@@ -88,7 +88,7 @@ def check_copy(item: WorkItem, copy: Opened, expected: Callable[[], Document], r
 
 def check_manifest(copy: Opened, result: Result, executor: Executor) -> None:
     """Raise unless every object of a store is as its manifest says."""
-    _raise_problems(audit.check(copy.format.store(copy.source), executor), "is damaged", copy, result)
+    _raise_problems(audit.check_store(copy.format.store(copy.source), executor), "is damaged", copy, result)
 
 
 def _try_proof(item: WorkItem, copy: Opened, run: Run, executor: Executor) -> Proof | None:

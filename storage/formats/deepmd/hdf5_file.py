@@ -18,7 +18,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.deepmd.model import TRACED_FROM, digest, keep_extras, parse_json
 from nirflow.storage.formats.hdf5 import extras
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_tree
 from nirflow.storage.model.deepmd_tree import VARIABLES, Model, is_traced, section, walk
@@ -61,7 +61,7 @@ def read(source: Source, origin: str) -> Document:
         return item if isinstance(item, Array) else InMemory(np.asarray(item))
 
     tree = _with_integer_keys(_map_variables(found, variable), file.attributes["/"].get(_INTEGER_KEYS))
-    modelled = Tree({name: file.root[name] for name in used if name in file.root})
+    modelled = Hdf5Contents({name: file.root[name] for name in used if name in file.root})
     modelled.attributes["/"] = dict.fromkeys(("json", _INTEGER_KEYS))
     document = Document("model", tree, extras.collect_extras(file, modelled), origin, left_out=list_unsupported(file))
     limits.check(document.nbytes, limits.most_bytes_in(source.stat.size), "bytes in the variables that it declares")
@@ -86,7 +86,7 @@ def adapt(document: Document) -> Document:
         if isinstance(value, dict) and (both := [key for key in value if type(key) is int and str(key) in value]):
             cause = f"{show_path(path)} has the key {both[0]} both as a number and as text"
             raise DataError(f"{cause}, which DeePMD's JSON would merge; a YAML or Zarr target keeps both")
-    document = keep_extras(document, *extras.PARTS, "datasets", TRACED_FROM)
+    document = keep_extras(document, *extras.EXTRA_KEYS, "datasets", TRACED_FROM)
     document = evolve(document, tree=_map_variables(document.tree, variable))
     names, kept = _dataset_names(document), dict(document.extras)
     kept.pop("datasets", None)
@@ -110,7 +110,7 @@ def draft(document: Document, options: WriteOptions) -> Draft:
             integers += [[*path, key] for key in value if type(key) is int]
     if integers:
         attributes[_INTEGER_KEYS] = json.dumps({"paths": integers})
-    file = Tree({names[path]: array for path, array in variables}, {"/": attributes})
+    file = Hdf5Contents({names[path]: array for path, array in variables}, {"/": attributes})
     roles = {f"/{name}": (path, None, "") for path, name in names.items()}
     # Weights hardly compress, and DeePMD does not try.
     options = replace(options, compression=options.compression or "none")

@@ -44,16 +44,16 @@ class CheckpointDraft(ModelFolderDraft):
 
     def __init__(self, document: Document, options: WriteOptions) -> None:
         self.document = document
-        self.pieces = [OutputArray.of(path, array, options.largest_block) for path, array in arrays_in(document.tree)]
+        self.outputs = [OutputArray.of(path, array, options.largest_block) for path, array in arrays_in(document.tree)]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
         stores = self._lay_out(path)
-        for bundle in bundle_blocks(writing.blocks(self.pieces)):
+        for bundle in bundle_blocks(writing.blocks(self.outputs)):
             with _transaction() as transaction:
                 for block in bundle:
                     with block.loaded() as (values, found):
-                        region = block.piece.tiling.region(block.number)
+                        region = block.output.tiling.region(block.number)
                         stores[block.position].with_transaction(transaction)[region].write(values).result()
                     findings += found
             writing.advance(sum(block.nbytes for block in bundle), False)
@@ -63,7 +63,7 @@ class CheckpointDraft(ModelFolderDraft):
         """Write everything at once, for a copy that DeePMD-kit is to read."""
         stores = self._lay_out(path)
         with _transaction() as transaction:
-            for store, output in zip(stores, self.pieces):
+            for store, output in zip(stores, self.outputs):
                 store.with_transaction(transaction).write(output.array.read()).result()
 
     def _lay_out(self, folder: str) -> list[Any]:
@@ -103,7 +103,7 @@ class CheckpointDraft(ModelFolderDraft):
         library = orbax.tensorstore()
         context, stores = library.Context(), []
         with _transaction() as transaction:
-            for output in self.pieces:
+            for output in self.outputs:
                 spec = orbax.spec_of(folder, orbax.dotted(output.path[1:]), "zarr")
                 spec["metadata"] = {"chunks": output.tiling.chunk, "compressor": {"id": "zstd", "level": 1}}
                 schema = {"shape": output.array.shape, "dtype": output.array.dtype.name}

@@ -34,11 +34,11 @@ class SavedModelDraft(ModelFolderDraft):
     def __init__(self, document: Document, options: WriteOptions) -> None:
         self.tree = document.tree
         largest = options.largest_block
-        self.pieces = [OutputArray.of(path, array, largest) for path, array in arrays_in(self.tree) if array.size]
+        self.outputs = [OutputArray.of(path, array, largest) for path, array in arrays_in(self.tree) if array.size]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
-        for block in writing.blocks(self.pieces):
+        for block in writing.blocks(self.outputs):
             with block.loaded() as (_, found):
                 findings += found
             writing.advance(block.nbytes, False)

@@ -53,10 +53,10 @@ class YamlDraft(FileDraft):
     def __init__(self, document: Document) -> None:
         self.tree = document.tree
         arrays = arrays_in(self.tree)
-        self.pieces = [OutputArray(at, array, row_major_tiling(array, _BLOCK)) for at, array in arrays if array.size]
+        self.outputs = [OutputArray(at, array, row_major_tiling(array, _BLOCK)) for at, array in arrays if array.size]
 
     def write(self, path: str, writing: Writing) -> None:
-        writer = _YamlWriter(writing, writing.blocks(self.pieces))
+        writer = _YamlWriter(writing, writing.blocks(self.outputs))
         opening = (yaml.StreamStartEvent(), yaml.DocumentStartEvent())
         closing = (yaml.DocumentEndEvent(), yaml.StreamEndEvent())
         with open(path, "w", encoding="utf-8") as file:

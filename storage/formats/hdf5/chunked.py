@@ -80,7 +80,7 @@ class Hdf5Array(Array):
         prefetched = {}
         # Small chunks are fetched together. A large one gains nothing from that, and would be held twice more.
         has_small_chunks = self.dataset.chunk and self.chunk_bytes <= SLAB
-        if has_small_chunks and self.source.bytes_at.volume.remote and not self.source.plain:
+        if has_small_chunks and self.source.read_location.volume.remote and not self.source.plain:
             _, spans, _ = self._locate([index for index, _, _ in regions.cells(region, self.block)])
             prefetched = {start: bytes(data) for (start, _), data in zip(spans, self.source.ranges(spans))}
         nbytes = math.prod(regions.extent(region)) * self.dtype.itemsize + self.chunk_bytes

@@ -11,14 +11,14 @@ import numpy as np
 from attrs import evolve
 
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.formats.hdf5.layout import Tree, child
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents, child
 from nirflow.storage.model.document import Document
 
 USER_BLOCK = "user_block"
-PARTS = ("members", "attributes", "order", "fill_values", "chunking", USER_BLOCK)
+EXTRA_KEYS = ("members", "attributes", "order", "fill_values", "chunking", USER_BLOCK)
 
 
-def collect_extras(found: Tree, modelled: Tree) -> dict[str, Any]:
+def collect_extras(found: Hdf5Contents, modelled: Hdf5Contents) -> dict[str, Any]:
     """Return what the file that was `found` has beyond what its format would write."""
     members: dict[str, Any] = {}
     order: dict[str, list[str]] = {}
@@ -44,7 +44,7 @@ def collect_extras(found: Tree, modelled: Tree) -> dict[str, Any]:
     return extras if found.user_block is None else extras | {USER_BLOCK: found.user_block}
 
 
-def restore_extras(modelled: Tree, extras: dict[str, Any]) -> Tree:
+def restore_extras(modelled: Hdf5Contents, extras: dict[str, Any]) -> Hdf5Contents:
     """Add `extras` to a tree, wherever the object that they belong to is still in it."""
     further: dict[str, dict[str, Any]] = {}
     for path, item in extras.get("members", {}).items():
@@ -69,7 +69,7 @@ def restore_extras(modelled: Tree, extras: dict[str, Any]) -> Tree:
         return {name: rebuild(child(path, name), member) for name, member in group.items()}
 
     root = rebuild("/", modelled.root)
-    return Tree(root, attributes, fill_values=fill_values, chunking=chunking, user_block=extras.get(USER_BLOCK))
+    return Hdf5Contents(root, attributes, fill_values=fill_values, chunking=chunking, user_block=extras.get(USER_BLOCK))
 
 
 def _chunking_fits(item: Any, chunk: list[int], largest: list[int]) -> bool:
@@ -79,14 +79,14 @@ def _chunking_fits(item: Any, chunk: list[int], largest: list[int]) -> bool:
     return all(most == -1 or size <= most for size, most in zip(item.shape, largest))
 
 
-def fit_extras(document: Document, modelled: Tree, own: dict[str, Any] | None = None) -> Document:
+def fit_extras(document: Document, modelled: Hdf5Contents, own: dict[str, Any] | None = None) -> Document:
     """Return the document with the extras that its file will have, and list the others as left out.
 
     `own` are those that the format has put into `modelled` itself.
     """
     own = own or {}
     kept = collect_extras(restore_extras(modelled, document.extras), modelled)
-    lost = [f"the source's {key} metadata" for key in document.extras if key not in (*PARTS, *own)]
+    lost = [f"the source's {key} metadata" for key in document.extras if key not in (*EXTRA_KEYS, *own)]
     lost += [path for path in document.extras.get("members", {}) if path not in kept.get("members", {})]
     for path, named in document.extras.get("attributes", {}).items():
         kept_names = kept.get("attributes", {}).get(path, {})

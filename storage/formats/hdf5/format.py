@@ -6,7 +6,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_text, read_tree
 from nirflow.storage.model.document import Document, leaves, show_path
@@ -27,26 +27,26 @@ class Hdf5Tree(Format):
         file = read_tree(source)
         assert file is not None
         _refuse_unfinished_nir(file)
-        rest = extras.collect_extras(file, Tree(file.root))
+        rest = extras.collect_extras(file, Hdf5Contents(file.root))
         return Document("tensors", file.root, rest, self.name, left_out=list_unsupported(file))
 
     def adapt(self, document: Document) -> Document:
         """Move further members into the tree, since this format takes every member of a file."""
         if "members" in document.extras:
-            document = extras.fit_extras(document, Tree(document.tree))
-            tree = extras.restore_extras(Tree(document.tree), document.extras).root
+            document = extras.fit_extras(document, Hdf5Contents(document.tree))
+            tree = extras.restore_extras(Hdf5Contents(document.tree), document.extras).root
             rest = {key: part for key, part in document.extras.items() if key != "members"}
             document = evolve(document, tree=tree, extras=rest)
-        return extras.fit_extras(document, Tree(document.tree))
+        return extras.fit_extras(document, Hdf5Contents(document.tree))
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
         roles = {f"/{show_path(path)}": (path, None, "") for path, _ in leaves(document.tree)}
-        return Hdf5Draft(extras.restore_extras(Tree(document.tree), document.extras), roles, options)
+        return Hdf5Draft(extras.restore_extras(Hdf5Contents(document.tree), document.extras), roles, options)
 
 
-def _refuse_unfinished_nir(file: Tree) -> None:
+def _refuse_unfinished_nir(file: Hdf5Contents) -> None:
     """Refuse what a NIR writer leaves when it is stopped early, or what damage makes of its file."""
     root, is_bare = file.root, not file.attributes and not file.unreadable
     if is_bare and not root:

@@ -68,7 +68,7 @@ class ChunkTable:
 
 
 @dataclass
-class Tree:
+class Hdf5Contents:
     """A Tree holds a whole file: groups as dicts, and the attributes of each object by its path, such as "/a/b"."""
 
     root: dict[str, Any]

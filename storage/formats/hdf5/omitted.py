@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from nirflow.storage.formats.hdf5.layout import Tree, child
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents, child
 
 _MOST_NAMES = 40
 
 
-def list_untaken(file: Tree, taken: Collection[str], understood: Collection[str] = ()) -> list[str]:
+def list_untaken(file: Hdf5Contents, taken: Collection[str], understood: Collection[str] = ()) -> list[str]:
     """List what a format leaves that takes only the paths in `taken`, each with all below it.
 
     `understood` names attributes that only describe the layout.
@@ -40,7 +40,7 @@ def list_untaken(file: Tree, taken: Collection[str], understood: Collection[str]
     return _phrase(members) + _phrase(owners, "the attributes of ") + user_block + _appended(file)
 
 
-def list_unsupported(file: Tree) -> list[str]:
+def list_unsupported(file: Hdf5Contents) -> list[str]:
     """List what even a format that takes all of a file has to leave, with the reasons."""
     by_reason: dict[str, list[str]] = {}
     for path, reason in file.unreadable:
@@ -49,7 +49,7 @@ def list_unsupported(file: Tree) -> list[str]:
     return phrases + _appended(file)
 
 
-def _appended(file: Tree) -> list[str]:
+def _appended(file: Hdf5Contents) -> list[str]:
     return [f"the {file.appended:,} bytes after the HDF5 data"] if file.appended else []
 
 

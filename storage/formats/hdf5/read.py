@@ -12,13 +12,13 @@ from nirflow.storage.contiguous import Contiguous
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.hdf5 import sandbox
 from nirflow.storage.formats.hdf5.chunked import Hdf5Array
-from nirflow.storage.formats.hdf5.layout import MOST_TEXT, Dataset, Tree
+from nirflow.storage.formats.hdf5.layout import MOST_TEXT, Dataset, Hdf5Contents
 from nirflow.storage.model.nir_nodes import as_text
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def read_tree(source: Source) -> Tree | None:
+def read_tree(source: Source) -> Hdf5Contents | None:
     """Return the file's tree, or None if it is no HDF5 file. All formats that ask get the same tree."""
     return source.parse_once("hdf5", _parse)
 
@@ -32,13 +32,13 @@ def _is_hdf5(source: Source) -> bool:
     return SIGNATURE in map(bytes, source.ranges(after_user_block))
 
 
-def _parse(source: Source) -> Tree | None:
+def _parse(source: Source) -> Hdf5Contents | None:
     if not _is_hdf5(source):
         return None
     allowance = 0 if source.keep_lazy else min(2 * source.stat.size, 4 * limits.MIB)
     with source.checking_unchanged():
         most_text = min(source.stat.size, MOST_TEXT)
-        found: tuple[Tree, int] = sandbox.call(source, "structure", allowance, source.plain, nbytes=most_text)
+        found: tuple[Hdf5Contents, int] = sandbox.call(source, "structure", allowance, source.plain, nbytes=most_text)
     tree, user_block = found
     if user_block:
         tree.user_block = Contiguous(source, 0, (user_block,), np.dtype(np.uint8))

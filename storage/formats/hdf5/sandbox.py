@@ -19,7 +19,7 @@ def call(
 
     It may handle `nbytes` of values, and be given `known` bytes of a remote file by their offset.
     """
-    file = (source.token, source.stat.size) if source.bytes_at.volume.remote else source.bytes_at.path
+    file = (source.token, source.stat.size) if source.read_location.volume.remote else source.read_location.path
 
     def fetch(spans: list[tuple[int, int]]) -> list[bytes]:
         return [bytes(data) for data in source.ranges(spans)]

@@ -23,8 +23,8 @@ from nirflow.storage.formats.hdf5.layout import (
     MOST_TEXT,
     PYTABLES_MARKS,
     Dataset,
+    Hdf5Contents,
     RaggedRows,
-    Tree,
     child,
     encode_text,
 )
@@ -38,7 +38,7 @@ _NWB_TABLE = re.compile(r"/units(/.*)?", re.S)
 _NWB_TRIALS = re.compile(r"/processing(/trial_\d+(/spike_train(/.*)?)?)?", re.S)
 
 
-def structure(file: Any, tick: Tick, allowance: int, plain: bool) -> tuple[Tree, int]:
+def structure(file: Any, tick: Tick, allowance: int, plain: bool) -> tuple[Hdf5Contents, int]:
     """Return the tree and the size of the user block.
 
     Small datasets come as values, up to `allowance` bytes in all, and the others as `Dataset`. If `plain`, none of
@@ -81,13 +81,13 @@ class _Scan:
         self.file, self.tick, self.allowance, self.plain = file, tick, allowance, plain
         self.user_block: int = file.get_create_plist().get_userblock()
         self.most_text = min(limits.TEXT_BYTES + file.get_filesize(), MOST_TEXT)
-        self.tree = Tree({})
+        self.tree = Hdf5Contents({})
         self.top = h5g.open(file, b"/")
         self.objects = self.text_bytes = 0
         self.seen: set[int] = set()
         self.are_links_checked = False
 
-    def run(self) -> Tree:
+    def run(self) -> Hdf5Contents:
         # An NWB file may hold hours of raw signals and links to other files, none of which is taken.
         is_marked = h5a.exists(self.top, b"nwb_version") or self.top.links.exists(b"nwb_version")
         self.tree.is_nwb = is_marked and not (self.top.links.exists(b"node") or h5a.exists(self.top, b"__type__"))

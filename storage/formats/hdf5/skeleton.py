@@ -12,13 +12,13 @@ import numpy as np
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Values
 from nirflow.storage.formats.compression import Compression
-from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, Tree, child, encode_text
+from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, Hdf5Contents, child, encode_text
 from nirflow.storage.formats.hdf5.values import text_as_bytes
 
 
 @dataclass(frozen=True)
 class Skeleton:
-    tree: Tree
+    tree: Hdf5Contents
     chunks: dict[str, regions.Shape]
     """This has, by path, the chunk's shape of each dataset that is left empty."""
     compression: Compression

@@ -8,10 +8,10 @@ import numpy as np
 from nirflow.storage import limits
 from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.errors import DataError
-from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, MOST_TEXT, Tree, child, encode_text
+from nirflow.storage.formats.hdf5.layout import EMPTY, FLAG, MOST_TEXT, Hdf5Contents, child, encode_text
 
 
-def to_storable(tree: Tree) -> Tree:
+def to_storable(tree: Hdf5Contents) -> Hdf5Contents:
     """Return the tree with nothing but dicts and `Array`s in it."""
     attributes = {
         path: {name: _attribute(item, f"attribute {name} of {path}") for name, item in named.items()}
@@ -37,7 +37,7 @@ def _attribute(value: Any, what: str) -> Any:
     return _array(value, what)
 
 
-def _check_readable(tree: Tree) -> None:
+def _check_readable(tree: Hdf5Contents) -> None:
     """Refuse a file that would be over the limits of reading."""
     arrays = [item for named in tree.attributes.values() for item in named.values() if isinstance(item, Array)]
     objects, held = len(arrays), sum(map(_bytes_in, arrays))

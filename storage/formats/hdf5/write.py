@@ -14,7 +14,7 @@ from nirflow.storage.arrays.base import Array
 from nirflow.storage.arrays.chunks import chunks_of, fastest_adequate
 from nirflow.storage.files.local import start_writeback
 from nirflow.storage.formats.compression import Compression
-from nirflow.storage.formats.hdf5.layout import Tree, encode_text
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents, encode_text
 from nirflow.storage.formats.hdf5.values import to_storable
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import Path, leaves, show_path
@@ -41,15 +41,15 @@ class Hdf5Draft(FileDraft):
     `roles` has an entry, by HDF5 path, for each dataset that is an array of the document's tree.
     """
 
-    def __init__(self, tree: Tree, roles: Mapping[str, Role], options: WriteOptions) -> None:
+    def __init__(self, tree: Hdf5Contents, roles: Mapping[str, Role], options: WriteOptions) -> None:
         self.tree = to_storable(tree)
         self.compression = Compression.parse(options.compression)
-        self.pieces, self.paths = [], []
+        self.outputs, self.paths = [], []
         for keys, array in leaves(self.tree.root):
             if isinstance(array, Array) and array.size and not array.is_text:
                 path = f"/{show_path(keys)}"
                 where, observable, column = roles.get(path, ((path,), None, ""))
-                self.pieces.append(OutputArray.of(where, array, options.largest_block, observable, column))
+                self.outputs.append(OutputArray.of(where, array, options.largest_block, observable, column))
                 self.paths.append(path)
 
     def write(self, path: str, writing: Writing) -> None:
@@ -57,7 +57,7 @@ class Hdf5Draft(FileDraft):
         from nirflow.storage.formats.hdf5.skeleton import Skeleton, h5py_dtype
 
         findings: list[Finding] = []
-        chunks = {where: output.tiling.chunk for where, output in zip(self.paths, self.pieces)}
+        chunks = {where: output.tiling.chunk for where, output in zip(self.paths, self.outputs)}
         with _GuardedFile(path, "r+") as disk, Skeleton(self.tree, chunks, self.compression).create(disk) as file:
             dataset = functools.lru_cache(1)(lambda position: file[encode_text(self.paths[position])])
 
@@ -74,7 +74,7 @@ class Hdf5Draft(FileDraft):
 
             own_chunks = {position for position, where in enumerate(self.paths) if where in self.tree.chunking}
             work = functools.partial(_encode, self.compression, own_chunks)
-            writing.executor.each(work, bundle_blocks(writing.blocks(self.pieces)), place, self.cost)
+            writing.executor.each(work, bundle_blocks(writing.blocks(self.outputs)), place, self.cost)
         disk.check()
         if (user_block := self.tree.user_block) is not None:
             with open(path, "r+b") as start:
@@ -90,7 +90,7 @@ def _encode(compression: Compression, own_chunks: set[int], blocks: list[Block])
 
 
 def _encode_block(compression: Compression, block: Block, has_own_chunks: bool) -> _EncodedBlock:
-    tiling, level = block.piece.tiling, compression.level
+    tiling, level = block.output.tiling, compression.level
     region = tiling.region(block.number)
     with block.loaded() as (values, findings):
         if compression.name != "gzip" or not region or has_own_chunks:

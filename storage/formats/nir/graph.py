@@ -6,7 +6,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_tree
 from nirflow.storage.model.document import Document, leaves, show_path
@@ -29,19 +29,19 @@ class NirGraph(Format):
     def read(self, source: Source) -> Document:
         tree = read_tree(source)
         assert tree is not None
-        rest = extras.collect_extras(tree, Tree({"node": tree.root["node"]}))
+        rest = extras.collect_extras(tree, Hdf5Contents({"node": tree.root["node"]}))
         if "type" not in tree.root["node"]:
             raise DataError("the graph is half-written: its root node has no type, which NIR writes last")
         return Document("graph", _read_node(tree.root["node"]), rest, self.name, left_out=list_unsupported(tree))
 
     def adapt(self, document: Document) -> Document:
-        return extras.fit_extras(document, Tree({"node": document.tree}))
+        return extras.fit_extras(document, Hdf5Contents({"node": document.tree}))
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> Draft:
         from nirflow.storage.formats.hdf5.write import Hdf5Draft
 
         roles = {f"/node/{show_path(path)}": (path, None, "") for path, _ in leaves(document.tree)}
-        return Hdf5Draft(extras.restore_extras(Tree({"node": document.tree}), document.extras), roles, options)
+        return Hdf5Draft(extras.restore_extras(Hdf5Contents({"node": document.tree}), document.extras), roles, options)
 
 
 def _read_node(group: dict[str, Any]) -> dict[str, Any]:

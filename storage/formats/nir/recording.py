@@ -14,7 +14,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import extras
-from nirflow.storage.formats.hdf5.layout import Tree, child
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents, child
 from nirflow.storage.formats.hdf5.omitted import list_unsupported
 from nirflow.storage.formats.hdf5.read import read_scalar, read_text, read_tree
 from nirflow.storage.interop import nir_times
@@ -100,7 +100,7 @@ def _is_table(group: Any) -> bool:
 class _Reader:
     """A _Reader takes what it knows from the file. The rest becomes the document's extras."""
 
-    def __init__(self, file: Tree) -> None:
+    def __init__(self, file: Hdf5Contents) -> None:
         self.file = file
         self.as_found: list[str] = []
 
@@ -185,7 +185,7 @@ class _FileLayout:
     """A _FileLayout lays out the file for a recording's tree, and for the `columns` among its extras."""
 
     def __init__(self, tree: dict[Any, Any], document_extras: dict[str, Any]) -> None:
-        self.file = Tree({})
+        self.file = Hdf5Contents({})
         self.roles: dict[str, Role] = {}
         self.start = nir_times.start_time(leaf.t0 for _, leaf in leaves(tree) if isinstance(leaf, Observable))
         self.late: list[str] = []

@@ -22,15 +22,15 @@ from nirflow.storage.model.observables import Events, Grid, PaddedEvents
 from nirflow.storage.model.padding import unpad
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store.keys import folder_names, join
-from nirflow.storage.store.tree_json import Describer, Placed, restore
+from nirflow.storage.store.tree_json import Describer, PlacedArray, restore
 
 _VERSION = 1
 _UNSAFE_NAME = re.compile(r"^$|^/|(^|/)\.\.(/|$)|[\x00\\\ud800-\udfff]|.{1000}", re.DOTALL)
 
 
-def to_members(document: Document, executor: Executor) -> list[Placed]:
+def to_members(document: Document, executor: Executor) -> list[PlacedArray]:
     if document.kind == "tensors" and not document.extras and all(_is_plain_tensor(*item) for item in document.items()):
-        return [Placed(name, (name,), array) for name, array in document.items()]
+        return [PlacedArray(name, (name,), array) for name, array in document.items()]
     document = document.mapped(lambda path, leaf: _as_written(path, leaf, executor))
     describer, count = _Describer(), len(document.tree)
     names = folder_names([DESCRIPTION, *document.tree, *document.extras])[1:]
@@ -43,7 +43,7 @@ def to_members(document: Document, executor: Executor) -> list[Placed]:
         "copies": list(describer.copies),
     }
     small = describer.copies | {DESCRIPTION: np.array(json.dumps(description).encode())}
-    return [*describer.placed, *(Placed(key, (EXTRAS, key), InMemory(values)) for key, values in small.items())]
+    return [*describer.placed, *(PlacedArray(key, (EXTRAS, key), InMemory(values)) for key, values in small.items())]
 
 
 def from_members(archive: Inventory, origin: str) -> Document:
@@ -100,7 +100,7 @@ class _Describer(Describer):
         self.copies.update((join(key, name), np.array(number)) for name, number in numbers.items())
         return super().describe(value, path, key, names)
 
-    def _place(self, placed: Placed) -> Any:
+    def _place(self, placed: PlacedArray) -> Any:
         """Place an array's values, and never its codes, which `np.load` could not undo."""
         self.placed.append(placed)
         return {"array": len(self.placed) - 1}

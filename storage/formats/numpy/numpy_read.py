@@ -122,7 +122,7 @@ class _SavedBytes:
         self.source, self.info, self.start = source, info, start
         self.size = info.file_size if info else source.stat.size
         is_packed = info is not None and info.compress_type != zipfile.ZIP_STORED
-        self.cache = MemberCache(is_packed or source.bytes_at.volume.remote) if self.size > _SMALL else None
+        self.cache = MemberCache(is_packed or source.read_location.volume.remote) if self.size > _SMALL else None
 
     def read_all(self) -> Iterator[bytes]:
         if self.info is None:
@@ -145,7 +145,7 @@ class _SavedBytes:
         if entry and entry.file:
             yield entry.file, 0
         else:
-            with open(self.source.bytes_at.path, "rb") as file:
+            with open(self.source.read_location.path, "rb") as file:
                 yield file, self.start
 
 

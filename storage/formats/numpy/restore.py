@@ -9,17 +9,17 @@ from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, Flattened, Values
 from nirflow.storage.errors import DataError
 from nirflow.storage.formats.numpy import tonic
-from nirflow.storage.formats.tensors.sets import Cast
+from nirflow.storage.formats.tensors.sets import CastBySlab
 from nirflow.storage.model import axes
 from nirflow.storage.model.document import EXTRAS, ORDER, Document, Path, show_path
 from nirflow.storage.model.numpy_notes import KEY, Note, notes_of, without_numpy_notes
 from nirflow.storage.model.observables import Events, Grid
 from nirflow.storage.model.time_units import in_seconds
-from nirflow.storage.store.tree_json import Placed
-from nirflow.storage.views.spike_counts import Counts, Heights
+from nirflow.storage.store.tree_json import PlacedArray
+from nirflow.storage.views.spike_counts import PulseCounts, PulseHeights
 
 
-def restore_lone(document: Document) -> Placed:
+def restore_lone(document: Document) -> PlacedArray:
     """Return the array of an `.npy` file. In a store without notes, the provenance has the axes of the one grid."""
     if notes_of(document) is not None:
         members = restore_members(document)
@@ -33,10 +33,10 @@ def restore_lone(document: Document) -> Placed:
         _refuse("it has no record of how the array was saved")
     if (array := axes.as_saved(grid.data, given)) is None:
         _refuse(f"the shape {grid.data.shape} no longer fits the axes {','.join(given)}")
-    return Placed("", path, array)
+    return PlacedArray("", path, array)
 
 
-def restore_members(document: Document) -> list[Placed]:
+def restore_members(document: Document) -> list[PlacedArray]:
     """Return the saved arrays, and refuse a document that has lost, gained or reshaped anything since."""
     if not (notes := notes_of(document)):
         _refuse("it has no record of how the arrays were saved")
@@ -54,23 +54,23 @@ def _refuse(cause: str) -> NoReturn:
     raise DataError(f"this cannot go back to its NumPy file: {cause}; `--to npz` writes an .npz in nirflow's layout")
 
 
-def _restore_member(name: str, note: Note, leaves: dict[Path, Any]) -> Placed:
+def _restore_member(name: str, note: Note, leaves: dict[Path, Any]) -> PlacedArray:
     """Return one member, and take what it is made of out of `leaves`."""
     if note["form"] == "times":
-        return Placed(name, (EXTRAS, ORDER, KEY, name), note["saved"])
+        return PlacedArray(name, (EXTRAS, ORDER, KEY, name), note["saved"])
     path = note["path"]
     if note["form"] == "array":
         array = _take(leaves, path, Array)
         _expect(path, "shape", array.shape, note["shape"])
-        return Placed(name, path, array)
+        return PlacedArray(name, path, array)
     dtype = np.lib.format.descr_to_dtype(note["dtype"])
     if dtype.hasobject:
         raise ValueError("it names Python objects")
     if note["form"] == "grid":
-        return Placed(name, path, _restore_grid(_take(leaves, path, Grid), note, dtype))
+        return PlacedArray(name, path, _restore_grid(_take(leaves, path, Grid), note, dtype))
     others = [field for field in dtype.names or () if field not in tonic.FIELDS]
     columns = {field: _take(leaves, (*note["others"], field), Array) for field in others}
-    return Placed(name, path, _restore_records(_take(leaves, path, Events), columns, note, dtype))
+    return PlacedArray(name, path, _restore_records(_take(leaves, path, Events), columns, note, dtype))
 
 
 def _take(leaves: dict[Path, Any], path: Path, form: type) -> Any:
@@ -93,12 +93,12 @@ def _restore_grid(grid: Grid, note: Note, dtype: np.dtype[Any]) -> Array:
     for what, found in (("shape", data.shape), ("dt", grid.dt), ("t0", grid.t0)):
         _expect(path, what, found, note[what])
     if "heights" in note:
-        data = Heights(data, note["heights"], dtype)
+        data = PulseHeights(data, note["heights"], dtype)
     elif "saved" in note:
-        _check_values(path, data, Counts(note["saved"], note["height"], data.dtype), np.array_equal)
+        _check_values(path, data, PulseCounts(note["saved"], note["height"], data.dtype), np.array_equal)
         data = note["saved"]
     _expect(path, "dtype", data.dtype.name, dtype.name)
-    array = axes.as_saved(data if data.dtype == dtype else Cast(data, dtype), note["axes"].split(","))
+    array = axes.as_saved(data if data.dtype == dtype else CastBySlab(data, dtype), note["axes"].split(","))
     if array is None:
         raise ValueError("its axes do not fit its shape")
     return array

@@ -16,15 +16,15 @@ from nirflow.storage.formats.numpy.header import header_of
 from nirflow.storage.formats.numpy.listing import DESCRIPTION, TENSORS
 from nirflow.storage.model.document import show_path
 from nirflow.storage.model.findings import Finding
-from nirflow.storage.store.tree_json import Placed
+from nirflow.storage.store.tree_json import PlacedArray
 from nirflow.storage.writing import Block, FileDraft, OutputArray, Writing
 
 
 class NpyDraft(FileDraft):
-    def __init__(self, members: Sequence[Placed], largest: int) -> None:
+    def __init__(self, members: Sequence[PlacedArray], largest: int) -> None:
         self.names = [placed.key for placed in members]
-        self.pieces = [OutputArray.of(p.path, p.array, largest, p.observable, p.column) for p in members]
-        self.headers = [header_of(output.array, show_path(output.path)) for output in self.pieces]
+        self.outputs = [OutputArray.of(p.path, p.array, largest, p.observable, p.column) for p in members]
+        self.headers = [header_of(output.array, show_path(output.path)) for output in self.outputs]
         self.task_cost = self.cost
 
     def write(self, path: str, writing: Writing) -> None:
@@ -33,7 +33,7 @@ class NpyDraft(FileDraft):
 
     def write_array(self, position: int, file: IO[bytes], folder: str, writing: Writing) -> list[Finding]:
         """Write one array front to back. Blocks that suit the source but not that order go through a second file."""
-        output = self.pieces[position]
+        output = self.outputs[position]
         file.write(self.headers[position])
         cut = max((axis for axis, count in enumerate(output.tiling.grid) if count > 1), default=0)
         if all(size == 1 for size in output.tiling.block[:cut]):
@@ -61,7 +61,7 @@ class NpyDraft(FileDraft):
 
 
 class NpzDraft(NpyDraft):
-    def __init__(self, members: Sequence[Placed], largest: int, level: int | None, is_ours: bool = True) -> None:
+    def __init__(self, members: Sequence[PlacedArray], largest: int, level: int | None, is_ours: bool = True) -> None:
         """Plan a file with deflate's `level`, or None for no compression. Mark it only if it `is_ours`."""
         super().__init__(members, largest)
         self.level = level
@@ -80,8 +80,8 @@ class NpzDraft(NpyDraft):
 
 
 def _load(block: Block) -> tuple[Values, list[Finding]]:
-    region = block.piece.tiling.region(block.number)
-    values = block.piece.array.read(region)
+    region = block.output.tiling.region(block.number)
+    values = block.output.array.read(region)
     return values, block.probe(region, values) if block.probe else []
 
 

@@ -97,4 +97,4 @@ def _as_float32(name: str, array: Array, may_round: bool, lost: list[str]) -> Ar
             raise DataError(f"{cause}; the stage cast:dtype=float32 rounds")
         rounds |= bool(changed.any())
     lost.append(f"the dtype {array.dtype} of {name}" + (", whose values are rounded to float32" if rounds else ""))
-    return sets.Cast(array, FLOAT)
+    return sets.CastBySlab(array, FLOAT)

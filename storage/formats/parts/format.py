@@ -31,7 +31,7 @@ class Parts(Format):
         return source.stat.is_folder and part_list.is_export(source.location)
 
     def read(self, source: Source) -> Document:
-        listed = part_list.listed(source.location)
+        listed = part_list.read_list(source.location)
         parts = source.location.volume.each(lambda name: _open_part(source, name, listed[name]), listed)
         identities = [part.identity for part in parts]
         version = hashlib.sha256(repr(identities).encode()).hexdigest() if all(identities) else ""

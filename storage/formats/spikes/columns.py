@@ -14,7 +14,7 @@ from nirflow.storage.arrays.base import Array, InMemory, Values
 from nirflow.storage.arrays.regions import Region
 from nirflow.storage.arrays.transposed import iter_values
 from nirflow.storage.errors import DataError
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.read import read_text
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.hints import Hints
@@ -64,7 +64,7 @@ def to_recording(trains: Mapping[str, SpikeTrain], hints: Hints, origin: str) ->
     return Document("recording", tree, origin=origin, assumed=assumed)
 
 
-def find_column(file: Tree, path: str, kinds: str) -> Array:
+def find_column(file: Hdf5Contents, path: str, kinds: str) -> Array:
     """Return the flat dataset at `path`, which must hold integers if `kinds` is "iu", and real numbers if "iuf"."""
     item: Any = file.root
     for name in path.split("/")[1:]:
@@ -77,7 +77,7 @@ def find_column(file: Tree, path: str, kinds: str) -> Array:
     return item if item.dtype.kind in kinds else InMemory(np.empty(0, np.int64))
 
 
-def unit_of(file: Tree, path: str, usual: float | None, hints: Hints) -> float:
+def unit_of(file: Hdf5Contents, path: str, usual: float | None, hints: Hints) -> float:
     """Return the seconds in the unit of a dataset's times: as it states, or else --time-unit, or else `usual`."""
     attributes = file.attributes.get(path, {})
     name = read_text(attributes.get("units")) or read_text(attributes.get("unit")) or ""

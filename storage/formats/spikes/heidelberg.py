@@ -9,7 +9,7 @@ from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.hdf5 import archived, ragged
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.omitted import list_untaken
 from nirflow.storage.formats.hdf5.read import read_tree
 from nirflow.storage.formats.spikes import columns
@@ -54,7 +54,7 @@ class Heidelberg(Format):
         return document
 
 
-def _has_rows(file: Tree) -> bool:
+def _has_rows(file: Hdf5Contents) -> bool:
     return _TIMES in file.rows or _UNITS in file.rows
 
 
@@ -66,7 +66,7 @@ def _check_paired(times: Values, units: Values) -> None:
         raise DataError(f"sample {at} has {times[at]:,} times in {_TIMES}, but {units[at]:,} units in {_UNITS}")
 
 
-def _add_extras(document: Document, file: Tree, samples: int) -> None:
+def _add_extras(document: Document, file: Hdf5Contents, samples: int) -> None:
     """Make columns of the labels, and of what /extra has for each sample. Carry the rest of /extra as it is."""
     sample_columns, taken = {}, [_TIMES, _UNITS]
     if isinstance(labels := file.root.get("labels"), Array) and labels.ndim:

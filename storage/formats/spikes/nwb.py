@@ -11,7 +11,7 @@ from nirflow.storage.arrays.concat import Concatenated
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.omitted import list_untaken
 from nirflow.storage.formats.hdf5.read import read_tree
 from nirflow.storage.formats.spikes import columns
@@ -41,13 +41,13 @@ class Nwb(Format):
         raise DataError("this NWB file has no units table (/units), so it has no spike times to take")
 
 
-def _has_table(file: Tree) -> bool:
+def _has_table(file: Hdf5Contents) -> bool:
     units = file.root.get("units")
     is_nir = "node" in file.root or "__type__" in file.attributes.get("/", {})
     return isinstance(units, dict) and "spike_times" in units and "spike_times_index" in units and not is_nir
 
 
-def _read_table(file: Tree, hints: Hints) -> Document:
+def _read_table(file: Hdf5Contents, hints: Hints) -> Document:
     """Read the units table, in which each row is a neuron."""
     time, index = columns.find_column(file, _TIMES, "iuf"), columns.find_column(file, _ENDS, "iu")
     limits.check(index.size, _MOST_UNITS, "rows in the units table")
@@ -82,7 +82,7 @@ def _is_per_unit(table: dict[str, Any], name: str, units: int) -> bool:
     return fits and np.array_equal(index.read(), np.arange(1, units + 1))
 
 
-def _find_trials(file: Tree) -> dict[int, dict[str, Any]]:
+def _find_trials(file: Hdf5Contents) -> dict[int, dict[str, Any]]:
     """Return each /processing/trial_N/spike_train by its number, in order. It has a group for each neuron."""
     modules = file.root.get("processing")
     if not isinstance(modules, dict):
@@ -95,7 +95,7 @@ def _find_trials(file: Tree) -> dict[int, dict[str, Any]]:
     return dict(sorted(found.items()))
 
 
-def _read_trials(file: Tree, trials: dict[int, dict[str, Any]], hints: Hints) -> Document:
+def _read_trials(file: Hdf5Contents, trials: dict[int, dict[str, Any]], hints: Hints) -> Document:
     """Read each trial as a sample. A group's name is the index of its neuron."""
     paths, neurons, groups = [], [], [0]
     for number, trial in trials.items():

@@ -7,7 +7,7 @@ import numpy as np
 from nirflow.storage.errors import DataError
 from nirflow.storage.files.source import Source
 from nirflow.storage.formats.base import Format
-from nirflow.storage.formats.hdf5.layout import Tree
+from nirflow.storage.formats.hdf5.layout import Hdf5Contents
 from nirflow.storage.formats.hdf5.omitted import list_untaken
 from nirflow.storage.formats.hdf5.read import read_tree
 from nirflow.storage.formats.spikes import columns
@@ -53,7 +53,7 @@ class Sonata(Format):
         return document
 
 
-def _populations(file: Tree) -> dict[str, dict[str, Any]]:
+def _populations(file: Hdf5Contents) -> dict[str, dict[str, Any]]:
     """Return the groups that have any column of spikes, by path."""
     top = file.root["spikes"]
     groups = {"/spikes": top} | {f"/spikes/{name}": item for name, item in top.items() if isinstance(item, dict)}

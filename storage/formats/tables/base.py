@@ -20,7 +20,7 @@ from nirflow.storage.writing import FileDraft, WriteOptions
 class TableDraft(FileDraft):
     def __init__(self, document: Document, options: WriteOptions, executor: Executor) -> None:
         self.layout = TableLayout(document, options.largest_block, executor)
-        self.pieces = [output for observable in self.layout.observables for output in observable.outputs]
+        self.outputs = [output for observable in self.layout.observables for output in observable.outputs]
 
     @property
     def cost(self) -> int:

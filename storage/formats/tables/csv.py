@@ -20,7 +20,7 @@ from nirflow.storage.formats.tables.dialect import Dialect, detect_dialect, is_s
 from nirflow.storage.formats.tables.layout import Columns, ObservableRows
 from nirflow.storage.formats.tables.read import read_recording
 from nirflow.storage.formats.tables.roles import role_of
-from nirflow.storage.formats.tables.spill import Spill, parsed
+from nirflow.storage.formats.tables.spill import Spill, parse_into_spill
 from nirflow.storage.formats.tables.text import TextTable
 from nirflow.storage.limits import MIB
 from nirflow.storage.model.document import SAMPLE_COLUMNS, Document, leaves, show_path
@@ -61,7 +61,7 @@ class Csv(TableFormat):
             return is_named
 
     def read(self, source: Source) -> Document:
-        return parsed(source, _parse)
+        return parse_into_spill(source, _parse)
 
     def draft(self, document: Document, options: WriteOptions, executor: Executor) -> TableDraft:
         return CsvDraft(document, options, executor)

@@ -15,7 +15,7 @@ from nirflow.storage.formats.tables import about_column
 from nirflow.storage.formats.tables.cells import TextRows, unguarded, value_of
 from nirflow.storage.formats.tables.layout import event_column
 from nirflow.storage.formats.tables.parquet_read import put_cells, runs_holding
-from nirflow.storage.formats.tables.spill import Spill, Spilled, Tape, tape
+from nirflow.storage.formats.tables.spill import Spill, SpilledArray, Tape, open_tape
 from nirflow.storage.formats.tables.text import TextTable
 from nirflow.storage.model.document import SAMPLE_COLUMNS, Document
 from nirflow.storage.model.observables import Events, Grid
@@ -44,7 +44,7 @@ def read_exported(table: TextTable, spill: Spill) -> Document | None:
     has_own_ends = header[len(table.index) :][:1] == ["sample"] and header[-1] == about_column.COLUMN
     if not has_own_ends or not {"node", "observable", "neuron"} <= set(header):
         return None
-    with tape() as parts:
+    with open_tape() as parts:
         reader = _ExportReader(header, parts)
         try:
             for rows in table.rows():
@@ -151,13 +151,15 @@ def _build_observable(item: _ExportedObservable, parts: Iterator[dict[str, Value
     return Events(**columns, offsets=offsets, n_neurons=math.prod(neurons), neuron_shape=neurons, **described.fields)
 
 
-class _SparseGrid(Spilled):
+class _SparseGrid(SpilledArray):
     """This grid keeps only the cells that are not zero, by their rising row-major positions.
 
     They lie in parts from each of `starts` on, and `firsts` has the first position in each part.
     """
 
-    def __init__(self, shape: Shape, positions: Spilled, values: Spilled, firsts: list[int], starts: list[int]) -> None:
+    def __init__(
+        self, shape: Shape, positions: SpilledArray, values: SpilledArray, firsts: list[int], starts: list[int]
+    ) -> None:
         super().__init__(values.spill, values.offset, shape, values.dtype)
         self.positions, self.values, self.firsts, self.starts = positions, values, firsts, starts
 

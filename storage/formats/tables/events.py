@@ -11,7 +11,7 @@ from nirflow.storage.formats.tables.event_rows import EventEntries, choose_layou
 from nirflow.storage.formats.tables.roles import Roles
 from nirflow.storage.formats.tables.row_keys import GroupCounter, NeuronKeys, SampleKeys, named_codes
 from nirflow.storage.formats.tables.row_kinds import EventRows
-from nirflow.storage.formats.tables.spill import Spill, Spilled, Tape, tape
+from nirflow.storage.formats.tables.spill import Spill, SpilledArray, Tape, open_tape
 from nirflow.storage.formats.tables.table import EXACT_FLOAT_LIMIT, NODE, Numbering, Table, TableRows
 from nirflow.storage.formats.tables.times import TimeReader
 from nirflow.storage.model.document import NEURON_COLUMNS, Document
@@ -21,7 +21,7 @@ from nirflow.storage.model.time import end_after
 
 
 def read_events(table: Table, roles: Roles, meaning: EventRows, hints: Hints, spill: Spill) -> Document:
-    with tape() as parts:
+    with open_tape() as parts:
         reader = _EventReader(table, roles, meaning, hints, parts)
         for entries in reader.layout:
             reader.take(entries)
@@ -182,7 +182,7 @@ class _EventReader:
 
     def _store(
         self, spill: Spill, starts: Values, known: GroupCounter | None, indices: Values
-    ) -> tuple[dict[str, Spilled], Values | None]:
+    ) -> tuple[dict[str, SpilledArray], Values | None]:
         """Write the events of all observables end to end, each run from its start on. Also return the last time."""
         written = np.zeros(0, self.parts.parts[0]["time"][1] if self.parts.parts else np.float64)
         dtypes = {"idx": np.dtype(np.int64), "time": self.times.stored(written).dtype}

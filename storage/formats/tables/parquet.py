@@ -14,7 +14,7 @@ from nirflow.storage.formats.tables.base import RecordBatchMaker, RowsDiffer, Ta
 from nirflow.storage.formats.tables.layout import ROWS, Columns, ObservableRows
 from nirflow.storage.formats.tables.parquet_read import GROUP, RowGroups
 from nirflow.storage.formats.tables.read import read_recording
-from nirflow.storage.formats.tables.spill import Spill, parsed
+from nirflow.storage.formats.tables.spill import Spill, parse_into_spill
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.numpy_notes import KEY as NUMPY
 from nirflow.storage.model.observables import Grid
@@ -32,7 +32,7 @@ class Parquet(TableFormat):
     def read(self, source: Source) -> Document:
         with open_parquet(source) as file:
             found = parquet_metadata.parse(file.metadata)
-        return parsed(source, _parse) if found is None else parquet_metadata.restore_document(source, found)
+        return parse_into_spill(source, _parse) if found is None else parquet_metadata.restore_document(source, found)
 
     def dropped(self, document: Document) -> list[str]:
         return [f"{NUMPY}/{name}" for name in document.extras.get(NUMPY, {})]

@@ -32,7 +32,7 @@ _LONGEST_WRITE = 2**17  # in values, gaps included
 _parsing_again = threading.Lock()  # one table at a time, since no memory is set aside for that
 
 
-def parsed(source: Source, parse: Parse) -> Document:
+def parse_into_spill(source: Source, parse: Parse) -> Document:
     """Parse a table into a document. A small one is held in memory, unless the source is `keep_lazy`."""
     spill = Spill(source, parse)
     document = spill.fill()
@@ -64,18 +64,18 @@ class Spill:
             finally:
                 vars(self).pop("_writer").flush()
 
-    def allot(self, shape: Shape, dtype: DTypeLike) -> "Spilled":
-        array = Spilled(self, self.size, shape, dtype)
+    def allot(self, shape: Shape, dtype: DTypeLike) -> "SpilledArray":
+        array = SpilledArray(self, self.size, shape, dtype)
         self.size += array.nbytes
         return array
 
-    def put(self, array: "Spilled", position: int, values: Values) -> None:
+    def put(self, array: "SpilledArray", position: int, values: Values) -> None:
         """Write `values` from a row-major position on."""
         with naming(self.scratch.path):
             self._writer.seek(array.offset + position * array.dtype.itemsize)
             self._writer.write(np.ascontiguousarray(values, array.dtype).data)
 
-    def scatter(self, positions: Values, columns: dict["Spilled", Values]) -> None:
+    def scatter(self, positions: Values, columns: dict["SpilledArray", Values]) -> None:
         """Write values at row-major positions in any order. Those that lie close together are written at once."""
         order = np.argsort(positions, kind="stable")
         positions = positions[order]
@@ -92,7 +92,7 @@ class Spill:
                     padded[positions[start:stop] - first] = run
                 self.put(array, first, padded)
 
-    def read_into(self, array: "Spilled", region: Region, out: Values) -> None:
+    def read_into(self, array: "SpilledArray", region: Region, out: Values) -> None:
         while True:
             with naming(self.source.location):
                 location = self.scratch.find_or_remake(self._parse_again)
@@ -115,7 +115,7 @@ class Spill:
         return spill.scratch
 
 
-class Spilled(Array):
+class SpilledArray(Array):
     is_on_own_disk = True
 
     def __init__(self, spill: Spill, offset: int, shape: Shape, dtype: DTypeLike) -> None:
@@ -125,9 +125,9 @@ class Spilled(Array):
     def read_into(self, region: Region, out: Values) -> None:
         self.spill.read_into(self, region, out)
 
-    def section(self, start: int, shape: Shape) -> "Spilled":
+    def section(self, start: int, shape: Shape) -> "SpilledArray":
         """Return the values from a row-major position on as an array of their own."""
-        return Spilled(self.spill, self.offset + start * self.dtype.itemsize, shape, self.dtype)
+        return SpilledArray(self.spill, self.offset + start * self.dtype.itemsize, shape, self.dtype)
 
 
 class Tape:
@@ -165,6 +165,6 @@ class Tape:
 
 
 @contextmanager
-def tape() -> Iterator[Tape]:
+def open_tape() -> Iterator[Tape]:
     with tempfile.SpooledTemporaryFile(MIB) as file:
         yield Tape(file)

@@ -11,7 +11,7 @@ from nirflow.storage.formats.tables.even_steps import StepFitter, Timing
 from nirflow.storage.formats.tables.roles import Roles, unclear_layout
 from nirflow.storage.formats.tables.row_keys import GroupCounter, NeuronKeys, SampleKeys, named_codes, natural_key
 from nirflow.storage.formats.tables.row_kinds import TraceRows
-from nirflow.storage.formats.tables.spill import Spill, tape
+from nirflow.storage.formats.tables.spill import Spill, open_tape
 from nirflow.storage.formats.tables.table import NODE, Numbering, Table, TableRows, check_held
 from nirflow.storage.formats.tables.times import TimeReader
 from nirflow.storage.model.document import NEURON_COLUMNS, Document
@@ -47,7 +47,7 @@ def read_wide_traces(table: Table, roles: Roles, hints: Hints, spill: Spill) -> 
     groups = _group_columns(names, together=roles.rest == "neuron")
     samples, traces = SampleKeys(table, roles.at.get("sample"), labels), GroupCounter()
     document = Document("recording", {})
-    with tape() as parts, tape() as clocks:
+    with open_tape() as parts, open_tape() as clocks:
         # A column that says which row it is would be filled in a row without values.
         has_row_labels = times or "sample" in roles.at or table.index
         read_rows = table.rows if has_row_labels else table.steps
@@ -152,7 +152,7 @@ def read_long_traces(table: Table, roles: Roles, meaning: TraceRows, hints: Hint
     labels = {column: name for column, name in roles.others.items() if column not in meaning.columns}
     samples = SampleKeys(table, roles.at.get("sample"), labels)
     nodes, known, traces = Numbering(), GroupCounter(), GroupCounter()
-    with tape() as parts, tape() as clocks:
+    with open_tape() as parts, open_tape() as clocks:
         for rows in table.rows():
             time = times.read_all(rows)
             node = named_codes(rows, roles.at.get("node"), nodes, NODE)

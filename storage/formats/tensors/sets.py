@@ -69,7 +69,7 @@ def with_dtypes(document: Document, format: str, holds: Callable[[np.dtype[Any]]
     tree, swapped = dict(document.tree), []
     for name, array in document.tree.items():
         if array.dtype.byteorder == ">":
-            tree[name] = Cast(array, array.dtype.newbyteorder("<"))
+            tree[name] = CastBySlab(array, array.dtype.newbyteorder("<"))
             swapped.append(f"the byte order of {name}")
         if not holds(tree[name].dtype):
             remedy = f"; convert it, as with the stage cast:dtype=float32,on={name}" if is_real(array.dtype) else ""
@@ -81,7 +81,7 @@ def is_real(dtype: np.dtype[Any]) -> bool:
     return is_numeric(dtype) and dtype.kind != "c"
 
 
-class Cast(Array):
+class CastBySlab(Array):
     """This has another array's values in another dtype."""
 
     def __init__(self, inner: Array, dtype: DTypeLike) -> None:

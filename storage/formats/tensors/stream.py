@@ -40,7 +40,7 @@ class StreamDraft(FileDraft):
     def __init__(self, segments: Sequence[FileSegment], end: bytes, options: WriteOptions) -> None:
         self.segments, self.end = segments, end
         largest = options.largest_block
-        self.pieces = [OutputArray(one.path, one.array, _sequential_tiling(one.array, largest)) for one in segments]
+        self.outputs = [OutputArray(one.path, one.array, _sequential_tiling(one.array, largest)) for one in segments]
 
     def write(self, path: str, writing: Writing) -> None:
         findings: list[Finding] = []
@@ -57,13 +57,13 @@ class StreamDraft(FileDraft):
                     flushed = file.tell()
                     start_writeback(file.fileno())
 
-            writing.executor.each(_load, bundle_blocks(writing.blocks(self.pieces)), take, self.cost)
+            writing.executor.each(_load, bundle_blocks(writing.blocks(self.outputs)), take, self.cost)
             next(slots, None)
         writing.approve(findings)
 
     def _slots(self, write: Write) -> Iterator[FileSegment]:
         """Yield the segment of each block in turn, and on the way write all that lies between them."""
-        for segment, output in zip(self.segments, self.pieces):
+        for segment, output in zip(self.segments, self.outputs):
             segment.open(write)
             yield from [segment] * len(output.tiling)
             segment.close(write)

@@ -57,11 +57,11 @@ class ZarrFolder(Format):
 
 class _FolderDraft(Draft):
     def __init__(self, layout: StoreLayout) -> None:
-        self.layout, self.pieces, self.objects = layout, layout.pieces, layout.objects
+        self.layout, self.outputs, self.objects = layout, layout.outputs, layout.objects
 
     def commit(self, target: Location, overwrite: bool, writing: Writing) -> Commit:
         write = commit.overwrite if overwrite else commit.create
         return write(self.layout, target.resolved(), writing, self.cost)
 
     def size(self, target: Location) -> int:
-        return self.layout.finished.nbytes
+        return self.layout.manifest.nbytes

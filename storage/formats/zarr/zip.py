@@ -20,7 +20,7 @@ from nirflow.storage.formats.base import Format
 from nirflow.storage.model.document import Document
 from nirflow.storage.parallel.executor import Executor
 from nirflow.storage.store.keys import METADATA
-from nirflow.storage.store.layout import Receipt, StoreLayout, encode
+from nirflow.storage.store.layout import Receipt, StoreLayout, encode_block
 from nirflow.storage.store.manifest import Manifest
 from nirflow.storage.store.reader import Store
 from nirflow.storage.writing import Block, Draft, FileDraft, WriteOptions, Writing, bundle_blocks
@@ -115,7 +115,7 @@ class _ZipObjects:
 
 class _ZipDraft(FileDraft):
     def __init__(self, layout: StoreLayout) -> None:
-        self.layout, self.pieces = layout, layout.pieces
+        self.layout, self.outputs = layout, layout.outputs
 
     def write(self, path: str, writing: Writing) -> None:
         receipts: list[Receipt] = []
@@ -137,8 +137,8 @@ class _ZipDraft(FileDraft):
                     receipts.append(receipt)
                     writing.advance(nbytes, False)
 
-            writing.executor.each(_encode, bundle_blocks(writing.blocks(self.pieces)), add_shards, self.cost)
-            manifest = self.layout.record(receipts, writing)
+            writing.executor.each(_encode, bundle_blocks(writing.blocks(self.outputs)), add_shards, self.cost)
+            manifest = self.layout.make_manifest(receipts, writing)
             arrays, groups = manifest.metadata
             for key, data in (arrays | groups | {METADATA: manifest.root}).items():
                 add(key, [data])
@@ -149,4 +149,4 @@ class _ZipDraft(FileDraft):
 
 
 def _encode(blocks: list[Block]) -> list[tuple[list[Bytes], Receipt, int]]:
-    return [(*encode(block), block.nbytes) for block in blocks]
+    return [(*encode_block(block), block.nbytes) for block in blocks]

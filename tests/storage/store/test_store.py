@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 import nirflow
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array, InMemory
-from nirflow.storage.arrays.tiling import tile
+from nirflow.storage.arrays.tiling import choose_tiling
 from nirflow.storage.store import blosc
 from support import bits, files, hdf5_content, save_grid
 
@@ -126,7 +126,7 @@ def test_values_do_not_depend_on_where_chunks_and_blocks_end(tmp_path_factory, s
 def test_blocks_are_bounded_and_made_of_whole_chunks(shape, largest, leading, data):
     array = InMemory(np.broadcast_to(np.float32(0), [min(size, 30_000) for size in shape]))
     array.block = tuple(data.draw(st.integers(1, size)) for size in array.shape)
-    tiling = tile(array, largest, leading)
+    tiling = choose_tiling(array, largest, leading)
     assert all(block % chunk == 0 for block, chunk in zip(tiling.block, tiling.chunk))
     assert math.prod(tiling.block) * 4 <= 1.5 * largest
     assert math.prod(tiling.chunk) * 4 <= 2**20
@@ -140,7 +140,7 @@ def test_blocks_are_bounded_and_made_of_whole_chunks(shape, largest, leading, da
 def test_blocks_end_where_source_chunks_do(shape, chunks):
     array = InMemory(np.broadcast_to(np.float32(0), shape))
     array.block = chunks
-    block = tile(array, 2**26, "sample").block
+    block = choose_tiling(array, 2**26, "sample").block
     assert all(size % chunk == 0 or size >= whole for size, chunk, whole in zip(block, chunks, shape))
     assert len(list(regions.cells(regions.whole(block), chunks))) > 1
 

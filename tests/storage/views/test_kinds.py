@@ -15,7 +15,7 @@ from nirflow.storage.parallel.executor import InlineExecutor
 from nirflow.storage.views.event_batches import extremes
 from nirflow.storage.views.grid_to_events import to_events
 from nirflow.tasks.execution.engine import Engine
-from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.base import StageContext
 from nirflow.tasks.stages.specs import from_record
 from support import SOAK, bits
 
@@ -135,7 +135,7 @@ def test_the_records_of_version_one_replay_as_they_ran():
 
     def replayed(name, **options):
         stage = from_record({"name": name, "version": 1, "options": options})
-        return stage.run(document, Context(Engine("1GiB", 1), ByteBudget(0)), {})["n"]
+        return stage.run(document, StageContext(Engine("1GiB", 1), ByteBudget(0)), {})["n"]
 
     assert replayed("to-grid", dt=0.002, reduce="sum", clip=False)["v"][:].item() == 5
     assert replayed("to-events")["x"].idx.size == 5

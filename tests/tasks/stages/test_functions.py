@@ -18,7 +18,7 @@ from nirflow.storage.model import stage_registry
 from nirflow.storage.store import manifest
 from nirflow.tasks.execution.engine import Engine
 from nirflow.tasks.stages.apply import apply_stages
-from nirflow.tasks.stages.base import Context
+from nirflow.tasks.stages.base import StageContext
 from nirflow.tasks.stages.specs import from_record
 from support import ROOT, bits, cli, command, files
 
@@ -166,7 +166,7 @@ def test_functions_and_encodings_run_on_distributed_workers(recording_file, tmp_
         nirflow.stage(f"function:call={tmp_path}/filters.py:louder,on=v"),
         nirflow.stage("quantize:max_error=0.01"),
     ]
-    grid = apply_stages(nirflow.open(recording_file), stages, Context(Engine(), ByteBudget(0)))[0]["lif1"]["v"]
+    grid = apply_stages(nirflow.open(recording_file), stages, StageContext(Engine(), ByteBudget(0)))[0]["lif1"]["v"]
     with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         remote = grid.to_dask().compute()
     assert np.abs(remote - 2 * np.abs(nirflow.open(recording_file)["lif1"]["v"].grid())).max() <= 0.0100001
