@@ -6,13 +6,13 @@ Text from data goes only into table cells, pictures and code spans, where it can
 import base64
 import collections
 import json
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from nirflow.flows.dashboard.markdown import code
 from nirflow.flows.jobfile.model import Job
 from nirflow.storage.errors import NirflowError, StorageError
 from nirflow.storage.files.location import Location
@@ -174,3 +174,10 @@ def comparison_artifact(comparison: Comparison, pictures: Sequence[str]) -> Arti
         parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells)))
     parts += [f"![overlay]({url})" for url in pictures]
     return Artifact("comparison", "markdown", "The comparison", "\n\n".join(parts))
+
+
+def code(text: str) -> str:
+    """A code span, in which nothing becomes a link, a picture or a tag."""
+    text = printable(text, 400)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"

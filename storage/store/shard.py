@@ -16,8 +16,8 @@ import numpy as np
 
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Values
-from nirflow.storage.arrays.chunks import chunks_of, fastest_adequate
 from nirflow.storage.arrays.regions import Shape
+from nirflow.storage.arrays.tiling import chunks_of, fastest_adequate
 from nirflow.storage.files.volume import Bytes
 from nirflow.storage.store import blosc
 

@@ -9,13 +9,12 @@ from nirflow.storage.files.location import Location
 from nirflow.storage.formats import registry
 from nirflow.storage.formats.base import Format
 from nirflow.storage.formats.open import open_location
-from nirflow.storage.model.bare_arrays import with_bare_arrays
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.encoded import BaseDocument
 from nirflow.storage.model.hints import Hints
 from nirflow.storage.proof import turn_back
 from nirflow.storage.store import audit
-from nirflow.storage.views.apply_hints import apply_hints
+from nirflow.storage.views.apply_hints import apply_hints, with_bare_arrays
 from nirflow.tasks.run.destination import Destination, Target
 from nirflow.tasks.run.dispatch import map_files
 from nirflow.tasks.run.run import Run

@@ -11,7 +11,7 @@ from imagecodecs import deflate_encode
 
 from nirflow.storage.arrays import regions
 from nirflow.storage.arrays.base import Array
-from nirflow.storage.arrays.chunks import chunks_of, fastest_adequate
+from nirflow.storage.arrays.tiling import chunks_of, fastest_adequate
 from nirflow.storage.files.local import start_writeback
 from nirflow.storage.formats.compression import Compression
 from nirflow.storage.formats.hdf5.layout import Hdf5Contents, encode_text
