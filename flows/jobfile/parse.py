@@ -38,6 +38,8 @@ def read_yaml(path: str) -> tuple[dict[str, Any], Lines]:
         raise UsageError("not a YAML text file") from None
     if not isinstance(content, dict):
         raise UsageError("a job file is a mapping with at least the keys source and target")
+    if "storage_options" in content:  # no model reads these, so their numbers must be numbers
+        content["storage_options"] = yaml.safe_load(text)["storage_options"]
     return content, _lines(root, ())
 
 

@@ -99,7 +99,7 @@ REFUSALS = {
     huge_dataset: "declared size of /node/x.*over the limit",
     hollow_dataset: "nearly all were never written",
     huge_text: "bytes of text.*over the limit",
-    huge_chunk: "one source chunk of x.*needs --memory",
+    huge_chunk: "one source chunk of x.*needs `memory=",
     unknown_filter: "filter 31999",
 }
 

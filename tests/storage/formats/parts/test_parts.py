@@ -79,7 +79,7 @@ def test_a_list_of_names_alone_still_opens_and_verifies_but_a_torn_list_does_not
 def test_verifying_reads_the_list_a_fixed_number_of_times(tmp_path, monkeypatch):
     export(tmp_path, np.arange(8.0))
     listed, calls = part_list.read_list, []
-    monkeypatch.setattr(part_list, "listed", lambda folder: calls.append(folder) or listed(folder))
+    monkeypatch.setattr(part_list, "read_list", lambda folder: calls.append(folder) or listed(folder))
     assert nirflow.verify(tmp_path / "out", workers=1).counts == {"verified": 8} and len(calls) == 2
 
 
