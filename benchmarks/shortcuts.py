@@ -10,14 +10,12 @@ from unittest.mock import patch
 
 import dask
 import fsspec
-import numcodecs.blosc
 
 import nirflow
 from benchmarks.data import Inputs
 from benchmarks.race import Contestant, race
 from benchmarks.table import Line
 from nirflow.storage.files.remote import RemoteVolume
-from nirflow.storage.store import blosc
 from nirflow.tasks.execution import engine
 from tests.kit import s3server
 
@@ -34,39 +32,27 @@ def shortcuts(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
         ours, *peers = contestants = [contestant("nirflow", None), *(contestant(o[2].__name__, o) for o in others)]
         race(contestants, inputs.folder / "out.zarr", repeats, tidy)
         ours.note = ", ".join(f"`{peer.name}` {peer.seconds:.3f} s" for peer in peers)
-        return Line(job, "Python", 1, ours, peers)
+        return Line(job, "Python", None, ours, peers)
 
     spikes, voltages = inputs.spikes(), inputs.voltages()
-    stored = inputs.folder / f"spikes-{inputs.size}.zarr"
-    nirflow.convert(spikes, stored, overwrite=True)
-    yield line(
-        "Blosc flags: storing spikes", lambda to: nirflow.convert(spikes, to), (blosc, "compress", blosc_compress)
-    )
-    yield line(
-        "Blosc flags: reading them",
-        lambda _: nirflow.open(stored)["lif"]["x"].grid(),
-        (blosc, "decompress", blosc_decompress),
-    )
+    stored = inputs.folder / f"voltages-{inputs.size}.zarr"
+    nirflow.convert(voltages, stored, overwrite=True)
     schedulers = [(engine, "map_ordered", other) for other in (dask_compute, thread_pool_map)]
     for name, source in (("voltages", voltages), ("spikes", spikes)):
         yield line(f"Dask graph: storing {name}", lambda to, source=source: nirflow.convert(source, to), *schedulers)
+    yield line("Dask graph: voltages to HDF5", lambda to: nirflow.convert(stored, f"{to}.h5"), *schedulers)
     with s3server.running() as server:
         os.environ.update(server.environment)
         fs = fsspec.filesystem("s3", use_listings_cache=False)
         fs.mkdir("bench")
         fs.put_file(str(spikes), "bench/in.h5")
         server.control(delay=0.02)
-        fetchers = [(RemoteVolume, "ranges", other) for other in (cat_ranges, merge_offset_ranges)]
-        yield line("Joined ranges: spikes from S3", lambda to: nirflow.convert("s3://bench/in.h5", to), *fetchers)
 
+        def from_s3(to: str) -> None:
+            nirflow.convert("s3://bench/in.h5", to)
 
-def blosc_compress(data, codec, typesize):
-    shuffle = ("noshuffle", "shuffle", "bitshuffle").index(codec.shuffle)
-    return numcodecs.blosc.compress(data, codec.cname.encode(), codec.clevel, shuffle, blosc.BLOCK, typesize)
-
-
-def blosc_decompress(frame, out):
-    numcodecs.blosc.decompress(frame, out)
+        yield line("Dask graph: spikes from S3", from_s3, *schedulers)
+        yield line("Joined ranges: spikes from S3", from_s3, (RemoteVolume, "ranges", cat_ranges))
 
 
 def dask_compute(work, items, take, slots, threads):
@@ -88,13 +74,3 @@ def thread_pool_map(work, items, take, slots, threads):
 
 def cat_ranges(volume, wanted):
     return iter(volume.fs.cat_ranges(*map(list, zip(*wanted)), on_error="raise") if wanted else [])
-
-
-def merge_offset_ranges(volume, wanted):
-    if not wanted:
-        return
-    merged = fsspec.utils.merge_offset_ranges(*map(list, zip(*wanted)), max_gap=2**16, max_block=6 * 2**20)
-    blocks = list(zip(*merged, volume.fs.cat_ranges(*merged, on_error="raise")))
-    for path, start, stop in wanted:
-        first, data = next((a, data) for p, a, b, data in blocks if p == path and a <= start and stop <= b)
-        yield memoryview(data)[start - first : stop - first]

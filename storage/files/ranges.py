@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from fsspec.utils import merge_offset_ranges
+
 from nirflow.storage.files.volume import Bytes, Range
 from nirflow.storage.limits import KIB, MIB
 
@@ -16,18 +18,28 @@ _AHEAD = 12 * MIB
 
 
 def fetch_all(fetch: Callable[[Range], bytes], wanted: Sequence[Range]) -> Iterator[Bytes]:
-    waiting = collections.deque(_coalesce(wanted))
-    running = collections.deque[tuple[Range, list[Range], Future[bytes]]]()
-    held = 0
+    """Yield the bytes of each range in turn."""
+    if not wanted:
+        return
+    paths, starts, stops = map(list, zip(*wanted))
+    joined = _fetch_ahead(fetch, list(zip(*merge_offset_ranges(paths, starts, stops, _GAP, _SPAN, sort=False))))
+    (file, first, last), data = next(joined)
+    for path, start, stop in wanted:
+        while not (path == file and first <= start and stop <= last):
+            (file, first, last), data = next(joined)
+        yield data[start - first : stop - first]
+
+
+def _fetch_ahead(fetch: Callable[[Range], bytes], spans: list[Range]) -> Iterator[tuple[Range, memoryview]]:
+    """Yield each span with its bytes. fsspec's `cat_ranges` would hold them all, and retry none."""
+    waiting, running, held = collections.deque(spans), collections.deque[tuple[Range, Future[bytes]]](), 0
     while waiting or running:
-        while waiting and (not running or held + _length(waiting[0][0]) <= _AHEAD):
-            span, members = waiting.popleft()
-            running.append((span, members, _pool(os.getpid()).submit(fetch, span)))
+        while waiting and (not running or held + _length(waiting[0]) <= _AHEAD):
+            span = waiting.popleft()
+            running.append((span, _pool(os.getpid()).submit(fetch, span)))
             held += _length(span)
-        span, members, request = running.popleft()
-        data = memoryview(request.result())
-        for _, start, stop in members:
-            yield data[start - span[1] : stop - span[1]]
+        span, request = running.popleft()
+        yield span, memoryview(request.result())
         held -= _length(span)
 
 
@@ -38,18 +50,3 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 def _length(span: Range) -> int:
     return span[2] - span[1]
-
-
-def _coalesce(wanted: Sequence[Range]) -> list[tuple[Range, list[Range]]]:
-    """Join ranges that follow one another closely, and return each joined range with its members."""
-    spans: list[tuple[Range, list[Range]]] = []
-    for item in wanted:
-        path, start, stop = item
-        if spans:
-            (last_path, first, last), members = spans[-1]
-            if path == last_path and 0 <= start - last <= _GAP and stop - first <= _SPAN:
-                members.append(item)
-                spans[-1] = ((path, first, stop), members)
-                continue
-        spans.append((item, [item]))
-    return spans

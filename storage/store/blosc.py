@@ -1,9 +1,4 @@
-"""This module makes and reads Blosc frames, with settings that suit the data and a short cut for spikes.
-
-Bit shuffle turns bytes that are all 0 or 1 into their packed bits and seven planes of zeros. NumPy packs
-and unpacks bits many times faster than Blosc shuffles them, so for such a chunk we do that part, and set
-or clear the frame's flag for it. The frame is the very one that Blosc would have made.
-"""
+"""This module makes and reads Blosc frames, with settings that suit the data."""
 
 import struct
 from typing import NamedTuple
@@ -20,8 +15,7 @@ blosc.use_threads = False
 
 BLOCK = 256 * KIB
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
-_HEADER = struct.Struct("<2xBBIII")  # flags, type size, and the sizes of the data, a block and the frame
-_UNCOMPRESSED, _BITSHUFFLED = 0x02, 0x04
+_SIZES = struct.Struct("<4xI4xI")  # in a frame's header: those of the data and of the frame
 
 
 class Codec(NamedTuple):
@@ -52,34 +46,11 @@ def codecs_for(column: str, dtype: np.dtype[np.generic], chunk_bytes: int) -> tu
 
 
 def compress(data: memoryview, codec: Codec, typesize: int) -> Bytes:
-    name, values = codec.cname.encode(), np.frombuffer(data, np.uint8)
-    if typesize == 1 and codec.shuffle == "bitshuffle" and not len(data) % 8 and values.max() <= 1:
-        planes = np.zeros_like(values)
-        for start in range(0, len(values), BLOCK):
-            bits = np.packbits(values[start : start + BLOCK], bitorder="little")
-            planes[start : start + len(bits)] = bits
-        frame = bytearray(blosc.compress(planes, name, codec.clevel, 0, BLOCK, 1))
-        flags, _, _, block, _ = _HEADER.unpack_from(frame)
-        if not flags & _UNCOMPRESSED and block == min(BLOCK, len(data)):
-            frame[2] |= _BITSHUFFLED
-            return frame
-    return bytes(blosc.compress(data, name, codec.clevel, _SHUFFLES[codec.shuffle], BLOCK, typesize))
+    return bytes(blosc.compress(data, codec.cname.encode(), codec.clevel, _SHUFFLES[codec.shuffle], BLOCK, typesize))
 
 
 def decompress(frame: memoryview, out: Values) -> None:
     """Decompress a frame into the bytes `out`."""
-    flags, typesize, size, block, length = _HEADER.unpack(bytes(frame[:16]).ljust(16))
-    if (size, length) != (out.size, len(frame)):
+    if _SIZES.unpack(bytes(frame[:16]).ljust(16)) != (out.size, len(frame)):
         raise ValueError("the sizes in the Blosc header are wrong")  # Blosc itself would trust them
-    if typesize != 1 or flags & 0x07 != _BITSHUFFLED or size % 8 or block % 8 or block < min(size, BLOCK):
-        blosc.decompress(frame, out)
-        return
-    unshuffled = bytearray(frame)
-    unshuffled[2] &= ~_BITSHUFFLED
-    blosc.decompress(unshuffled, shuffled := np.empty_like(out))  # unlike `out`, this is likely in the cache
-    for start in range(0, size, block):
-        planes = shuffled[start : start + block]
-        if planes[len(planes) // 8 :].max():  # counts or signals, not spikes
-            blosc.decompress(frame, out)
-            return
-        out[start : start + block] = np.unpackbits(planes[: len(planes) // 8], bitorder="little")
+    blosc.decompress(frame, out)
