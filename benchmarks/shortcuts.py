@@ -10,12 +10,15 @@ from unittest.mock import patch
 
 import dask
 import fsspec
+import numcodecs.blosc
+import numpy as np
 
 import nirflow
 from benchmarks.data import Inputs
 from benchmarks.race import Contestant, race
 from benchmarks.table import Line
 from nirflow.storage.files.remote import RemoteVolume
+from nirflow.storage.store import blosc
 from nirflow.tasks.execution import engine
 from tests.kit import s3server
 
@@ -37,6 +40,14 @@ def shortcuts(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
     spikes, voltages = inputs.spikes(), inputs.voltages()
     stored = inputs.folder / f"voltages-{inputs.size}.zarr"
     nirflow.convert(voltages, stored, overwrite=True)
+    nirflow.convert(spikes, grid := inputs.folder / f"spikes-{inputs.size}.zarr", overwrite=True)
+    item, random = nirflow.open(grid)["lif"]["x"], np.random.default_rng(0)
+    batches = [random.choice(item.n_samples, 64, replace=False) for _ in range(40)]
+    yield line(
+        "Blosc flag: shuffled batches",
+        lambda _: [item.grid(samples=batch).shape for batch in batches],
+        (blosc, "decompress", blosc_decompress),
+    )
     schedulers = [(engine, "map_ordered", other) for other in (dask_compute, thread_pool_map)]
     for name, source in (("voltages", voltages), ("spikes", spikes)):
         yield line(f"Dask graph: storing {name}", lambda to, source=source: nirflow.convert(source, to), *schedulers)
@@ -53,6 +64,10 @@ def shortcuts(inputs: Inputs, repeats: int, full: bool) -> Iterator[Line]:
 
         yield line("Dask graph: spikes from S3", from_s3, *schedulers)
         yield line("Joined ranges: spikes from S3", from_s3, (RemoteVolume, "ranges", cat_ranges))
+
+
+def blosc_decompress(frame, out):
+    numcodecs.blosc.decompress(frame, out)
 
 
 def dask_compute(work, items, take, slots, threads):

@@ -1,4 +1,8 @@
-"""This module makes and reads Blosc frames, with settings that suit the data."""
+"""This module makes and reads Blosc frames, with settings that suit the data and a short cut for spikes.
+
+Bit shuffle turns bytes that are all 0 or 1 into their packed bits and seven planes of zeros. NumPy unpacks bits faster
+than Blosc unshuffles them, so to read such a chunk we clear the frame's flag for the shuffle, and do that part.
+"""
 
 import struct
 from typing import NamedTuple
@@ -15,7 +19,8 @@ blosc.use_threads = False
 
 BLOCK = 256 * KIB
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
-_SIZES = struct.Struct("<4xI4xI")  # in a frame's header: those of the data and of the frame
+_HEADER = struct.Struct("<2xBBIII")  # flags, type size, and the sizes of the data, a block and the frame
+_BITSHUFFLED = 0x04
 
 
 class Codec(NamedTuple):
@@ -51,6 +56,18 @@ def compress(data: memoryview, codec: Codec, typesize: int) -> Bytes:
 
 def decompress(frame: memoryview, out: Values) -> None:
     """Decompress a frame into the bytes `out`."""
-    if _SIZES.unpack(bytes(frame[:16]).ljust(16)) != (out.size, len(frame)):
+    flags, typesize, size, block, length = _HEADER.unpack(bytes(frame[:16]).ljust(16))
+    if (size, length) != (out.size, len(frame)):
         raise ValueError("the sizes in the Blosc header are wrong")  # Blosc itself would trust them
-    blosc.decompress(frame, out)
+    if typesize != 1 or flags & 0x07 != _BITSHUFFLED or size % 8 or block % 8 or block < min(size, BLOCK):
+        blosc.decompress(frame, out)
+        return
+    unshuffled = bytearray(frame)
+    unshuffled[2] &= ~_BITSHUFFLED
+    blosc.decompress(unshuffled, shuffled := np.empty_like(out))  # unlike `out`, this is likely in the cache
+    for start in range(0, size, block):
+        planes = shuffled[start : start + block]
+        if planes[len(planes) // 8 :].max():  # counts or signals, not spikes
+            blosc.decompress(frame, out)
+            return
+        out[start : start + block] = np.unpackbits(planes[: len(planes) // 8], bitorder="little")
