@@ -104,3 +104,10 @@ def prefect_server(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("server")).joinpath("idle.yaml").write_text("source: a\ntarget: b\n")
     with serving(folder, "idle.yaml") as service:
         yield service
+
+
+@pytest.fixture
+def served_home(prefect_server, monkeypatch):
+    """The home of that server, which `nirflow run` then reports to, and so need not start one of its own."""
+    monkeypatch.setenv("PREFECT_HOME", str(home := prefect_server.folder / "home"))
+    return home

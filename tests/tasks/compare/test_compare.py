@@ -216,13 +216,14 @@ def test_the_exit_code_follows_the_score_and_the_page_stands_alone(pair, tmp_pat
     assert cli("compare", *pair, "--html", page).exit_code == 1 and page.read_text() == "<p>Mine"
 
 
-def test_a_job_compares_and_shows_the_page_on_the_dashboard(pair, tmp_path, prefect_home):
+@pytest.mark.xdist_group("prefect")
+def test_a_job_compares_and_shows_the_page_on_the_dashboard(pair, tmp_path, served_home):
     (job := tmp_path / "chip.yaml").write_text(
         "source: [a.h5, b.zarr]\ntarget: out/page.html\ncompare: {fail_under: 0.9}\n"
     )
     result = command("run", job)
     assert result.returncode == 1 and "which is under 0.9" in result.stderr and (tmp_path / "out/page.html").exists()
-    with sqlite3.connect(prefect_home / "prefect.db") as database:
+    with sqlite3.connect(served_home / "prefect.db") as database:
         ((shown,),) = database.execute("select data from artifact where key = 'chip-comparison'").fetchall()
         assert database.execute("select state_type from flow_run where name like 'chip %'").fetchall() == [("FAILED",)]
     assert "| ` <b>x¦y/spikes = core/spikes ` | 0.000 |" in json.loads(shown) and shown.count("data:image/png") == 2

@@ -185,7 +185,8 @@ def test_a_range_in_a_job_is_not_taken_for_minutes_and_seconds(tmp_path):
     assert (job.name, job.export.samples) == ("007", "10:20")
 
 
-def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_path, prefect_home):
+@pytest.mark.xdist_group("prefect")
+def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_path, served_home):
     count, limit = (1000, 384 * 2**20) if SOAK else (150, 320 * 2**20)
     (tmp_path / "runs").mkdir()
     for seed in range(4):
@@ -207,7 +208,7 @@ def test_a_job_that_joins_many_recordings_survives_a_kill_within_its_memory(tmp_
     parts = [nirflow.open(tmp_path / "out" / name) for name in json.loads((tmp_path / "out/_SUCCESS").read_text())]
     assert [run for part in parts for run in columns(part)["run"][::4]] == list(map(str, range(count)))
     assert (parts[-1]["lif1"]["v"].grid(samples=slice(96, 100)) == simulate.layer(4, 500, 64, (count - 1) % 4)[0]).all()
-    with sqlite3.connect(prefect_home / "prefect.db") as database:
+    with sqlite3.connect(served_home / "prefect.db") as database:
         assert ("COMPLETED",) in database.execute("select state_type from flow_run where name like 'join %'")
 
 

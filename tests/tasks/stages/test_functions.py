@@ -213,7 +213,8 @@ def test_the_format_from_the_docs_converts(environment, tmp_path):
     assert "a.rig: the file is truncated" in command("convert", source, tmp_path / "b.zarr", env=environment).stderr
 
 
-def test_the_stage_from_the_docs_is_used_in_a_job(environment, recording_file, tmp_path):
+@pytest.mark.xdist_group("prefect")
+def test_the_stage_from_the_docs_is_used_in_a_job(environment, recording_file, tmp_path, served_home):
     subprocess.run(
         [sys.executable, "-c", "import nirflow.testing; nirflow.testing.check_stage('sign')"],
         env=environment,
@@ -223,7 +224,7 @@ def test_the_stage_from_the_docs_is_used_in_a_job(environment, recording_file, t
     (tmp_path / "job.yaml").write_text(
         'source: rec.h5\ntarget: out\nstages: ["function:call=filters.py:centred,on=v", "sign:size=2"]\n'
     )
-    result = command("run", tmp_path / "job.yaml", env=environment)
+    result = command("run", tmp_path / "job.yaml", env=environment | {"PREFECT_HOME": str(served_home)})
     assert result.returncode == 0 and "verified" in result.stdout, result.stderr
     assert "install or register" in cli("convert", tmp_path / "out/rec.h5.zarr", tmp_path / "back.h5").output
     assert command("convert", tmp_path / "out/rec.h5.zarr", tmp_path / "back.h5", env=environment).returncode == 0
