@@ -49,7 +49,7 @@ def _run_step(step: Step, given: _Input) -> State[Any]:
 
 
 class StepTasks:
-    """A job's `Driver` calls its steps through this, which remembers the task that last gave each item."""
+    """A job's `Driver` calls its steps through this. It notes which task last returned each item, to draw the edges."""
 
     def __init__(self) -> None:
         self._given_by: dict[int, UUID | None] = {}

@@ -22,7 +22,7 @@ from nirflow.storage.errors import DataError, NirflowError, UsageError
 from nirflow.storage.files.location import Place
 from nirflow.storage.formats import registry
 from nirflow.storage.model.document import Document
-from nirflow.storage.options import as_tuple, spell
+from nirflow.storage.options import as_tuple, options_of, spell
 from nirflow.tasks.call import read_call
 from nirflow.tasks.plots.labels import printable
 from nirflow.tasks.run.destination import Destination
@@ -103,7 +103,7 @@ def validate(document: Any, **options: Any) -> Document:
     """Check a document's structure, log the findings, and return it. With `strict`, an error fails the task."""
     trail = pick_up(document)
     given = read_call("the task validate", options).options
-    kept = replace(trail.options, graph=given.graph, strict=given.strict)
+    kept = _with_options_of("the task validate", trail.options, given)
     trail = evolve(_perform(validating.validate, evolve(trail, options=kept), given), is_validated=True)
     _log(trail.item.result)
     return trail.hand_out()
@@ -127,15 +127,10 @@ def write(document: Any, dst: Place, **options: Any) -> Written:
     found, before = trail.item.found, trail.options
     if given.to == SOURCE and before.stages:
         raise UsageError("`--to source` gives back what a store was made from, so no stage can come before it")
-    kept = replace(
-        before,
-        to=given.to,
-        compression=given.compression,
-        overwrite=given.overwrite,
-        strict=before.strict or given.strict,
-    )
+    kept = _with_options_of("the task write", before, replace(given, strict=before.strict or given.strict))
     many = bool(found and found.searched) and registry.by_suffix(target.name) is None
     destination = Destination.choose(target, kept, many, may_be_folder=found is not None)
+    destination = replace(destination, has_unseen_rivals=True)
 
     def resolve_and_write(batch: Batch, run: Run) -> Batch:
         return writing.write(each_pending(ingesting.resolve_target, batch, replace(run, destination=destination)), run)
@@ -156,6 +151,11 @@ def verify(written: Written, **options: Any) -> Result:
     result = _perform(verifying.verify, trail, given, trail.item.target.location, verify=True).item.result
     _log(result)
     return result.spelled()
+
+
+def _with_options_of(command: str, earlier: Options, given: Options) -> Options:
+    """Return the options of the earlier tasks, with those that this one takes as it was given them."""
+    return replace(earlier, **{found.name: getattr(given, found.name) for found in options_of(Options, command)})
 
 
 def _validated(trail: Trail, given: Options) -> Trail:

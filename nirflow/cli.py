@@ -53,7 +53,12 @@ def command(function: Command) -> click.Command:
         try:
             with spelling_for("command line"):
                 code = (
-                    0 if function(terminal, **{name: value for name, value in arguments.items() if value != ()}) else 1
+                    0
+                    if function(
+                        terminal,
+                        **{name: value for name, value in arguments.items() if value != () and value is not False},
+                    )
+                    else 1
                 )
         except KeyboardInterrupt:
             click.echo("Interrupted. The same command resumes the work.", err=True)

@@ -23,7 +23,7 @@ _BATCH_ON_CLUSTER = 2000
 
 
 def convert(sources: Sequence[Location | Document], target: Location, driver: Driver) -> Report:
-    """Convert the sources. The failure of one is in its result, and only a wrong call raises."""
+    """Convert the sources. The failure of one is in its result; only what stops the whole run is raised."""
     options = driver.run.options
     if options.scheduler and any(isinstance(source, Document) for source in sources):
         raise UsageError("a cluster converts files, which its workers read themselves; this is a document in Python")
@@ -33,7 +33,7 @@ def convert(sources: Sequence[Location | Document], target: Location, driver: Dr
     items = apply_only_and_exclude(items, options)
     destination = Destination.choose(target, options, many, may_be_folder=not isinstance(sources[0], Document))
     run = replace(driver.run.with_options(hints=options.hints.shared(many)), destination=destination)
-    with driver.holding(target, destination.is_folder, items), UnchangedSources(run, destination) as unchanged:
+    with driver.lock_and_connect(target, destination.is_folder, items), UnchangedSources(run, destination) as unchanged:
         _convert(items, run, driver, unchanged)
     report = driver.report()
     is_idle = all(result.outcome == "skipped" for result in report.results)
@@ -49,7 +49,7 @@ def _convert(items: Batch, run: Run, driver: Driver, unchanged: UnchangedSources
         driver.finish(batch)
 
     items = defer_unsettled(unchanged.recall(items), run)
-    waiting = unchanged.stamp(driver.expect(items))
+    waiting = unchanged.stamp(driver.register(items))
     if run.engine.cluster:
         from nirflow.tasks.steps.distribute import distribute
 

@@ -35,7 +35,7 @@ class Driver:
         return self.perform([discover], [])
 
     @contextmanager
-    def holding(self, target: Location, is_folder: bool, sources: Batch) -> Iterator[None]:
+    def lock_and_connect(self, target: Location, is_folder: bool, sources: Batch) -> Iterator[None]:
         """Hold what a run that writes needs from start to end: its job's lock, and its cluster."""
         options, state = self.run.options, state_folder(target, is_folder)
         found = [item.found for item in sources if item.found and item.found.stat and self.run.engine.scheduler]
@@ -48,7 +48,7 @@ class Driver:
                 stack.enter_context(self.run.engine.connected(None if options.dry_run else state, probes))
             yield
 
-    def expect(self, items: Batch) -> Batch:
+    def register(self, items: Batch) -> Batch:
         """Put the items into the report in this order, finish those with an outcome, and return the others."""
         self._results |= {item.number: item.result for item in items}
         waiting = pending(items)
@@ -64,7 +64,7 @@ class Driver:
         return batch
 
     def finish(self, batch: Batch) -> None:
-        """Take the final results of items that were expected."""
+        """Take the final results of registered items."""
         for item in batch:
             result = self._results[item.number] = item.result.spelled()
             self.run.meter.finish(item.number, result)

@@ -19,7 +19,7 @@ def validate_all(sources: Sequence[Location | Document], driver: Driver) -> Repo
     """Validate the sources one by one. A document with errors fails."""
     items = discover(sources, None)
     run = driver.run.with_options(hints=driver.run.options.hints.shared(are_many(sources, items)))
-    for item in driver.expect(items):
+    for item in driver.register(items):
         driver.finish(driver.perform([ingest, validate, _validate_values], [item], run))
     report = driver.report()
     if all(result.outcome == "skipped" for result in report.results):

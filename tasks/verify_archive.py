@@ -56,7 +56,7 @@ def verify_archive(copies: Location, driver: Driver) -> Report:
     else:
         pairs = [_pair(copy, None) for copy in found]
     run = driver.run.with_options(hints=options.hints.shared(len(pairs) > 1))
-    for batch in in_batches(driver.expect(apply_only_and_exclude(list(pairs), options)), _BATCH):
+    for batch in in_batches(driver.register(apply_only_and_exclude(list(pairs), options)), _BATCH):
         for item in map_files(_verify_small, batch, run):
             driver.finish([attempt(_verify_large, item, run) if item.is_pending else item])
     report = driver.report()
@@ -124,7 +124,7 @@ def _verify(pair: WorkItem, run: Run, executor: Executor, limit: float) -> WorkI
 
 
 def _why_no_copy(source: Found) -> str:
-    if source.may_be_other:
+    if source.may_skip_if_unknown:
         with suppress(DataError):
             try:
                 open_location(source.location, stat=source.stat)
@@ -138,7 +138,7 @@ def _against_manifest(pair: WorkItem, found: Found, run: Run, executor: Executor
     try:
         copy, made = _open_copy(found.location, [])
     except UnknownFormatError as error:
-        if not found.may_be_other:
+        if not found.may_skip_if_unknown:
             raise
         return pair.skipped(error.cause)
     if copy.store and copy.document.nbytes > limit:

@@ -41,7 +41,7 @@ class Overrides:
 
 
 class Job:
-    """Its URLs may hold credentials, so nothing of it but its name and schedule goes to Prefect."""
+    """This is a checked job. Its URLs may hold credentials, so only its name and schedule go to Prefect."""
 
     def __init__(
         self, given: str | os.PathLike[str] | Mapping[str, Any], storage_options: Mapping[str, Any] | None = None

@@ -38,7 +38,7 @@ class Receipt:
 
 
 class StoreLayout:
-    """A StoreLayout gives every array's place and shape. `record` makes the manifest once the objects are written."""
+    """A StoreLayout gives every array's place and shape, and makes the manifest once the objects are written."""
 
     def __init__(self, document: Document, options: WriteOptions, executor: Executor) -> None:
         document = unpad_all(document, executor)

@@ -23,6 +23,7 @@ _WORTH_A_RECEIPT = MIB // 4
 
 
 def fill(layout: StoreLayout, claim: Claim, writing: Writing, cost: int) -> list[Receipt]:
+    """Write every block that no earlier run has written, and return a receipt for each."""
     earlier = _earlier_receipts(layout, claim, writing) if claim.earlier else {}
     receipts = list(earlier.values())
     folder = claim.folder

@@ -13,6 +13,9 @@ from nirflow.storage.model.observables import Grid, Observable
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.graph import Outline
 
+GRAPH_CODES = ("not-in-graph", "neuron-mismatch")
+"""These findings are of the graph that a run is given, and not of the recording alone."""
+
 
 def check_recording(tree: dict[Any, Any], graph: Outline | None) -> list[Finding]:
     observables = [(path, leaf) for path, leaf in leaves(tree) if not isinstance(leaf, Array)]

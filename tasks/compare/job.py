@@ -68,6 +68,6 @@ def compare_job(sources: Sequence[Location], target: Location, own: CompareOptio
         return each_pending(compare_one, batch, run.with_options(html=target))
 
     batch = [WorkItem(Result(" against ".join(place.name for place in sources), str(target)))]
-    with driver.holding(target, is_folder=False, sources=[]):
-        driver.finish(driver.perform([compare], driver.expect(batch)))
+    with driver.lock_and_connect(target, is_folder=False, sources=[]):
+        driver.finish(driver.perform([compare], driver.register(batch)))
     return driver.report()

@@ -78,7 +78,7 @@ class _Export:
         driver, options = self.driver, self.run.options
         items = driver.discover(functools.partial(self._find, sources))
         self.run = self.run.with_options(hints=options.hints.shared(len(items) > 1))
-        with driver.holding(self.target, self.own.in_parts, items):
+        with driver.lock_and_connect(self.target, self.own.in_parts, items):
             items = defer_unsettled(items, self.run)
             batches = in_batches(pending(items), _BATCH)
             items = updated(
@@ -87,11 +87,11 @@ class _Export:
             left_out = [item for item in items if not item.is_pending]
             has_nothing_yet = options.job and len(left_out) == len(items) and not self.own.where
             if has_nothing_yet or any(item.result.outcome != "skipped" for item in left_out):
-                driver.expect(left_out)
+                driver.register(left_out)
             else:
                 notes = self.selector.findings()
                 with naming(self.target):
-                    self._write_all(driver.expect(left_out + self._outputs()), notes)
+                    self._write_all(driver.register(left_out + self._outputs()), notes)
         return driver.report()
 
     def _find(self, sources: Sequence[Location]) -> Batch:

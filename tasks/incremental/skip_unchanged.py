@@ -33,9 +33,9 @@ class UnchangedSources:
         self.ledger = Ledger(state_folder(target, destination.is_folder))
         self.folder = self.ledger.folder.parent
         self.scope = format.name if format else "source", "" if destination.is_folder else target.name
-        self.asked = digest(recipe(options), options.strict, options.base and options.base.hash)
+        self.options_key = digest(recipe(options), options.strict, options.base and options.base.hash)
         # What could not be done is tried again once anything differs that may have been the reason.
-        self.means = digest(versions(), list(registry.installed()), run.engine.budget.limit)
+        self.environment_key = digest(versions(), list(registry.installed()), run.engine.budget.limit)
         self.applies = bool(options.job) or (destination.is_folder and not (format and format.is_store))
 
     def __enter__(self) -> Self:
@@ -72,7 +72,12 @@ class UnchangedSources:
         with suppress(*_UNUSABLE):
             is_same_source = entry["key"] == self._key(item.found)
             if entry["outcome"] in ("failed", "skipped"):
-                if not (is_same_source and options.job and not options.retry_failed and entry["means"] == self.means):
+                if not (
+                    is_same_source
+                    and options.job
+                    and not options.retry_failed
+                    and entry["means"] == self.environment_key
+                ):
                     return replace(item, ledger_change=entry.get("change") if is_same_source else None)
                 reason, recalled = str(entry["reason"]), _with_record(item, entry)
                 return recalled.skipped(reason) if entry["outcome"] == "skipped" else recalled.failed(DataError(reason))
@@ -80,7 +85,7 @@ class UnchangedSources:
             if entry["version"] != _version(target, entry["is_folder"]):
                 return replace(item, ledger_change="this has been changed since nirflow wrote it")
             if not is_same_source:
-                if entry["asked"] != self.asked:
+                if entry["asked"] != self.options_key:
                     return replace(item, ledger_change="this was made with other options")
                 return replace(item, ledger_change="the source has changed since this was made")
             is_trusted = (entry["verified"] or not options.verify) and (options.job or not entry["is_folder"])
@@ -120,14 +125,14 @@ class UnchangedSources:
             if not entry.get("version"):
                 return
             entry |= {"target": target.path.removeprefix(self.folder.path).lstrip("/"), "is_folder": is_folder}
-            entry |= {"place": found.location.address, "overwrite": self.options.overwrite, "asked": self.asked}
+            entry |= {"place": found.location.address, "overwrite": self.options.overwrite, "asked": self.options_key}
             entry |= {name: getattr(result, name) for name in _KEPT}
         elif result.outcome in ("failed", "skipped") and self.options.job:
             is_own = isinstance(result.error, DataError | None) and not isinstance(
                 result.error, BusyError | DamageError
             )
             is_lasting = is_own and (result.outcome == "failed" or result.target is None)
-            entry |= {"reason": result.reason, "means": self.means if is_lasting else None}
+            entry |= {"reason": result.reason, "means": self.environment_key if is_lasting else None}
             entry |= {"change": item.ledger_change} if item.ledger_change else {}
         else:
             return
@@ -140,7 +145,7 @@ class UnchangedSources:
         if found is None or found.stat is None:
             return None
         version = _version(found.location, True) if found.stat.is_folder else _version_in(found.stat)
-        return version and digest(self.asked, version, found.location.volume.remote and found.location.identity)
+        return version and digest(self.options_key, version, found.location.volume.remote and found.location.identity)
 
 
 def _with_record(item: WorkItem, entry: Any, **changes: Any) -> WorkItem:

@@ -21,6 +21,8 @@ class Target:
     """If true, a store is being turned back into its source."""
     is_in_folder: bool = False
     """If true, its name was made from that of its source, and not given by the user."""
+    has_unseen_rivals: bool = False
+    """If true, other tasks of a user's flow may be giving the same name to other sources."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Destination:
     is_folder: bool
     taken: dict[str, str] = field(default_factory=dict)
     """This names the source that each target has been given to, by the target's path."""
+    has_unseen_rivals: bool = False
+    """If true, `taken` is not complete, because each task of a user's flow has a destination of its own."""
 
     @classmethod
     def choose(cls, location: Location, options: Options, many: bool, may_be_folder: bool = True) -> Self:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SOURCE = "source"
 """As `to`, this means the format that each store was made from."""
 
+# An option's `commands` are those of the command line, "job" for job files, and the tasks of `flows/tasks.py`.
 _WRITE = ("convert", "export", "job", "the task write")
 _RECORD = ("record", "recover")
 _CONVERT = ("convert", "export", "job")
@@ -78,7 +79,7 @@ def _workers(count: int) -> int:
 @option_group
 @dataclass(frozen=True)
 class Options:
-    """These are the options of one call. A new one needs only a field here, and the code that uses it."""
+    """These are the options of one call. Each is defined by its field here, for all three interfaces."""
 
     to: str | None = option(
         None,

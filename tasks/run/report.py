@@ -23,6 +23,8 @@ class Estimate:
 
 @dataclass
 class Result:
+    """This says what has happened to one file."""
+
     source: str
     target: str | None = None
     outcome: Outcome | None = None
@@ -90,6 +92,8 @@ class Result:
 
 @dataclass
 class Report:
+    """This holds the results of one call or run."""
+
     results: list[Result]
     seconds: float = 0.0
 
@@ -119,7 +123,7 @@ class Report:
         return {"ok": self.ok, "counts": self.counts, "seconds": self.seconds, "results": results}
 
     def raise_failures(self) -> None:
-        """A lone file's own error, or one that lists those of many."""
+        """Raise a lone file's own error, or a `BatchError` if there are several files and any has failed."""
         if len(self.results) == 1 and (error := self.results[0].error):
             raise error
         if self.failures:

@@ -79,7 +79,7 @@ class Found:
         return spelled.startswith(top) and any(_fits(path, spelled.removeprefix(top)) for path in paths)
 
     @property
-    def may_be_other(self) -> bool:
+    def may_skip_if_unknown(self) -> bool:
         """This is true if it is no fault that no format knows it, as with a README among graphs."""
         return self.searched and (registry.by_suffix(self.name) is None or self.name.lower().endswith(_COMMON))
 

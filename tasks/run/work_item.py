@@ -23,7 +23,7 @@ class WorkItem:
     """A step returns new items, and leaves those that it was given as they are. It can therefore be run again."""
 
     result: Result
-    """This says what has happened so far. Once it has an outcome, the remaining steps pass the item over."""
+    """This says what has happened so far. Once it has an outcome, only `verify` still works on the item."""
     found: Found | None = None
     """A search found its file here. It is None for a document that was given in Python, or joined by an export."""
     number: int = field(default_factory=itertools.count().__next__)
@@ -45,7 +45,7 @@ class WorkItem:
     ledger_change: str | None = None
     """The ledger knows an earlier result of this source, and this says what has changed since."""
     claimed: Mapping[str, str | None] = field(default_factory=dict)
-    """The ledger has these results for other sources of its name: by path, each with that source if known."""
+    """Other sources of its name were written to these paths, says the ledger. Each has that source, if known."""
 
     joined_from: tuple[int, ...] = ()
     """An export has joined its document from the items with these numbers."""

@@ -31,7 +31,7 @@ _PATTERN_FORMS = ("{}", "*/{}", "{}/*", "*/{}/*")
 
 @dataclass
 class StageContext:
-    """A Context holds what stages have to work with, and where they report."""
+    """A StageContext holds what stages have to work with, and where they report."""
 
     engine: Engine
     room: ByteBudget
@@ -106,7 +106,8 @@ class LeafStage(DocumentStage):
         """Tell whether it applies to this sort of leaf."""
 
     @abstractmethod
-    def apply(self, leaf: Any, path: Path, context: StageContext, figures: dict[str, Any]) -> Any: ...
+    def apply(self, leaf: Any, path: Path, context: StageContext, figures: dict[str, Any]) -> Any:
+        """Return the new leaf, which should be lazy, and put what the report is to show into `figures`."""
 
     def run(self, document: Document, context: StageContext, applied: Applied) -> Document:
         def change(path: Path, leaf: Any) -> Any:

@@ -12,14 +12,16 @@ from nirflow.tasks.run.work_item import Batch, WorkItem
 
 
 def discover(sources: Sequence[Location | Document], target: Location | None, joins_parts: bool = False) -> Batch:
-    """Search the sources, but not the `target` within them. A source that cannot be searched gives a failed item."""
-    items = []
+    """Search the sources, but not the `target` within them, and take each file once. A failed search is an item too."""
+    items, seen = [], set[tuple[Location, str]]()
     for source in sources:
         if isinstance(source, Document):
             items.append(WorkItem(Result(str(target or f"the {source.kind}")), document=source))
             continue
         try:
-            items += map(WorkItem.of, search(source, target, joins_parts))
+            files = [file for file in search(source, target, joins_parts) if (file.location, file.name) not in seen]
+            seen.update((file.location, file.name) for file in files)
+            items += map(WorkItem.of, files)
         except NirflowError as error:
             items.append(WorkItem(Result(str(source))).failed(error))
     return items

@@ -40,11 +40,14 @@ def read_document(source: Location | Document, hints: Hints, bases: Sequence[Bas
 
 
 def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool = False) -> WorkItem:
-    """Return the item with its document, or skipped if a search found it and it is no document. See `Source`."""
+    """Return the item with its document, or skipped if a search found it and it is no document.
+
+    `keep_lazy` leaves even small arrays in the file, and `plain` has the format's own library read the values.
+    """
     found, hints = item.found, run.options.hints
     if found is None:
         return replace(item, document=apply_hints(with_bare_arrays(item.document, hints), hints))
-    if found.exclusion and (found.is_hidden or found.may_be_other):
+    if found.exclusion and (found.is_hidden or found.may_skip_if_unknown):
         return item.skipped(found.exclusion)
     if found.exclusion:
         raise DataError(f"this is named like a recording or a model, but is {found.exclusion}")
@@ -54,7 +57,7 @@ def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool =
         bases = run.options.source_bases
         opened = open_location(found.location, hints, bases, stat=found.stat, keep_lazy=keep_lazy, plain=plain)
     except UnknownFormatError as error:
-        if not found.may_be_other:
+        if not found.may_skip_if_unknown:
             raise
         return item.skipped(error.cause)
     goes_back = run.destination is not None and run.destination.format is None
@@ -70,9 +73,9 @@ def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool =
 def skip_other_file(item: WorkItem, _: Run) -> WorkItem:
     """Return the item as skipped if `open_source` would skip it, without reading its structure."""
     found = item.found
-    if found and found.exclusion and (found.is_hidden or found.may_be_other):
+    if found and found.exclusion and (found.is_hidden or found.may_skip_if_unknown):
         return item.skipped(found.exclusion)
-    if found and found.may_be_other and not found.flaw:
+    if found and found.may_skip_if_unknown and not found.flaw:
         try:
             open_location(found.location, stat=found.stat)
         except UnknownFormatError as error:
@@ -104,7 +107,8 @@ def resolve_target(item: WorkItem, run: Run) -> WorkItem:
     registry.check_holds(format, document.kind)
     if any(base.address == location.address for base in run.options.target_bases):
         raise TargetError("this is the base, without which the result could not be read", location)
-    item = replace(item, document=document, target=Target(location, format, goes_back, destination.is_folder))
+    target = Target(location, format, goes_back, destination.is_folder, destination.has_unseen_rivals)
+    item = replace(item, document=document, target=target)
     return _claim_target(item, found, destination) if found else item
 
 

@@ -23,6 +23,8 @@ _PER_BLOCK = KIB  # its receipt, its key and its line in the record
 
 @dataclass(frozen=True)
 class Plan:
+    """This is a draft of the output that is known to fit in memory."""
+
     draft: Draft
     fingerprint: str
     """This is equal for plans that write the same bytes."""
@@ -50,6 +52,7 @@ def stored_hints(item: WorkItem, run: Run) -> dict[str, Any]:
 
 
 def make_plan(item: WorkItem, run: Run, executor: Executor) -> Plan:
+    """Have the target's format draft the output, and refuse it if one block does not fit in memory."""
     engine = run.engine
     for path, leaf in item.document.leaves():  # before the draft, which may have to read
         atoms = [column.min_read_bytes for column in getattr(leaf, "columns", {"": leaf}).values()]
@@ -59,7 +62,7 @@ def make_plan(item: WorkItem, run: Run, executor: Executor) -> Plan:
     blocks = sum(len(output.tiling) for output in draft.outputs)
     cost = draft.cost + _PER_ARRAY * len(draft.outputs) + _PER_BLOCK * blocks
     if cost > 2 * draft.cost and len(draft.outputs) > 1:
-        engine.budget.check_fits(cost, f"the account of its {len(draft.outputs):,} arrays")
+        engine.budget.check_fits(cost, f"the bookkeeping for its {len(draft.outputs):,} arrays")
     elif draft.outputs:
         engine.budget.check_fits(
             cost, f"the work on {show_path(max(draft.outputs, key=lambda output: output.cost).path)}"

@@ -8,7 +8,7 @@ from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import Batch, WorkItem, each_pending
 from nirflow.tasks.stages.apply import apply_stages
 from nirflow.tasks.stages.base import StageContext
-from nirflow.tasks.steps.up_to_date import is_recorded
+from nirflow.tasks.steps.up_to_date import mark_if_recorded
 from nirflow.tasks.steps.validate import check_structure
 
 
@@ -20,7 +20,7 @@ def transform(batch: Batch, run: Run) -> Batch:
 
 
 def _transform(room: ByteBudget, item: WorkItem, run: Run) -> WorkItem:
-    if run.destination and is_recorded(item, run):  # planning a stage may take a pass over the data
+    if run.destination and mark_if_recorded(item, run):  # planning a stage may take a pass over the data
         return item
     result, context = item.result, StageContext(run.engine, room, run.options.verify)
     document, records = apply_stages(item.document, run.options.stages, context)

@@ -4,7 +4,7 @@ A store's manifest can tell. Otherwise the values are compared.
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nirflow.storage.errors import DamageError, DataError, TargetError
 from nirflow.storage.formats.open import Opened, open_location
@@ -17,6 +17,7 @@ from nirflow.storage.store.reader import Store
 from nirflow.storage.views.apply_hints import apply_hints
 from nirflow.storage.writing import WriteOptions
 from nirflow.tasks.checks.diff import is_same
+from nirflow.tasks.checks.recording import GRAPH_CODES
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.run.report import Result
 from nirflow.tasks.run.run import Run
@@ -39,7 +40,9 @@ class Occupant:
         """Refuse to replace it without `overwrite`, and even with that if it may be the only copy of another source."""
         target = item.target.location
         if self.lost_owner:
-            remedy = "give each source a target of its own, or replace this one by naming it in `convert --overwrite`"
+            remedy = (
+                "give each source a target of its own, or name this very one to replace it, as in `convert --overwrite`"
+            )
             raise TargetError(f"this may be the only copy of {self.lost_owner}, so it is kept; {remedy}", target)
         if not run.options.overwrite:
             raise TargetError(f"{self.description}; --overwrite replaces it", target)
@@ -52,14 +55,14 @@ def is_occupied(item: WorkItem, run: Run) -> bool:
     return may_be_there and format.occupies(target)
 
 
-def is_recorded(item: WorkItem, run: Run) -> bool:
+def mark_if_recorded(item: WorkItem, run: Run) -> bool:
     """Tell by a store's manifest alone whether the target is up to date. If it is, the result becomes unchanged."""
     if run.options.verify or not item.target.format.is_store or not is_occupied(item, run):
         return False
-    return find_occupant(item, run, run.engine, by_value=False) is None
+    return mark_unchanged_or_explain(item, run, run.engine, by_value=False) is None
 
 
-def find_occupant(item: WorkItem, run: Run, executor: Executor, by_value: bool = True) -> Occupant | None:
+def mark_unchanged_or_explain(item: WorkItem, run: Run, executor: Executor, by_value: bool = True) -> Occupant | None:
     """Say what an occupied target holds. If that is the item's result, return None and make the result unchanged."""
     owner = _lost_owner(item, None)
     try:
@@ -81,7 +84,10 @@ def find_occupant(item: WorkItem, run: Run, executor: Executor, by_value: bool =
     if item.opened:
         item.opened.source.check_unchanged()
     if existing.store:
-        item.result.adopt(existing.document.provenance)
+        made = existing.document.provenance
+        findings = [found for found in made.findings if found.code not in GRAPH_CODES]
+        findings += [found for found in item.result.findings if found.code in GRAPH_CODES]
+        item.result.adopt(replace(made, findings=findings))
     else:
         item.result.findings += check_values(item.document, executor, run.engine.largest_block)
     enforce_strict(item.result.findings, run)
@@ -178,14 +184,19 @@ def _has_same_values(item: WorkItem, existing: Opened, run: Run, executor: Execu
 
 
 def _lost_owner(item: WorkItem, made_from: str | None) -> str | None:
-    """Name the other source that the target is a copy of, unless that is seen to be still there.
+    """Name the other source that the target may be the only copy of, if there is one.
 
-    Only in a folder of results can two sources come by one target without the user naming it.
+    Only in a folder of results can two sources come by one target without the user naming it. A source that is still
+    there loses nothing, unless it may be part of this very run, whose report would then promise it a copy.
     """
-    path = item.target.location.path
-    if not (item.target.is_in_folder and item.found and (made_from or path in item.claimed)):
+    target = item.target
+    if not (target.is_in_folder and item.found):
         return None
-    place = made_from or item.claimed[path]
-    if place == item.found.location.address or (place and os.path.isabs(place) and os.path.exists(place)):
+    place = made_from or item.claimed.get(target.location.path)
+    if place == item.found.location.address:
         return None
+    if not target.has_unseen_rivals:
+        is_still_there = place and os.path.isabs(place) and os.path.exists(place)
+        if is_still_there or not (place or target.location.path in item.claimed):
+            return None
     return place or "another source with this name"

@@ -9,7 +9,7 @@ from nirflow.storage.model.findings import Finding, merge_findings
 from nirflow.tasks.checks.codes import finding
 from nirflow.tasks.checks.graph import check_graph
 from nirflow.tasks.checks.model import check_model
-from nirflow.tasks.checks.recording import check_columns, check_recording
+from nirflow.tasks.checks.recording import GRAPH_CODES, check_columns, check_recording
 from nirflow.tasks.checks.values import check_values
 from nirflow.tasks.run.options import Graph
 from nirflow.tasks.run.run import Run
@@ -23,7 +23,7 @@ def validate(batch: Batch, run: Run) -> Batch:
 
 def _validate(item: WorkItem, run: Run) -> WorkItem:
     findings = check_structure(item.document, run.options.graph)
-    findings += [of_stage for of_stage in item.result.findings if of_stage not in findings]
+    findings += [old for old in item.result.findings if old not in findings and old.code not in GRAPH_CODES]
     item.result.findings = findings
     if run.options.strict and count_errors(findings):  # nothing will be written, so the values are read here
         findings += check_values(item.document, run.engine, run.engine.largest_block)

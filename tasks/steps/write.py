@@ -18,7 +18,7 @@ from nirflow.tasks.run.run import Run
 from nirflow.tasks.run.work_item import Batch, WorkItem, each_pending, pending, recording_failure, updated
 from nirflow.tasks.steps import shortfalls
 from nirflow.tasks.steps.plan import Plan, content_key, make_plan, stored_hints, versions
-from nirflow.tasks.steps.up_to_date import find_occupant, is_occupied
+from nirflow.tasks.steps.up_to_date import is_occupied, mark_unchanged_or_explain
 from nirflow.tasks.steps.validate import enforce_strict
 
 WriteInProgress = Generator[Sequence[str], None, None]
@@ -75,7 +75,7 @@ def _write(item: WorkItem, run: Run, executor: Executor) -> WriteInProgress:
     shortfalls.note_dropped(format, item.document, result)
     for _ in range(_ROUNDS):  # each further round follows another run's change to the target
         if occupied := is_occupied(item, run):
-            occupant = find_occupant(item, run, executor)
+            occupant = mark_unchanged_or_explain(item, run, executor)
             if occupant is None:
                 return
             format.check_replaceable(target)
@@ -85,13 +85,13 @@ def _write(item: WorkItem, run: Run, executor: Executor) -> WriteInProgress:
         if run.options.dry_run:
             result.outcome = "planned"
             return
-        if (yield from plan.draft.commit(target, occupied, _link_to_draft(item, run, executor, plan))):
+        if (yield from plan.draft.commit(target, occupied, _make_callbacks(item, run, executor, plan))):
             result.outcome, result.target_bytes = "converted", plan.draft.size(target)
             return
     raise TargetError("other runs keep changing this", target)
 
 
-def _link_to_draft(item: WorkItem, run: Run, executor: Executor, plan: Plan) -> Writing:
+def _make_callbacks(item: WorkItem, run: Run, executor: Executor, plan: Plan) -> Writing:
     """Make the callbacks by which a draft checks its values, reports its progress and asks leave to commit."""
     result, structural = item.result, list(item.result.findings)
     known = {(found.code, found.path) for found in structural}

@@ -113,7 +113,7 @@ def test_ten_terabytes_are_planned_within_the_limit(tmp_path):
 
 def test_a_document_of_very_many_arrays_is_refused_with_the_memory_that_it_needs(tmp_path):
     arrays = {f"w{number}": np.arange(3) for number in range(4000)}
-    with pytest.raises(nirflow.DataError, match="the account of its 4,000 arrays") as raised:
+    with pytest.raises(nirflow.DataError, match="the bookkeeping for its 4,000 arrays") as raised:
         nirflow.write(arrays, tmp_path / "t.zarr", memory=LIMIT, dry_run=True)
     needed = str(raised.value).split('"')[-2]
     assert nirflow.write(arrays, tmp_path / "t.zarr", memory=needed, dry_run=True).outcome == "planned"

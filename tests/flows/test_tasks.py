@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import nirflow
+import simulate
 from nirflow.flows import tasks
 from nirflow.storage.formats.hdf5.chunked import Hdf5Array
 from support import SOAK, files
@@ -106,18 +107,36 @@ def test_write_takes_what_a_users_task_has_made_and_keeps_its_findings(tmp_path)
     assert [found.code for found in nirflow.open(tmp_path / "a.zarr").findings] == ["non-finite"]
 
 
-def test_a_source_is_never_its_own_target_and_no_copy_of_another_is_lost(graph_file, recording_file, tmp_path):
+def test_a_source_is_never_its_own_target(recording_file):
     with pytest.raises(nirflow.TargetError, match="sources are never changed"):
         write(EDITS["in place"](ingest(recording_file)), recording_file, overwrite=True)
-    for rig in "ab":
-        (tmp_path / rig).mkdir()
-    shutil.copy(graph_file, tmp_path / "a/x")
-    shutil.copy(recording_file, tmp_path / "b/x")
+
+
+@pytest.mark.parametrize("to", ["zarr", "zarr.zip", "h5"])
+def test_two_sources_of_one_name_never_share_a_copy(to, tmp_path):
+    def save(rig, value):
+        nirflow.write({"n": {"v": nirflow.Grid(np.full((1, 2, 3), value), 1)}}, tmp_path / rig / "x.h5", overwrite=True)
+
+    save("a", 1.0)
+    save("b", 2.0)
     first, second = discover([tmp_path / "a", tmp_path / "b"])
-    write(ingest(first), tmp_path / "out")
-    (tmp_path / "a/x").unlink()
-    with pytest.raises(nirflow.TargetError, match="may be the only copy of .*a/x"):
-        write(ingest(second), tmp_path / "out", overwrite=True)
+    kept = write(ingest(first), tmp_path / "out", to=to, overwrite=True).target
+    with pytest.raises(nirflow.TargetError, match="may be the only copy of"):
+        write(ingest(second), tmp_path / "out", to=to, overwrite=True)
+    assert nirflow.diff(kept, tmp_path / "a/x.h5") == []
+    save("a", 3.0)
+    again = write(ingest(tmp_path / "a/x.h5"), kept if to == "h5" else tmp_path / "out", to=to, overwrite=True)
+    assert again.outcome == "converted" and nirflow.diff(kept, tmp_path / "a/x.h5") == []
+
+
+def test_findings_are_those_of_the_latest_graph(graph_file, recording_file, tmp_path):
+    wrong, right = graph_file, simulate.network(40)
+    document = validate(validate(ingest(recording_file), graph=wrong), graph=right)
+    assert write(document, tmp_path / "task.zarr").findings == []
+    for first, then, codes in ((wrong, right, set()), (right, wrong, {"neuron-mismatch"})):
+        nirflow.convert(recording_file, target := tmp_path / f"{len(codes)}.zarr", graph=first)
+        (result,) = nirflow.convert(recording_file, target, graph=then, strict=not codes).results
+        assert (result.outcome, {found.code for found in result.findings}) == ("unchanged", codes)
 
 
 def test_discover_lists_the_documents_and_a_bad_one_fails_in_ingest(graph_file, recording_file, tmp_path):

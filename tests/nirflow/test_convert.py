@@ -270,3 +270,8 @@ def test_a_refusal_to_replace_a_result_says_what_has_changed(suffix, tmp_path):
     damaged = Path(result.target) / "lif/v/c.0.0.0" if suffix == "zarr" else Path(result.target)
     damaged.write_bytes(damaged.read_bytes()[:20])
     assert ("the store here is damaged" if suffix == "zarr" else "what is here cannot be read") in refusal()
+
+
+def test_a_source_that_is_named_twice_is_converted_once(graph_file, tmp_path_factory):
+    report = nirflow.convert([graph_file.parent, graph_file, graph_file], tmp_path_factory.mktemp("out"))
+    assert report.counts == {"converted": 1}
