@@ -12,6 +12,7 @@ from nirflow.flows.tasks import discover, ingest, transform, validate, verify, w
 
 @prefect.task
 def drop_voltages(document):
+    document = document.copy()
     if document.kind == "recording":
         for node, observables in document.items():
             if observables.pop("v", None) is not None:

@@ -88,13 +88,14 @@ def discover(src: Place | Sequence[Place], **options: Any) -> list[Found]:
 @_task
 def ingest(src: Place | Found, **options: Any) -> Document:
     """Open one source lazily. The `options` say what its file does not, such as `dt`."""
-    (source,), given, _ = read_call("the task ingest", options, src)
-    items = (
-        [WorkItem.of(source)] if isinstance(source, Found) else discovering.discover([source], None, joins_parts=True)
-    )
-    if not isinstance(source, Found) and discovering.are_many([source], items):
-        raise UsageError("this is a folder or a pattern; use ingest.map(discover(src))", source)
-    given = replace(given, hints=given.hints.shared(isinstance(source, Found) and source.searched))
+    if isinstance(src, Found):  # it keeps the credentials that it was found with, unless others are given
+        (location,), given, _ = read_call("the task ingest", options, src.location)
+        items, given = [WorkItem.of(evolve(src, location=location))], replace(given, hints=given.hints.shared())
+    else:
+        (location,), given, _ = read_call("the task ingest", options, src)
+        items = discovering.discover([location], None, joins_parts=True)
+        if discovering.are_many([location], items):
+            raise UsageError("this is a folder or a pattern; use ingest.map(discover(src))", location)
     return _perform(ingesting.ingest, Trail(items[0], given), given).hand_out()
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from nirflow.storage.errors import UsageError
+from nirflow.storage.errors import DataError, UsageError
 from nirflow.storage.files.location import is_place
 from nirflow.storage.interop.nir import as_document
-from nirflow.storage.model.document import SCALARS, Document, mapped
+from nirflow.storage.model.document import SCALARS, Document, show_path
+from nirflow.storage.model.observables import Observable
 from nirflow.tasks.run.options import Options
 from nirflow.tasks.run.report import Result
 from nirflow.tasks.run.search import Found
@@ -27,8 +28,8 @@ class Trail:
     is_validated: bool = False
 
     def hand_out(self) -> Document:
-        """Return a copy of the item's document that carries the trail, and that the user is free to change."""
-        return evolve(_copied(self.item.document), trail=self)
+        """Return a copy of the item's document that carries the trail."""
+        return evolve(self.item.document.copy(), trail=self)
 
 
 @dataclass
@@ -46,17 +47,20 @@ def pick_up(given: Any) -> Trail:
     trail: Trail | None = given.trail if isinstance(given, Document) else None
     if trail and _is_same(_content(given), _content(trail.item.document)):
         return trail
-    document = evolve(_copied(as_document(given)), trail=None)
+    document = evolve(as_document(given).copy(), trail=None)
     if trail is None:
         return Trail(WorkItem(Result(f"the {document.kind}"), document=document), Options())
+    _check_observables(document, trail.item.document)
     result = replace(trail.item.result, findings=[])
     return Trail(replace(trail.item, result=result, document=document, identity=None, is_edited=True), trail.options)
 
 
-def _copied(document: Document) -> Document:
-    """Copy its mappings and lists. Arrays and observables cannot be changed, so they are shared."""
-    tree, extras = (mapped(part, lambda _, leaf: leaf) for part in (document.tree, document.extras))
-    return evolve(document, tree=tree, extras=extras, left_out=list(document.left_out))
+def _check_observables(document: Document, before: Document) -> None:
+    """Refuse a bare array in the place of an observable, which would be stored without its times."""
+    observables = {path for path, leaf in before.leaves() if isinstance(leaf, Observable)}
+    for path, leaf in document.leaves():
+        if path in observables and not isinstance(leaf, Observable):
+            raise DataError(f"{show_path(path)} has become a bare array; put it into nirflow.Grid(values, dt)")
 
 
 def _content(document: Document) -> list[Any]:

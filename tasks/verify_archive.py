@@ -31,7 +31,7 @@ from nirflow.tasks.stages.specs import from_record
 from nirflow.tasks.steps.discover import apply_only_and_exclude
 from nirflow.tasks.steps.earlier_stores import LACKS
 from nirflow.tasks.steps.ingest import NO_STORE, open_source
-from nirflow.tasks.steps.shortfalls import note_dropped, source_shortfall
+from nirflow.tasks.steps.shortfalls import EDITED, note_dropped, source_shortfall
 from nirflow.tasks.steps.validate import unused_options
 from nirflow.tasks.steps.verify import CannotReplay, check_copy, check_manifest
 
@@ -161,6 +161,8 @@ def _against_source(pair: WorkItem, place: Location, run: Run, executor: Executo
     if pair.found and pair.found.location.is_same(place):
         raise DataError("this is the source itself, so comparing them would prove nothing")
     copy, made = _open_copy(place, run.options.source_bases)
+    if made.shortfall == EDITED:
+        raise DataError("a flow changed the document before it wrote this copy, so the two cannot be compared")
     as_when_made = Hints(**made.hints | given.given()).shared()
     item = open_source(pair, run.with_options(hints=as_when_made))
     if item.opened is None:

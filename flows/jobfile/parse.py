@@ -4,6 +4,7 @@ The libraries' own messages quote the input, which may hold a credential, so the
 """
 
 import difflib
+import re
 import typing
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ def read_yaml(path: str) -> tuple[dict[str, Any], Lines]:
         raise UsageError(f"the job file cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise UsageError(f"{line}not valid YAML: {error.problem}") from None
+        problem = re.sub(r"(alias|tag|handle) '.*'", r"\1", str(error.problem))
+        raise UsageError(f"{line}not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError, ValueError):
         raise UsageError("not a YAML text file") from None
     if not isinstance(content, dict):
@@ -82,7 +84,7 @@ def _problem(error: Any, lines: Lines, model: Any) -> tuple[tuple[str, ...], str
         return path, f"{place}{key}: {error['msg'].removeprefix('Value error, ')}"
     for name in path[:-1]:
         model = typing.get_args(model.model_fields[name].annotation)[0]
-    known = list(model.model_fields)
+    known = [*model.model_fields, *(["storage_options"] if len(path) == 1 else [])]
     near = difflib.get_close_matches(path[-1].lower().replace("-", "_"), known, 1)
     advice = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
     shown = key if key.replace(".", "").replace("-", "_").isidentifier() else "here"

@@ -77,6 +77,9 @@ def is_place(given: object) -> TypeGuard[Place]:
 def locate(place: Place, base: str = "") -> Location:
     """Parse a path or an fsspec URL. A relative path starts at the folder `base`."""
     if isinstance(place, Location):
+        volume: Any = place.volume
+        if volume.remote and (options := storage_options_for(str(place))):
+            return replace(place, volume=replace(volume, credentials=replace(volume.credentials, options=options)))
         return place
     text = os.fspath(place)
     if not text or "\0" in text:

@@ -1,5 +1,6 @@
 """This module hands a call's `storage_options` to each URL that the call names, also within a stage or a job."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,7 +35,7 @@ def using_storage_options(given: Mapping[str, Any] | None) -> Iterator[None]:
         _by_prefix.reset(tokens[0])
         _unused.reset(tokens[1])
     if unused:
-        why = f"no URL takes those for {min(unused)}" if prefixes else "all paths are local"
+        why = f"no URL takes those for {min(unused)}" if prefixes else "this call names no URL"
         raise UsageError(f"storage_options are not used: {why}")
 
 
@@ -54,7 +55,10 @@ def _covers(prefix: str, url: str) -> bool:
 
 
 def _revealed(value: Any) -> Any:
-    """Unwrap pydantic's secrets, which is how Prefect's blocks hold them."""
+    """Check the names, and unwrap pydantic's secrets, which is how Prefect's blocks hold them."""
     if isinstance(value, Mapping):
+        if any(re.search(r"[:=\s]", str(name)) and item is None for name, item in value.items()):
+            # The driver would quote it, and it may hold a secret.
+            raise UsageError("in storage_options, a name and its value have run together; write `name: value`")
         return {name: _revealed(item) for name, item in value.items()}
     return _revealed(value.get_secret_value()) if hasattr(value, "get_secret_value") else value

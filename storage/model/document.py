@@ -1,6 +1,6 @@
 """This module defines what every format reads into and writes from: a tree with arrays as its leaves."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
 import numpy as np
@@ -31,9 +31,21 @@ class Subrecording(dict[Any, Any]):
     """This is a recording within a recording. Only an empty one needs the type, to tell it from an empty node."""
 
 
+class _Columns(dict[str, Any]):
+    """This is a copy of a document's columns. A change to it would be lost, so that is refused."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("assign the columns as a whole, as in doc.sample_columns |= {'label': labels}")
+
+    __setitem__ = __delitem__ = pop = update = setdefault = clear = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 # This is no dataclass, because Prefect would walk all through one whenever a task takes it.
 @define(eq=False, repr=False, slots=False)
-class Document(Mapping[Any, Any]):
+class Document(MutableMapping[Any, Any]):
     """A Document is an ordered tree of mappings, lists, tuples, scalars, None, `Array`s and observables.
 
     A graph's tree is its root node, as in `doc["nodes"]["lif"]["tau"]`. A recording's maps nodes to
@@ -62,12 +74,32 @@ class Document(Mapping[Any, Any]):
     @property
     def sample_columns(self) -> dict[str, Array]:
         """Return a recording's labels and the like, which are arrays with one row for each sample."""
-        return dict(self.extras.get(SAMPLE_COLUMNS, {}))
+        return _Columns(self.extras.get(SAMPLE_COLUMNS, {}))
+
+    @sample_columns.setter
+    def sample_columns(self, columns: Mapping[str, Any]) -> None:
+        self._set_columns(SAMPLE_COLUMNS, columns)
 
     @property
     def neuron_columns(self) -> dict[str, dict[str, Array]]:
         """Return, by node, the arrays with one row for each of its neurons, such as their ids."""
-        return dict(self.extras.get(NEURON_COLUMNS, {}))
+        return _Columns(self.extras.get(NEURON_COLUMNS, {}))
+
+    @neuron_columns.setter
+    def neuron_columns(self, columns: Mapping[str, Any]) -> None:
+        self._set_columns(NEURON_COLUMNS, columns)
+
+    def _set_columns(self, key: str, columns: Mapping[str, Any]) -> None:
+        def as_arrays(value: Any) -> Any:
+            return (
+                {name: as_arrays(item) for name, item in value.items()}
+                if isinstance(value, Mapping)
+                else as_array(value, key)
+            )
+
+        self.extras = self.extras | {key: as_arrays(columns)}
+        if not columns:
+            del self.extras[key]
 
     @property
     def findings(self) -> list[Finding]:
@@ -78,6 +110,12 @@ class Document(Mapping[Any, Any]):
         if key not in self.tree:
             raise KeyError(f"{key!r} is not in this {self.kind}; it has {list(self.tree)[:20]}")
         return self.tree[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tree[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.tree[key]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.tree)
@@ -104,6 +142,11 @@ class Document(Mapping[Any, Any]):
     def mapped(self, change: Callable[[Path, Any], Any]) -> "Document":
         """Return a copy in which each array and observable of the tree is what `change` makes of it."""
         return evolve(self, tree=mapped(self.tree, change))
+
+    def copy(self) -> "Document":
+        """Return a document with mappings and lists of its own. Arrays and observables are read-only, and shared."""
+        tree, extras = (mapped(part, lambda _, leaf: leaf) for part in (self.tree, self.extras))
+        return evolve(self, tree=tree, extras=extras, left_out=list(self.left_out))
 
     def to_nir(self, type_check: bool = False) -> Any:
         """Load it all as a `nir` node or `nir.NIRGraphData`, with NIR's defaults for what is absent.

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nirflow.storage import part_list
 from nirflow.storage.errors import DataError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import registry
@@ -63,6 +64,7 @@ def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool =
     goes_back = run.destination is not None and run.destination.format is None
     if goes_back and found.searched and not opened.format.is_store:
         return item.skipped(NO_STORE)
+    part_list.check_part(found.location, thorough=False)
     document = opened.document
     if opened.store:
         document.left_out += audit.additions(opened.store)

@@ -55,7 +55,7 @@ def large(bucket):
     validate(mine(nirflow.Document("tensors", {"w": Unwalked(a=Unread((10**6, 10**6), "f4"))})))
     verify(write(ingest("incoming/network.nir"), bucket + "/net.zarr", storage_options=keys))
     (found,) = discover(bucket, storage_options=keys)
-    back = verify.submit(write.submit(mine.submit(ingest.submit(found)), "back.nir")).result()
+    back = verify.submit(write.submit(mine.submit(ingest.submit(found, storage_options=keys)), "back.nir")).result()
     missing = ingest(bucket + "/none.h5", storage_options=keys, return_state=True)
     print(back.proof, missing.type.value)
 

@@ -53,6 +53,7 @@ EDITS = {
     "mapped": lambda document: document.mapped(
         lambda path, leaf: nirflow.Grid(leaf[:] * 2, leaf.dt) if path[-1] == "v" else leaf
     ),
+    "top": lambda document: (document.pop("output"), document)[1],
     "extras": lambda document: (document.extras.update(sample_columns={"label": np.arange(12)}), document)[1],
 }
 
@@ -70,9 +71,29 @@ def test_a_changed_document_is_neither_up_to_date_nor_a_full_copy(edit, recordin
             "a task of the flow has changed it",
         )
     assert nirflow.diff(tmp_path / "whole.zarr", tmp_path / "edited.zarr")
-    assert not nirflow.verify(tmp_path / "edited.zarr", recording_file, allow_partial=True, check=False).ok
+    with pytest.raises(nirflow.DataError, match="a flow changed the document"):
+        nirflow.verify(tmp_path / "edited.zarr", recording_file, allow_partial=True)
     with pytest.raises(nirflow.TargetError, match="a flow that changed"):
         nirflow.convert(recording_file, tmp_path / "edited.zarr")
+
+
+def test_a_copy_can_be_changed_as_the_manual_shows_and_no_change_is_lost(recording_file, tmp_path):
+    original = ingest(recording_file)
+    document, v = original.copy(), original["lif1"]["v"]
+    document["lif1"]["v"] = v[:] * 1000
+    with pytest.raises(nirflow.DataError, match="lif1/v has become a bare array"):
+        write(document, tmp_path / "a.zarr")
+    document["lif1"]["v"] = nirflow.Grid(v[:] * 1000, v.dt, v.t0)
+    with pytest.raises(TypeError, match="assign the columns as a whole"):
+        document.sample_columns["label"] = np.arange(12)
+    document.sample_columns |= {"label": list(range(12))}
+    document.neuron_columns = {"lif1": {"id": np.arange(40) + 7}}
+    del document["output"]
+    assert verify(write(document, tmp_path / "a.h5")).proof == "partial"
+    stored = nirflow.open(tmp_path / "a.h5")
+    assert list(stored) == ["lif1"] and np.array_equal(stored["lif1"]["v"], v[:] * 1000)
+    assert (stored.sample_columns["label"][11], stored.neuron_columns["lif1"]["id"][0]) == (11, 7)
+    assert verify(write(original, tmp_path / "b.zarr")).proof == "values"
 
 
 def test_a_task_leaves_its_input_as_it_was(recording_file, tmp_path):
@@ -156,7 +177,7 @@ def test_a_wrong_call_says_what_to_do(graph_file, tmp_path):
         "the task ingest makes one": lambda: validate(graph_file),
         "what the task write returns": lambda: verify(graph_file),
         "has no option 'stages'": lambda: write(ingest(graph_file), tmp_path / "a.zarr", stages=["flatten"]),
-        "all paths are local": lambda: ingest(graph_file, storage_options={"key": "k"}),
+        "this call names no URL": lambda: ingest(graph_file, storage_options={"key": "k"}),
     }
     for message, call in calls.items():
         with pytest.raises(nirflow.UsageError, match=message):

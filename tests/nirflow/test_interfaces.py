@@ -139,3 +139,13 @@ def test_storage_options_go_only_to_the_urls_that_they_name():
     assert found == [{"b": 2}, {"a": 1}]
     with pytest.raises(nirflow.UsageError, match="no URL takes those for memory://lab"), using_storage_options(given):
         locate("memory://other")
+
+
+@pytest.mark.parametrize(
+    "typed", ["{key: a, secret:hunter2}", "{client_kwargs: {secret=hunter2}}", "{secret: *hunter2}"]
+)
+def test_a_slip_in_a_jobs_storage_options_shows_no_secret(typed, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"source: a\ntarget: memory://b\nstorage_options: {typed}\n")
+    with pytest.raises(nirflow.UsageError, match="run together|undefined alias") as raised:
+        Job(tmp_path / "job.yaml")
+    assert "hunter2" not in str(raised.value)

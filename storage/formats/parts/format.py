@@ -26,6 +26,7 @@ class Parts(Format):
     name = "parts"
     suffixes = ()
     is_last_resort = True
+    lost_layout = "a folder of parts does not come back from one dataset"
 
     def recognises(self, source: Source) -> bool:
         return source.stat.is_folder and part_list.is_export(source.location)

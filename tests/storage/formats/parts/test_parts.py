@@ -106,3 +106,11 @@ def test_every_command_takes_a_folder_of_parts(to, recording_file, tmp_path):
     nirflow.export(recording_file, parts, part_samples=5, to=to, stages=["scale:factor=2,on=*/v"], overwrite=True)
     with pytest.raises(nirflow.TargetError, match="the source has changed"):
         nirflow.convert(parts, one)
+
+
+def test_an_exchanged_part_neither_validates_nor_converts(tmp_path):
+    export(tmp_path, [1.0, 2], to="npz")
+    shutil.copy(tmp_path / "out/part-00000.npz", tmp_path / "out/part-00001.npz")
+    for report in (nirflow.validate(tmp_path / "out"), nirflow.convert(tmp_path / "out", tmp_path / "b", check=False)):
+        (failure,) = report.failures
+        assert failure.source.endswith("part-00001.npz") and "is not the part that _SUCCESS lists" in failure.reason
