@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass, replace
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from nirflow.storage import secrets
 from nirflow.storage.errors import UsageError
