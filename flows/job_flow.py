@@ -1,4 +1,4 @@
-"""A job as a Prefect flow, with a task for each step of each batch."""
+"""This module runs a job as a Prefect flow. `step_tasks.py` makes a task of each step of each batch."""
 
 import threading
 import time

@@ -160,7 +160,7 @@ def _with_options_of(command: str, earlier: Options, given: Options) -> Options:
 
 
 def _validated(trail: Trail, given: Options) -> Trail:
-    """A store keeps the findings of what it holds, so a flow that leaves `validate` out still gets them."""
+    """Validate the item if the flow has not, because a store keeps the findings of what it holds."""
     return trail if trail.is_validated else evolve(_perform(validating.validate, trail, given), is_validated=True)
 
 

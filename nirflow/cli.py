@@ -1,4 +1,4 @@
-"""The command line. Heavy libraries load only once a command runs."""
+"""This module is the command line. Heavy libraries load only once a command runs."""
 
 import functools
 import json
@@ -16,12 +16,12 @@ from nirflow.storage.options import spelling_for
 from nirflow.tasks.call import options_for
 
 Command = Callable[..., bool]
-"""Returns whether all is well."""
+"""A command returns whether all is well."""
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        """Click's own errors quote arguments, which may hold credentials."""
+        """Run a command, and hide the credentials that Click's own errors would quote from its arguments."""
         for argument in context.args:
             secrets.split(argument.partition("=")[2] if argument.startswith("--") else argument)
         try:

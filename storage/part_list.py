@@ -106,7 +106,7 @@ def check_part(location: Location, thorough: bool = True) -> bool:
 
 
 def check_digests(part: Location, expected: dict[str, str], thorough: bool) -> bool:
-    """A part that is missing is left to whoever opens it, who can say why."""
+    """Refuse a part with other digests, and tell whether any were compared. A missing part is left to its opener."""
     found = _digests(part, thorough) if expected else {}
     if any(digest != expected.get(name) for name, digest in found.items()):
         raise DamageError(f"this is not the part that {DONE} lists; it was changed or replaced after the export", part)
@@ -119,7 +119,7 @@ def _listed_once(folder: Location, size: int, version: str) -> Parts:
 
 
 def _digests(part: Location, thorough: bool) -> dict[str, str]:
-    """A store's root holds the checksums of all else, and so stands for it."""
+    """Return a part's digests. A store's root holds the checksums of all else, and so stands for it."""
     if (stat := part.stat()) is None:
         return {}
     if stat.is_folder:

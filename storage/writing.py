@@ -23,7 +23,7 @@ Probe = Callable[[Region, Values], list[Finding]]
 """A probe checks the values of one block while they are in memory anyway."""
 
 Commit = Generator[Sequence[str], None, bool]
-"""A write in progress. It yields the paths that must be flushed before it goes on, so that many small
+"""This is a write in progress. It yields the paths that must be flushed before it goes on, so that many small
 writes can share one flush. It returns False if it found the target taken and left it alone."""
 
 
@@ -115,7 +115,7 @@ def bundle_blocks(blocks: Iterable[Block]) -> Iterator[list[Block]]:
 
 
 class Draft(ABC):
-    """A planned output. Making one writes nothing."""
+    """A draft is a planned output. Making one writes nothing."""
 
     outputs: list[OutputArray]
     objects = 1

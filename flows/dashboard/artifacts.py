@@ -84,7 +84,7 @@ class RunSummary:
             self._note(result, (finding.severity, finding.code), text, code(finding.remedy))
 
     def pictured(self, all_of: bool) -> list[tuple[str, Result]]:
-        """A few of each kind that this run has converted, or with `all_of` has met."""
+        """Pick a few results of each kind that this run has converted, or with `all_of` has met."""
         outcomes = ("converted", "unchanged") if all_of else ("converted",)
         kinds = [[item for o in outcomes for item in self.examples[o, kind]] for kind in ("recording", "graph")]
         return [(self._name(result), result) for results in kinds for result in results[:_PICTURES]]
@@ -177,7 +177,7 @@ def comparison_artifact(comparison: Comparison, pictures: Sequence[str]) -> Arti
 
 
 def code(text: str) -> str:
-    """A code span, in which nothing becomes a link, a picture or a tag."""
+    """Return a code span, in which nothing becomes a link, a picture or a tag."""
     text = printable(text, 400)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"

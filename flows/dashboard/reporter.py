@@ -1,4 +1,4 @@
-"""A thread beside a run that shows it on the dashboard and listens for Cancel. The work never waits for it."""
+"""A thread beside a run shows it on the dashboard and listens for Cancel. The work never waits for that."""
 
 import contextvars
 import re

@@ -13,7 +13,7 @@ from nirflow.storage.errors import UsageError
 
 
 class Server:
-    """The socket stays open here, so that while the server restarts no other program can take its port."""
+    """This is the server's process. Its socket stays open here, so that no program takes the port during a restart."""
 
     def __init__(self, listener: socket.socket, url: str) -> None:
         self.listener, self.url = listener, url

@@ -21,7 +21,7 @@ def protocol_of(url: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def connect(url: str, credentials: Credentials, pid: int) -> tuple[Any, str]:
-    """A connection per process, because none survives a fork."""
+    """Return the file system and the URL's path in it. Each process has its own, because none survives a fork."""
     credentials.remember()
     protocol = protocol_of(url)
     options = _options(protocol, credentials)

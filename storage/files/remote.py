@@ -149,7 +149,7 @@ class RemoteVolume:
                 self._call("rmdir", path)
 
     def flush(self, paths: Sequence[str]) -> None:
-        """A finished upload is already durable."""
+        """Do nothing, because a finished upload is already durable."""
 
     def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         if len(items := list(items)) < 2:

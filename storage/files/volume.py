@@ -26,7 +26,7 @@ class Stat:
 
 
 class Volume(Protocol):
-    """A local disk or an fsspec file system. A missing file is `FileNotFoundError` unless said otherwise."""
+    """This is a local disk or an fsspec file system. A missing file is `FileNotFoundError` unless said otherwise."""
 
     @property
     def remote(self) -> bool: ...

@@ -1,4 +1,4 @@
-"""A few helper processes, for work that may crash its process or that Python's global lock would serialise.
+"""This module runs helper processes, for work that may crash or that Python's global lock would serialise.
 
 They are started afresh, so they work from any thread, under any main module, and in daemons. The pickles
 here pass between our own processes; none comes from a file.
@@ -70,7 +70,7 @@ def ask_caller(question: Any) -> Any:
 
 
 def serve() -> None:
-    """A helper's whole life. It ends when its caller does, even in the middle of a call."""
+    """Answer calls, as a helper's main function. It ends when its caller does, even in the middle of a call."""
     _pipes.extend([sys.stdin.buffer, os.fdopen(os.dup(1), "wb")])
     quiet = os.open(os.devnull, os.O_WRONLY)
     os.dup2(quiet, 1)

@@ -13,7 +13,7 @@ _WILD = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 class Pattern:
-    """`glob` finds the files. A field stands for one or more characters of one name, or with `:d` for a number."""
+    """A field stands for one or more characters of one name, or with `:d` for a number. `glob` finds the files."""
 
     def __init__(self, source: Location) -> None:
         fields = re.findall(_FIELD, source.path)
@@ -46,7 +46,7 @@ class Pattern:
 
 
 def repeated(field: str | int, count: int) -> Values:
-    """A field's value as a column."""
+    """Return a field's value as a column."""
     return np.array([field] * count, object if isinstance(field, str) else np.int64)
 
 

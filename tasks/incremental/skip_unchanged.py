@@ -156,7 +156,7 @@ def _with_record(item: WorkItem, entry: Any, **changes: Any) -> WorkItem:
 
 
 def _version(place: Location, is_folder: bool) -> str | None:
-    """A store's root changes with its content, because it lists the checksums."""
+    """Return the version of a file, or of a store's root, which changes with its content."""
     return _version_in((place / METADATA if is_folder else place).stat())
 
 

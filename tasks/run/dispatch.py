@@ -66,7 +66,7 @@ def map_files(work: Work, batch: Batch, run: Run) -> Batch:
 
 
 def _is_worth_helpers(batch: Batch, run: Run) -> bool:
-    """On a disk, the time for small documents is spent in Python, where threads would only take turns."""
+    """Tell whether processes pay. On a disk, small documents spend their time in Python, where threads take turns."""
     is_local = not run.engine.budget.remote and not stage_registry.any_registered()
     return is_local and len(batch) >= _WORTH_PROCESSES and run.engine.budget.helpers > 1
 

@@ -23,7 +23,7 @@ def state_folder(target: Location, is_folder: bool) -> Location:
 
 
 class Ledger:
-    """`folder` holds the file `results.json`: an entry for each source, under a name of the caller's choosing."""
+    """The ledger is `results.json` in `folder`. It has an entry for each source, under a name that its user picks."""
 
     def __init__(self, folder: Location) -> None:
         self.folder, self.place = folder, folder / "results.json"

@@ -90,7 +90,7 @@ def _on_worker(task: tuple[Batch, Run]) -> Batch:
 
 
 def _is_for_sharing(item: WorkItem) -> bool:
-    """A single file has one writer, and a downloaded or parsed source lies on this worker's own disk."""
+    """Tell whether this is a large folder store whose source all workers can read. A single file has one writer."""
     if not item.is_pending or item.opened is None:
         return False
     source, format = item.opened.source, item.target.format

@@ -160,7 +160,7 @@ def _described(stages: list[StageRecord]) -> str:
 
 
 def _file_difference(item: WorkItem, existing: Opened, run: Run, executor: Executor) -> str | None:
-    """A single file has no manifest, so only the ledger can say what has changed."""
+    """Say how a single file differs, if it does. It has no manifest, so only the ledger knows what has changed."""
     if existing.format.compares_itself:
         is_equal = own_difference(item.document, existing, run, executor) is None
     else:
