@@ -101,7 +101,7 @@ class _Export:
 
     def ingest(self, batch: Batch, run: Run) -> Batch:
         """This is an export's first step. It opens the sources, and keeps what is chosen of them in `pieces`."""
-        batch = map_files(_open_lazily, batch, run)
+        batch = map_files(functools.partial(open_source, keep_lazy=True, hash_parts=True), batch, run)
         for position, item in enumerate(batch):
             batch[position] = (attempt(self._take, item, run) if item.is_pending else item).closed()
             if not run.engine.budget.fits(2 * self.held):  # what it asks for must do for the rest too
@@ -197,10 +197,3 @@ class _Export:
         if strays := sorted(set(filter(part_list.is_part, present)) - names):
             cause = f"this holds {len(strays):,} parts that this export would not replace, such as {strays[0]}"
             raise TargetError(f"{cause}; remove them, or choose another folder")
-
-
-def _open_lazily(item: WorkItem, run: Run) -> WorkItem:
-    item = open_source(item, run, keep_lazy=True)
-    if item.opened:
-        part_list.check_part(item.opened.source.location)
-    return item

@@ -9,7 +9,7 @@ from nirflow.storage.errors import DataError, TargetError, UnknownFormatError
 from nirflow.storage.files.location import Location
 from nirflow.storage.formats import registry
 from nirflow.storage.formats.base import Format
-from nirflow.storage.formats.open import open_location
+from nirflow.storage.formats.open import Opened, open_location
 from nirflow.storage.model.document import Document
 from nirflow.storage.model.encoded import BaseDocument
 from nirflow.storage.model.hints import Hints
@@ -40,31 +40,24 @@ def read_document(source: Location | Document, hints: Hints, bases: Sequence[Bas
     return open_location(source, hints, bases).document if isinstance(source, Location) else apply_hints(source, hints)
 
 
-def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool = False) -> WorkItem:
+def open_source(
+    item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool = False, hash_parts: bool = False
+) -> WorkItem:
     """Return the item with its document, or skipped if a search found it and it is no document.
 
-    `keep_lazy` leaves even small arrays in the file, and `plain` has the format's own library read the values.
+    `keep_lazy` leaves even small arrays in the file, and `plain` has the format's own library read the values. An
+    export's part is checked against its list by samples of its bytes, or with `hash_parts` by all of them.
     """
     found, hints = item.found, run.options.hints
     if found is None:
         return replace(item, document=apply_hints(with_bare_arrays(item.document, hints), hints))
-    if found.exclusion and (found.is_hidden or found.may_skip_if_unknown):
-        return item.skipped(found.exclusion)
-    if found.exclusion:
-        raise DataError(f"this is named like a recording or a model, but is {found.exclusion}")
-    if found.flaw:
-        raise DataError(found.flaw)
-    try:
-        bases = run.options.source_bases
-        opened = open_location(found.location, hints, bases, stat=found.stat, keep_lazy=keep_lazy, plain=plain)
-    except UnknownFormatError as error:
-        if not found.may_skip_if_unknown:
-            raise
-        return item.skipped(error.cause)
+    opened = _open_or_reason_to_skip(found, run, keep_lazy, plain)
+    if isinstance(opened, str):
+        return item.skipped(opened)
     goes_back = run.destination is not None and run.destination.format is None
     if goes_back and found.searched and not opened.format.is_store:
         return item.skipped(NO_STORE)
-    part_list.check_part(found.location, thorough=False)
+    part_list.check_part(found.location, thorough=hash_parts)
     document = opened.document
     if opened.store:
         document.left_out += audit.additions(opened.store)
@@ -72,17 +65,28 @@ def open_source(item: WorkItem, run: Run, keep_lazy: bool = False, plain: bool =
     return replace(item, opened=opened, document=document, identity=opened.identity)
 
 
-def skip_other_file(item: WorkItem, _: Run) -> WorkItem:
+def skip_other_file(item: WorkItem, run: Run) -> WorkItem:
     """Return the item as skipped if `open_source` would skip it, without reading its structure."""
-    found = item.found
-    if found and found.exclusion and (found.is_hidden or found.may_skip_if_unknown):
-        return item.skipped(found.exclusion)
-    if found and found.may_skip_if_unknown and not found.flaw:
-        try:
-            open_location(found.location, stat=found.stat)
-        except UnknownFormatError as error:
-            return item.skipped(error.cause)
+    if item.found and (item.found.is_hidden or item.found.may_skip_if_unknown):
+        opened = _open_or_reason_to_skip(item.found, run)
+        return item.skipped(opened) if isinstance(opened, str) else item
     return item
+
+
+def _open_or_reason_to_skip(found: Found, run: Run, keep_lazy: bool = False, plain: bool = False) -> Opened | str:
+    if found.exclusion and (found.is_hidden or found.may_skip_if_unknown):
+        return found.exclusion
+    if found.exclusion:
+        raise DataError(f"this is named like a recording or a model, but is {found.exclusion}")
+    if found.flaw:
+        raise DataError(found.flaw)
+    hints, bases = run.options.hints, run.options.source_bases
+    try:
+        return open_location(found.location, hints, bases, stat=found.stat, keep_lazy=keep_lazy, plain=plain)
+    except UnknownFormatError as error:
+        if not found.may_skip_if_unknown:
+            raise
+        return error.cause
 
 
 def _open_for_writing(item: WorkItem, run: Run) -> WorkItem:
