@@ -77,6 +77,8 @@ def mark_unchanged_or_explain(item: WorkItem, run: Run, executor: Executor, by_v
     except DataError as error:
         if error.where == item.result.source:
             raise
+        if error.where and not f"{error.where}/".startswith(f"{item.target.location}/"):  # as in a joined source
+            return Occupant(f"this cannot be compared with its sources ({error})", owner)
         what = "the store here is damaged" if isinstance(error, DamageError) else "what is here cannot be read"
         return Occupant(f"{what} ({error.cause})", owner)
     if difference:

@@ -114,3 +114,12 @@ def test_an_exchanged_part_neither_validates_nor_converts(tmp_path):
     for report in (nirflow.validate(tmp_path / "out"), nirflow.convert(tmp_path / "out", tmp_path / "b", check=False)):
         (failure,) = report.failures
         assert failure.source.endswith("part-00001.npz") and "is not the part that _SUCCESS lists" in failure.reason
+
+
+def test_damage_in_a_part_is_not_blamed_on_the_target(recording_file, tmp_path):
+    nirflow.export(recording_file, parts := tmp_path / "parts", part_samples=6)
+    nirflow.convert(parts, tmp_path / "one.h5")
+    shard = next((parts / "part-00001.zarr/lif1/v").glob("c.*"))
+    shard.write_bytes(bytes(shard.stat().st_size))
+    with pytest.raises(nirflow.TargetError, match=r"cannot be compared with its sources \(.*part-00001.zarr"):
+        nirflow.convert(parts, tmp_path / "one.h5")
